@@ -1,0 +1,68 @@
+"""Stepwell: a training runtime for PyTorch.
+
+Names are imported on first use, so that importing this package doesn't import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stepwell_runtime.version import __version__
+
+if TYPE_CHECKING:
+    from stepwell.checkpoints import load_checkpoint
+    from stepwell.hooks import Callback
+    from stepwell.model import DataModule, Module
+    from stepwell.strategies import rank_zero_only, seed_everything
+    from stepwell.trainer import Trainer
+    from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
+    from stepwell_runtime.optim.tracked import TrackedOptimizer
+    from stepwell_runtime.runtime import Runtime
+    from stepwell_runtime.state import TrainerFn
+    from stepwell_runtime.subscription import Order
+
+_HOMES = {
+    "Callback": "stepwell.hooks",
+    "DataModule": "stepwell.model",
+    "DeadlockDetectedException": "stepwell_runtime.errors",
+    "MisconfigurationException": "stepwell_runtime.errors",
+    "Module": "stepwell.model",
+    "Order": "stepwell_runtime.subscription",
+    "Runtime": "stepwell_runtime.runtime",
+    "TrackedOptimizer": "stepwell_runtime.optim.tracked",
+    "Trainer": "stepwell.trainer",
+    "TrainerFn": "stepwell_runtime.state",
+    "load_checkpoint": "stepwell.checkpoints",
+    "rank_zero_only": "stepwell.strategies",
+    "seed_everything": "stepwell.strategies",
+}
+_SUBPACKAGES = ("callbacks", "data", "events", "loggers", "loops", "profilers", "strategies", "testing")
+
+__all__ = [
+    "Callback",
+    "DataModule",
+    "DeadlockDetectedException",
+    "MisconfigurationException",
+    "Module",
+    "Order",
+    "Runtime",
+    "TrackedOptimizer",
+    "Trainer",
+    "TrainerFn",
+    "__version__",
+    "load_checkpoint",
+    "rank_zero_only",
+    "seed_everything",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

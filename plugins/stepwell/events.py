@@ -1,0 +1,31 @@
+"""The types of the events that handlers receive."""
+
+from stepwell_runtime.events import (
+    BackwardEvent,
+    BatchEvent,
+    ClosureEvent,
+    Event,
+    FetchEvent,
+    ForwardEvent,
+    LoaderEvent,
+    LogEvent,
+    OptimizerEvent,
+    RestorePointEvent,
+    RunEvent,
+    SchedulerEvent,
+)
+
+__all__ = [
+    "BackwardEvent",
+    "BatchEvent",
+    "ClosureEvent",
+    "Event",
+    "FetchEvent",
+    "ForwardEvent",
+    "LoaderEvent",
+    "LogEvent",
+    "OptimizerEvent",
+    "RestorePointEvent",
+    "RunEvent",
+    "SchedulerEvent",
+]

@@ -1,0 +1,29 @@
+"""The loops, for replacing, subclassing or writing your own."""
+
+from stepwell_runtime.loops import (
+    BaseProgress,
+    ClosureResult,
+    EvaluationEpochLoop,
+    EvaluationLoop,
+    FitLoop,
+    Loop,
+    ManualOptimization,
+    OptimizerLoop,
+    PredictionLoop,
+    TrainingBatchLoop,
+    TrainingEpochLoop,
+)
+
+__all__ = [
+    "BaseProgress",
+    "ClosureResult",
+    "EvaluationEpochLoop",
+    "EvaluationLoop",
+    "FitLoop",
+    "Loop",
+    "ManualOptimization",
+    "OptimizerLoop",
+    "PredictionLoop",
+    "TrainingBatchLoop",
+    "TrainingEpochLoop",
+]

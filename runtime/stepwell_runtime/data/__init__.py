@@ -1,0 +1,1 @@
+"""A run's loaders: where they come from, how they are combined, and the position in them."""

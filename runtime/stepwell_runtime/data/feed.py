@@ -1,0 +1,189 @@
+"""The batches of one loader, or of several side by side, with a position that can be saved and sought."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from stepwell_runtime.data import workers
+from stepwell_runtime.data.source import END, Place, Source
+from stepwell_runtime.data.structure import flatten, length_of, map_loaders
+from stepwell_runtime.generators import Generators, GeneratorStates
+
+#: Just before a batch was pulled: the generators, the batches pulled before it, and each source's place.
+_Bookmark = tuple[GeneratorStates | None, int, list[tuple[Any, ...]]]
+
+
+class Feed:
+    """Gives a loop its batches. A list or dict of loaders gives a list or dict of batches, cycling the shorter.
+
+    Data without a length is read one batch ahead, since nothing else shows which batch is the last. Data with a
+    length isn't: that would change the results wherever loading and dropout share a generator.
+    """
+
+    def __init__(self, loader: Any, generators: Generators) -> None:
+        self.loader = loader
+        self._generators = generators
+        self._sources = [Source(each, generators) for each in flatten(loader)]
+        self._combined = self._sources[0].loader is not loader
+        positions = iter(range(len(self._sources)))
+        self._layout = map_loaders(lambda _: next(positions), loader)
+        lengths = [source.length for source in self._sources]
+        self.length: int | None = None if None in lengths else max(each or 0 for each in lengths)
+        #: How many batches of a pass are used. Infinite when neither a length nor a limit says.
+        self.size: int | float = 0
+        #: A position to go to, the next time that batches are wanted.
+        self.sought: dict[str, Any] | None = None
+        self._continuing = False
+        self._watched = False
+        self._pulled = 0
+        self._ahead: list[Any] = []
+        self._in_hand = False
+        #: A bookmark for each batch that has been pulled, or is being, and isn't done with.
+        self._bookmarks: deque[_Bookmark] = deque()
+        #: After a seek, the generators to do the next pulls with.
+        self._script: deque[GeneratorStates | None] = deque()
+
+    @property
+    def loaders(self) -> list[Any]:
+        return [source.loader for source in self._sources]
+
+    def is_current(self) -> bool:
+        """Whether the loaders still have the lengths that they had when this feed was made."""
+        return all(source.length == length_of(source.loader) for source in self._sources)
+
+    def start(self, epoch: int, done: int, watched: bool) -> None:
+        """Begins a pass, of which `done` batches are behind. If `watched`, each batch can be fetched again exactly."""
+        self._watched, self._continuing = watched, done > 0
+        for source in self._sources:
+            source.set_epoch(epoch)
+        if self.sought is None and done:
+            self.sought = self.position(False)
+            self._restart()
+        if self.sought is None:
+            self.end_pass()
+        elif done and self.sought["pulled"] != done:
+            self.sought = self._by_count(done)
+
+    def next(self) -> tuple[Any, bool]:
+        """The next batch, or `END`, and whether the loader has run out with it."""
+        if self.sought is not None:
+            self._seek(self.sought)
+        self._in_hand = True
+        if self.length is not None:
+            return (batch := self._pull()), batch is END or self._pulled >= self.length
+        batch = self._ahead.pop() if self._ahead else self._pull()
+        if batch is END or self._pulled >= self.size:
+            return batch, batch is END
+        self._ahead.append(self._pull())
+        return batch, self._ahead[0] is END
+
+    def release(self) -> None:
+        """Says that the last batch will never be wanted again."""
+        if self._in_hand:
+            self._in_hand = False
+            self._bookmarks.popleft()
+
+    def end_pass(self) -> None:
+        """Ends the pass for good, whether or not the loader has run out."""
+        if self.sought is not None:
+            # The saved pass is over without a batch being fetched, so the loader was never opened here.
+            places = [_closed(Place(*place)) for place in self.sought["places"]]
+            self.sought = {"pulled": 0, "generators": [], "places": places}
+        for source in self._sources:
+            source.end_pass()
+        self._restart()
+
+    def close(self) -> None:
+        """Ends all workers, and keeps the position."""
+        self.sought = self.position(False)
+        if self._in_hand:
+            # Repeating that batch takes a seek. A later run that just starts must not get these generators.
+            self.sought = {**self.sought, "generators": []}
+        for source in self._sources:
+            source.drop_pass()
+            workers.shut_down(source.loader)
+        self._restart()
+
+    def position(self, batch_done: bool) -> dict[str, Any]:
+        """The place before the first batch that is still needed. With `batch_done`, the one in hand isn't."""
+        if self.sought is not None:
+            return self.sought
+        bookmarks = list(self._bookmarks)[self._in_hand and batch_done :]
+        _, pulled, places = bookmarks[0] if bookmarks else self._bookmark(True)
+        return {"pulled": pulled, "places": places, "generators": [bookmark[0] for bookmark in bookmarks]}
+
+    def obstacles(self) -> list[str]:
+        """Why the batches from the sought position on can't be those of the unbroken run."""
+        places = [] if self.sought is None else self.sought["places"]
+        found = [source.obstacle(Place(*place)) for source, place in zip(self._sources, places, strict=False)]
+        return [reason for reason in found if reason is not None]
+
+    def _restart(self) -> None:
+        self._pulled, self._in_hand = 0, False
+        for waiting in (self._ahead, self._bookmarks, self._script):
+            waiting.clear()
+        for source in self._sources:
+            source.cycles = 0
+
+    def _bookmark(self, exact: bool) -> _Bookmark:
+        generators = self._generators.read() if exact else None
+        return generators, self._pulled, [source.place(exact) for source in self._sources]
+
+    def _by_count(self, done: int) -> dict[str, Any]:
+        """A position for when only the number of batches is known."""
+        now = self._generators.read()
+        places = [Place(now, done % each.length if each.length else done) for each in self._sources]
+        return {"pulled": done, "places": [tuple(place) for place in places], "generators": []}
+
+    def _seek(self, position: dict[str, Any]) -> None:
+        if len(position["places"]) != len(self._sources):
+            position = self._by_count(position["pulled"])
+        within_pass = self._continuing
+        with self._generators.untouched():
+            for source, place in zip(self._sources, position["places"], strict=True):
+                source.seek(Place(*place), within_pass)
+        self._pulled = position["pulled"] if within_pass else 0
+        self._script = deque(position["generators"] if within_pass or not position["pulled"] else [])
+        if self.length is None and self._pulled and len(self._script) == 1:
+            # That one was read ahead, earlier. The pull after it belongs to the present.
+            self._script.append(self._generators.read())
+        if not within_pass:
+            for source in self._sources:
+                source.cycles = 0
+        self.sought = None
+
+    def _pull(self) -> Any:
+        if self._script and (generators := self._script.popleft()) is not None:
+            self._generators.write(generators)
+        self._bookmarks.append(self._bookmark(self._watched))
+        batch = self._pull_together() if self._combined else self._sources[0].take()
+        self._pulled += batch is not END
+        return batch
+
+    def _pull_together(self) -> Any:
+        batches = [END if source.cycles else source.take() for source in self._sources]
+        if all(batch is END for batch in batches):
+            return END
+        for index, source in enumerate(self._sources):
+            for _ in range(2):
+                if batches[index] is END:
+                    batches[index] = source.take()
+            if batches[index] is END:
+                raise ValueError(f"The loader {source.loader!r} is empty, so it can't be cycled beside the others.")
+        return _arrange(self._layout, batches)
+
+
+def _closed(place: Place) -> tuple[Any, ...]:
+    """`place` with its pass counted as over."""
+    if place.opened_with is not None:
+        place = place._replace(resting_state=place.state, passes=place.passes + 1)
+    return tuple(place)
+
+
+def _arrange(layout: Any, batches: list[Any]) -> Any:
+    if isinstance(layout, int):
+        return batches[layout]
+    if isinstance(layout, dict):
+        return {key: _arrange(each, batches) for key, each in layout.items()}
+    return [_arrange(each, batches) for each in layout]

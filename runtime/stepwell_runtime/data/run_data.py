@@ -1,0 +1,183 @@
+"""Asking for a run's loaders, and keeping a feed for each."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from stepwell_runtime import limits
+from stepwell_runtime.data import workers
+from stepwell_runtime.data.feed import Feed
+from stepwell_runtime.data.structure import check_loader, flatten, is_collection, map_loaders
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.signatures import overridden
+
+if TYPE_CHECKING:
+    from stepwell_runtime.runtime import Runtime
+
+#: Each stage's short name, as in `val_dataloader` and `limit_val_batches`.
+SHORT = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
+
+
+class RunData:
+    """`trainer.data`: the loaders of each stage. Training has one feed; the other stages have one per loader."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.feeds: dict[str, list[Feed]] = {}
+        self._given: dict[str, Any] = {}
+        self._loaded: dict[str, list[Any]] = {}
+        self._sought: dict[str, list[dict[str, Any]]] = {}
+        #: The epoch in which the loaders were last asked for again, and the generators just before that.
+        self._reload: tuple[int, Any] | None = None
+        self._sought_reload: tuple[int, Any] | None = None
+
+    def begin_run(self, given: dict[str, Any]) -> None:
+        self._given, self._reload = given, None
+        self._loaded.clear()
+
+    def provider(self, stage: str) -> Any:
+        """A function that returns the stage's loaders, from the call, the data module or the module. Or `None`."""
+        if self._given.get(stage) is not None:
+            return partial(self._given.get, stage)
+        name = f"{SHORT[stage]}_dataloader"
+        owners = (self._runtime.datamodule, self._runtime.module)
+        return next((getattr(owner, name) for owner in owners if overridden(owner, name)), None)
+
+    def load(self, stage: str) -> list[Feed]:
+        """The stage's feeds. Its loaders are asked for the first time that this is called in a run."""
+        if stage not in self._loaded:
+            self._ask(stage)
+        return self.feeds[stage]
+
+    def loader(self, stage: str, index: int) -> Any:
+        """The stage's loader as it was asked for."""
+        self.load(stage)
+        return self._loaded[stage][index]
+
+    def sizes(self, stage: str) -> list[int | float]:
+        """The number of batches that each loader gives in a pass, in this run or the last."""
+        return [feed.size for feed in self.feeds.get(stage, [])]
+
+    def substitute(self, stage: str, index: int, loader: Any) -> Feed:
+        """The feed for `loader`, which a subscriber may have put in the place of the stage's own."""
+        feeds = self.feeds[stage]
+        if loader is not feeds[index].loader:
+            self._replace(stage, [loader if at == index else feed.loader for at, feed in enumerate(feeds)])
+        return self.feeds[stage][index]
+
+    def reload_for(self, epoch: int) -> None:
+        """Asks for the training and validation loaders again, if `reload_dataloaders_every_n_epochs` says so."""
+        runtime, every = self._runtime, self._runtime.reload_dataloaders_every_n_epochs
+        due = epoch - epoch % every if every else 0
+        sought, self._sought_reload = self._sought_reload, None
+        if due == (self._reload[0] if self._reload else 0):
+            return
+        # A resumed run asks as the unbroken one did: in the same epoch, and with the same generators.
+        with runtime.generators.untouched() if due < epoch else nullcontext():
+            if sought is not None and sought[0] == due:
+                runtime.generators.write(sought[1])
+            self._reload, runtime.current_epoch = (due, runtime.generators.read()), due
+            try:
+                for stage in sorted(self._loaded.keys() & {"train", "validation"}):
+                    self._ask(stage)
+            finally:
+                runtime.current_epoch = epoch
+
+    def close(self) -> None:
+        self._given = {}
+        self._loaded.clear()
+        for feeds in self.feeds.values():
+            for feed in feeds:
+                feed.close()
+
+    def position(self, batch_done: bool) -> dict[str, Any]:
+        feeds = {stage: [feed.position(batch_done) for feed in feeds] for stage, feeds in self.feeds.items()}
+        return {"feeds": {**self._sought, **feeds}, "reload": self._sought_reload or self._reload}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self._sought, self._sought_reload = dict(position["feeds"]), position["reload"]
+        for stage in self._loaded:
+            self._hand_over(stage)
+
+    def obstacles(self) -> list[str]:
+        """Why the data from the sought position on can't be that of the unbroken run."""
+        return [reason for stage in sorted(self._loaded) for feed in self.feeds[stage] for reason in feed.obstacles()]
+
+    def _ask(self, stage: str) -> None:
+        loaders = self._provided(stage)
+        self._replace(stage, loaders)
+        self._loaded[stage] = loaders
+
+    def _provided(self, stage: str) -> list[Any]:
+        limit = getattr(self._runtime, f"limit_{SHORT[stage]}_batches")
+        provider = self.provider(stage)
+        if provider is None or limit == 0:
+            return []
+        if stage == "validation" and not overridden(self._runtime.module, "validation_step"):
+            warnings.warn("There is a validation loader but no validation_step, so nothing is validated.", stacklevel=1)
+            return []
+        loaders = provider()
+        if loaders is None and stage != "train":
+            return []
+        if stage == "train" or not is_collection(loaders):
+            loaders = [loaders]
+        elif isinstance(loaders, Mapping):
+            loaders = list(loaders.values())
+        if not all(flatten(loader) for loader in loaders):
+            raise MisconfigurationException(f"The {stage} loaders are an empty dict. Give at least one loader.")
+        return [self._prepare_all(stage, index, loader) for index, loader in enumerate(loaders)]
+
+    def _prepare_all(self, stage: str, index: int, loader: Any) -> Any:
+        prepared = map_loaders(partial(self._prepare, stage, index), loader)
+        return loader if _same_loaders(prepared, loader) else prepared
+
+    def _prepare(self, stage: str, index: int, loader: Any) -> Any:
+        check_loader(loader, stage)
+        machine = self._runtime.bus.machines["prepare_loader"]
+        fields = machine.fields
+        fields.loader, fields.dataloader_idx, fields.stage = loader, index, stage
+        machine.run(lambda: check_loader(fields.loader, stage))
+        loader, fields.loader = fields.loader, None
+        return loader
+
+    def _replace(self, stage: str, loaders: list[Any]) -> None:
+        runtime, old = self._runtime, self.feeds.get(stage, [])
+        name = f"limit_{SHORT[stage]}_batches"
+        feeds = []
+        for index, loader in enumerate(loaders):
+            before = old[index] if index < len(old) else None
+            if before is not None and _same_loaders(before.loader, loader) and before.is_current():
+                feed = before
+            else:
+                feed = Feed(loader, runtime.generators)
+                if before is not None:
+                    feed.sought = before.sought
+                    before.close()
+            feed.size = limits.batches_within(name, getattr(runtime, name), feed.length)
+            if feed.length == 0:
+                warnings.warn(f"The {stage} loader is empty, so it is skipped. Check its data.", stacklevel=1)
+            own = [generator for each in feed.loaders for generator in workers.generators_of(each)]
+            for number, generator in enumerate(own):
+                runtime.generators.add(f"{stage}.{index}.{number}", generator)
+            feeds.append(feed)
+        for feed in old[len(feeds) :]:
+            feed.close()
+        self.feeds[stage] = feeds
+        self._hand_over(stage)
+
+    def _hand_over(self, stage: str) -> None:
+        for feed, position in zip(self.feeds[stage], self._sought.pop(stage, []), strict=False):
+            feed.sought = position
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Loaders needn't be picklable, and each run asks for them anew.
+        return {**self.__dict__, "feeds": {}, "_given": {}, "_loaded": {}, "_sought": self.position(False)["feeds"]}
+
+
+def _same_loaders(first: Any, second: Any) -> bool:
+    ones, others = flatten(first), flatten(second)
+    return len(ones) == len(others) and all(one is other for one, other in zip(ones, others, strict=True))

@@ -1,0 +1,97 @@
+"""What has to be known about a `DataLoader`'s insides: its workers, its generators and its indices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+
+from stepwell_runtime.generators import Generators, same_state
+
+_PROBED_SAMPLES = 8
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    found = [getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+    return list({id(each): each for each in found if each is not None}.values())
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    owners = [loader, *samplers_of(loader), getattr(loader, "dataset", None)]
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
+
+
+def has_workers(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and loader.num_workers > 0
+
+
+def is_persistent(loader: Any) -> bool:
+    return has_workers(loader) and bool(loader.persistent_workers)
+
+
+def end_iterator(loader: Any, iterator: Any) -> None:
+    """Ends a pass that may be unfinished. Left to the garbage collector, its workers could live on in a traceback."""
+    if not is_persistent(loader) and hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def shut_down(loader: Any) -> None:
+    """Ends persistent workers. The loader starts new ones if it's iterated again."""
+    if has_workers(loader) and loader._iterator is not None:
+        if hasattr(loader._iterator, "_shutdown_workers"):
+            loader._iterator._shutdown_workers()
+        loader._iterator = None
+
+
+def indices_of(iterator: Any) -> Iterator[Any] | None:
+    """The indices that `iterator` will load, if passing over them is as good as loading them."""
+    if type(iterator) is _SingleProcessDataLoaderIter and not isinstance(iterator._dataset, IterableDataset):
+        indices: Iterator[Any] = iterator._sampler_iter
+        return indices
+    return None
+
+
+class _Probe(IterableDataset[bool]):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self.collate = loader.collate_fn if loader.batch_sampler is not None else None
+        self.indices = None if isinstance(self.dataset, IterableDataset) else _some_indices(loader)
+
+    def __iter__(self) -> Iterator[bool]:
+        generators = Generators()
+        before = generators.read()
+        if self.indices is None:
+            samples = list(islice(self.dataset, _PROBED_SAMPLES))
+        else:
+            samples = [self.dataset[index] for index in self.indices]
+        if self.collate is not None and samples:
+            self.collate(samples[:1])
+        yield not all(same_state(before[name], state) for name, state in generators.read().items())
+
+
+def _some_indices(loader: DataLoader[Any]) -> list[Any]:
+    size = len(loader.dataset)  # type: ignore[arg-type]
+    return list(range(0, size, max(1, size // _PROBED_SAMPLES)))
+
+
+def draws_in_workers(loader: Any) -> bool:
+    """Whether loading draws random numbers in a worker, found by loading a few samples in one. True if unknown."""
+    if not has_workers(loader):
+        return False
+    try:
+        probe = DataLoader(
+            _Probe(loader),
+            batch_size=None,
+            num_workers=1,
+            generator=torch.Generator(),
+            multiprocessing_context=loader.multiprocessing_context,
+        )
+        return any(list(probe))
+    except Exception:
+        return True

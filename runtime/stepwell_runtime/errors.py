@@ -1,0 +1,36 @@
+"""The exceptions that Stepwell raises, and the wording that they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class MisconfigurationException(Exception):
+    """An argument, or a combination of them, can't work. The message names the value and the fix."""
+
+
+class DeadlockDetectedException(Exception):
+    """Some processes of a distributed run failed, and the others would have waited for them for ever."""
+
+
+class Suspension(BaseException):
+    """Carries `Runtime.suspend()` out through the open passes. Not an `Exception`, so user code lets it by."""
+
+    def __init__(self, exception: BaseException | None = None) -> None:
+        super().__init__()
+        #: What the suspended call raises in the end, if anything.
+        self.exception = exception
+
+
+def add_note(exception: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python 3.10 lacks."""
+    notes = exception.__dict__.setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the known name most like `name`, or nothing if none is close."""
+    matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,214 @@
+"""What a handler receives: one class for each kind of signal, naming its fields and which of them are open.
+
+Loops build no events. They keep what they are working on in one `Fields` object, and only a signal that has a
+subscriber copies the fields of its event class from there.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+    from stepwell_runtime.bus import Signal
+    from stepwell_runtime.state import RunOptions
+
+
+class Fields:
+    """The current values of the events' fields. One that was never set reads as `None`."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+def _field(name: str, index: int) -> property:
+    def read(event: Event) -> Any:
+        return event._values[index]
+
+    def amend(event: Event, value: Any) -> None:
+        states = event.OPEN.get(name)
+        if states is None:
+            raise AttributeError(f"{name!r} can't be assigned at {event.name}. Open here: {event._open_fields()}.")
+        if event._fields is None:
+            raise AttributeError(f"{name!r} can't be assigned any more: the signal {event.name} is over.")
+        if event.state not in states:
+            raise AttributeError(f"{name!r} can't be assigned at {event.name}, only at {' or '.join(states)}.")
+        setattr(event._fields, name, value)
+        event._values = (*event._values[:index], value, *event._values[index + 1 :])
+
+    return property(read, amend)
+
+
+class Event:
+    """A signal's message. A subclass declares its fields as annotations, and in `OPEN` those that can be assigned."""
+
+    __slots__ = ("_fields", "_module", "_signal", "_trainer", "_values", "exception", "resumed")
+
+    #: For each field that a subscriber may assign, the states at which it may.
+    OPEN: ClassVar[dict[str, tuple[str, ...]]] = {}
+    FIELDS: ClassVar[tuple[str, ...]] = ()
+    _read: ClassVar[Callable[[Fields], tuple[Any, ...]]] = staticmethod(lambda fields: ())
+
+    def __init_subclass__(cls) -> None:
+        declared = [name for name in inspect.get_annotations(cls) if name.islower() and name not in cls.FIELDS]
+        cls.FIELDS = (*cls.FIELDS, *declared)
+        for index, name in enumerate(cls.FIELDS):
+            setattr(cls, name, _field(name, index))
+            setattr(Fields, name, None)
+        if cls.FIELDS:
+            # attrgetter returns a tuple only for two names or more.
+            cls._read = attrgetter(*cls.FIELDS, cls.FIELDS[0])
+
+    def __init__(
+        self, signal: Signal, trainer: Any, fields: Fields, exception: BaseException | None, resumed: bool
+    ) -> None:
+        self._signal = signal
+        self._trainer = trainer
+        self._module = None if trainer is None else trainer.module
+        self._fields: Fields | None = fields
+        self._values = type(self)._read(fields)
+        #: What is passing through, at `failed` and `suspended` and during teardown. Otherwise `None`.
+        self.exception = exception
+        #: Whether this pass was begun before an interruption, so that its start may have been heard already.
+        self.resumed = resumed
+
+    @property
+    def name(self) -> str:
+        """The signal, such as "train_batch.completed"."""
+        return self._signal.name
+
+    @property
+    def machine(self) -> str:
+        return self._signal.machine_name
+
+    @property
+    def state(self) -> str:
+        return self._signal.state
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer
+
+    @property
+    def module(self) -> Any:
+        return self._module
+
+    def _open_fields(self) -> str:
+        return ", ".join(name for name, states in self.OPEN.items() if self.state in states) or "nothing"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+
+class RunEvent(Event):
+    """A whole run. Setting `reraise` to false at `failed` makes the call return instead of raising."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"options": ("ready",), "result": ("processed",), "reraise": ("failed",)}
+    options: RunOptions
+    result: Any
+    reraise: bool
+
+
+class LoaderEvent(Event):
+    """A loader, or for training the list or dict of them. `stage` is "train", "validation", "test" or "predict"."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"loader": ("ready",)}
+    loader: Any
+    dataloader_idx: int
+    stage: str
+
+
+class FetchEvent(Event):
+    """Waiting for a batch. `batch` is `None` until `processed`, and stays so if the loader had no more."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"batch": ("processed",), "is_last_batch": ("processed",)}
+    batch: Any
+    batch_idx: int
+    dataloader_idx: int
+    is_last_batch: bool
+    stage: str
+
+
+class BatchEvent(Event):
+    """A batch of any stage. `outputs` is `None` until `processed`."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"batch": ("ready",), "is_last_batch": ("ready",)}
+    batch: Any
+    batch_idx: int
+    dataloader_idx: int
+    is_last_batch: bool
+    outputs: Any
+    stage: str
+
+
+class OptimizerEvent(Event):
+    """One optimizer's part in a batch. `updating` is false while gradients are only being accumulated."""
+
+    __slots__ = ()
+    batch: Any
+    batch_idx: int
+    optimizer: Optimizer
+    optimizer_idx: int
+    loss: Tensor
+    updating: bool
+
+
+class ForwardEvent(OptimizerEvent):
+    """One call of the module's step, in any stage. `outputs` is what it returned."""
+
+    __slots__ = ()
+    dataloader_idx: int
+    outputs: Any
+    stage: str
+
+
+class ClosureEvent(OptimizerEvent):
+    """Computing one optimizer's gradients. Setting `skip_update` at `processed` vetoes the update."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"skip_update": ("processed",)}
+    skip_update: bool
+
+
+class BackwardEvent(OptimizerEvent):
+    """A backward pass, from `loss`."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"loss": ("ready",)}
+
+
+class SchedulerEvent(Event):
+    """One scheduler's step. `metric` is the value of `monitor` that a plateau scheduler will be given."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"metric": ("ready",)}
+    scheduler: Any
+    monitor: str | None
+    metric: Any
+
+
+class LogEvent(Event):
+    """One call of `self.log`. `log_options` holds its keyword arguments."""
+
+    __slots__ = ()
+    key: str
+    value: Any
+    log_options: Any
+
+
+class RestorePointEvent(Event):
+    """A place where a repeat would begin, named by `unit`."""
+
+    __slots__ = ()
+    unit: str

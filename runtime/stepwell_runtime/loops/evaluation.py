@@ -1,0 +1,158 @@
+"""Validation and testing: the loaders one after another, in evaluation mode and without gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from stepwell_runtime.generators import GeneratorStates
+from stepwell_runtime.loops.loader import LoaderLoop
+from stepwell_runtime.loops.loop import Loop
+from stepwell_runtime.progress import ShortProgress
+from stepwell_runtime.signatures import overridden
+from stepwell_runtime.state import RunningStage, TrainerFn
+
+_RUNNING_STAGE = {
+    "validation": RunningStage.VALIDATING,
+    "test": RunningStage.TESTING,
+    "predict": RunningStage.PREDICTING,
+}
+
+
+class EvaluationEpochLoop(LoaderLoop):
+    """The batches of one loader. It belongs to the stage of the loop that holds it."""
+
+    stage = "validation"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._step: Callable[[Any, int, int], Any] | None = None
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self.stage}_loader"
+
+    @property
+    def done(self) -> bool:
+        return self.ended
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        runtime = self._runtime
+        self._step = runtime.step_for(self.stage)
+        if runtime.sanity_checking:
+            self._size = min(self._size, runtime.num_sanity_val_steps)
+
+    def _work_on(self, batch: Any, batch_idx: int) -> Any:
+        assert self._step is not None
+        fields, forward = self._runtime.fields, self._runtime.bus.machines["forward"]
+        fields.optimizer = fields.optimizer_idx = None
+        fields.updating = False
+        fields.outputs = forward.begin(self._step, batch, batch_idx, self.dataloader_idx)
+        forward.finish()
+        return fields.outputs
+
+    def on_run_end(self) -> Any:
+        self.feed.end_pass()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_step": None}
+
+
+class EvaluationLoop(Loop):
+    """One `advance` is one loader. A validation leaves the random generators as it found them."""
+
+    #: "validation", "test" or "predict". A runtime sets it on the loop that it's given for a stage.
+    stage = "validation"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dataloader_progress = ShortProgress()
+        self.epoch_loop = EvaluationEpochLoop()
+        self._outer_generators: GeneratorStates | None = None
+        self._modes: ExitStack | None = None
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.stage
+
+    def _before_attaching(self) -> None:
+        self.epoch_loop.stage = self.stage
+
+    @property
+    def done(self) -> bool:
+        return self.dataloader_progress.current.completed >= len(self._runtime.data.sizes(self.stage))
+
+    @property
+    def skip(self) -> bool:
+        return not any(feed.size for feed in self._runtime.data.load(self.stage))
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        cut, runtime = self.machine.cut, self._runtime
+        if cut is None:
+            if self.skip:
+                return super().run(*args, **kwargs)
+            # Counters alone don't hold the partial results, so only a position lets a pass go on.
+            for _, loop in self.walk():
+                loop.restarting = False
+        stage = RunningStage.SANITY_CHECKING if runtime.sanity_checking else _RUNNING_STAGE[self.stage]
+        try:
+            with runtime.state.during(stage), ExitStack() as self._modes:
+                if cut is None or cut["reached"] != "completed":
+                    self._modes.enter_context(self._evaluating())
+                return super().run(*args, **kwargs)
+        finally:
+            self._modes = None
+
+    def reset(self) -> None:
+        loaders = self.epoch_loop.machine
+        loaders.count_in(self.dataloader_progress)
+        if self.restarting:
+            loaders.forget_attempt(self.dataloader_progress)
+        else:
+            self.dataloader_progress.restart()
+            if self.stage == "validation":
+                self._outer_generators = self._runtime.generators.read()
+
+    def advance(self) -> None:
+        cut = self.epoch_loop.machine.cut
+        counted = cut is not None and cut["reached"] == "completed"
+        self.epoch_loop.dataloader_idx = self.dataloader_progress.current.completed - counted
+        self.epoch_loop.run()
+
+    def _conclude(self) -> None:
+        if self._modes is not None:
+            self._modes.close()
+        if self._outer_generators is not None:
+            self._runtime.generators.write(self._outer_generators)
+            self._outer_generators = None
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        runtime = self._runtime
+        module, model = runtime.module, runtime.model
+        modes = [(each, each.training) for each in (*model.modules(), *module.modules())]
+        # Tensors made in inference mode can't take part in training afterwards.
+        inference = runtime.inference_mode and runtime.state.fn is not TrainerFn.FITTING
+        try:
+            if overridden(module, f"on_{self.stage}_model_eval"):
+                getattr(module, f"on_{self.stage}_model_eval")()
+            else:
+                model.eval()
+            with torch.inference_mode() if inference else torch.no_grad():
+                yield
+            if overridden(module, f"on_{self.stage}_model_train"):
+                getattr(module, f"on_{self.stage}_model_train")()
+        finally:
+            for each, training in modes:
+                each.training = training
+
+    def position(self) -> dict[str, Any]:
+        return {**super().position(), "outer_generators": self._outer_generators}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        super().seek(position)
+        self._outer_generators = position["outer_generators"]

@@ -1,0 +1,286 @@
+"""The base of every loop, built-in or a user's."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.machine import Machine
+from stepwell_runtime.progress import BaseProgress, OptimizationProgress, Progress
+
+if TYPE_CHECKING:
+    from stepwell_runtime.runtime import Runtime
+
+#: The kinds of progress that machines move, as opposed to a user's own.
+COUNTERS = (Progress, OptimizationProgress)
+
+
+class _ClassName:
+    def __get__(self, loop: Loop | None, owner: type) -> str:
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", owner.__name__).lower()
+
+
+class Loop(ABC):
+    """Advances until it is done. One `run` is one pass of its `machine`.
+
+    A subclass supplies `done`, `reset` and `advance`. Attributes that are loops are its children, and those that
+    are `BaseProgress` dataclasses are saved with it. An interrupted `advance` is repeated from its start.
+    """
+
+    #: Names the machine, and so the signals. By default, the class's name in snake case.
+    name: str = _ClassName()  # type: ignore[assignment]
+    #: True from loading a state until the first `advance` is over.
+    restarting = False
+
+    _trainer: Runtime | None = None
+    _runtime: Runtime = None  # type: ignore[assignment]
+    _machine: Machine | None = None
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _advancing = False
+    _result: Any = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        loop = super().__new__(cls)
+        loop._arguments = args, kwargs
+        return loop
+
+    def __init__(self) -> None:
+        self.restarting = False
+
+    @property
+    @abstractmethod
+    def done(self) -> bool:
+        """Whether to stop advancing."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Prepares a run. While `restarting`, it must keep what was loaded."""
+
+    @abstractmethod
+    def advance(self, *args: Any, **kwargs: Any) -> Any:
+        """One iteration, with the arguments of `run`."""
+
+    @property
+    def skip(self) -> bool:
+        """Whether `run` should do nothing at all, and send no signal."""
+        return False
+
+    def on_skip(self) -> Any:
+        """What a skipped `run` returns."""
+
+    def on_run_start(self, *args: Any, **kwargs: Any) -> None:
+        """Called once, after `reset` and the signal `started`."""
+
+    def on_advance_start(self, *args: Any, **kwargs: Any) -> None:
+        """Called before each `advance`."""
+
+    def on_advance_end(self) -> None:
+        """Called after each `advance`."""
+
+    def on_run_end(self) -> Any:
+        """Called once, before the signal `processed`. `run` returns what this does."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Resets, advances until done, and returns what `on_run_end` does."""
+        machine = self._machine or self.machine
+        tracker = self._runtime.tracker
+        if machine.cut is not None and machine.worked:
+            self.reset()
+            self.restarting = False
+            machine.go_on(tracker.reentered, self._conclude)
+        elif machine.cut is None and self.skip:
+            for _, loop in self.walk():
+                loop.restarting = False
+            return self.on_skip()
+        else:
+            if tracker.unit is None:
+                tracker.begin(machine.name)
+            self.reset()
+            self._result = machine.begin(self._work, args, kwargs)
+            tracker.unit = None
+            machine.finish(self._conclude)
+        result, self._result = self._result, None
+        return result
+
+    def _work(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        runtime, machine = self._runtime, self._machine
+        assert machine is not None
+        tracker = runtime.tracker
+        self.on_run_start(*args, **kwargs)
+        if self.restarting:
+            tracker.reentered(machine)
+        else:
+            self._advancing = False
+        while True:
+            if runtime.suspension is not None:
+                runtime.honour_suspension()
+            # An advance that was interrupted is seen to its end, even if it has made the loop done.
+            if not self._advancing and self.done:
+                break
+            if tracker.unit is None:
+                tracker.begin(machine.name + ".advance")
+            self._advancing = True
+            self.on_advance_start(*args, **kwargs)
+            self.advance(*args, **kwargs)
+            self.on_advance_end()
+            self._advancing, tracker.unit = False, None
+            if self.restarting:
+                self.restarting = False
+                # By now, unless the saved place doesn't exist under the present settings.
+                tracker.arrive()
+        self.restarting = False
+        return self.on_run_end()
+
+    def _conclude(self) -> None:
+        """Work that must come after the end hooks, between `processed` and `completed`."""
+
+    # The tree.
+
+    @property
+    def trainer(self) -> Runtime:
+        if self._trainer is None:
+            raise RuntimeError(
+                f"This {type(self).__name__} isn't attached to a trainer yet. Set loop.trainer, or start a run."
+            )
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Runtime) -> None:
+        from stepwell_runtime.runtime import Runtime
+
+        if not isinstance(trainer, Runtime):
+            raise MisconfigurationException(f"{trainer!r} isn't a trainer. Attach the loop to a Trainer or a Runtime.")
+        self._host_in(trainer)
+        for _, loop in self.walk():
+            loop._trainer = trainer
+
+    @property
+    def machine(self) -> Machine:
+        """This loop's machine. A loop without a trainer runs in a bare runtime of its own."""
+        if self._machine is None:
+            from stepwell_runtime.runtime import Runtime
+
+            self._host_in(Runtime())
+        assert self._machine is not None
+        return self._machine
+
+    def _host_in(self, runtime: Runtime) -> None:
+        names: dict[str, str] = {}
+        for path, loop in self.walk():
+            loop._before_attaching()
+            # A machine can't run inside itself, so a loop with the name of one around it is numbered.
+            around = [name for outer, name in names.items() if path.startswith(outer)]
+            names[path] = f"{loop.name}_{len(around) + 1}" if loop.name in around else loop.name
+            loop._runtime, loop._machine = runtime, runtime.bus.machine(names[path])
+            loop._machine.resumable = True
+
+    def _before_attaching(self) -> None:
+        """A chance to tell the children what their names depend on."""
+
+    def _children(self) -> dict[str, Loop]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Loop)}
+
+    def walk(self) -> Iterator[tuple[str, Loop]]:
+        """This loop and all below it, each with its path: "", "epoch_loop.", "epoch_loop.val_loop." and so on."""
+        waiting: list[tuple[str, Loop, tuple[Loop, ...]]] = [("", self, ())]
+        while waiting:
+            path, loop, around = waiting.pop()
+            if any(loop is outer for outer in around):
+                raise MisconfigurationException(
+                    f"The loop at {path[:-1]!r} contains itself, since any attribute that is a Loop is a child. "
+                    "Reach an outer loop through self.trainer instead."
+                )
+            yield path, loop
+            children = reversed(loop._children().items())
+            waiting += [(f"{path}{name}.", child, (*around, loop)) for name, child in children]
+
+    def connect(self, **children: Loop) -> None:
+        """Sets children. They are attached when the next run begins."""
+        for name, child in children.items():
+            if not isinstance(child, Loop):
+                raise MisconfigurationException(f"connect({name}={child!r}) needs a Loop. For a class, use replace.")
+            setattr(self, name, child)
+
+    def replace(self, **children: Loop | type[Loop]) -> None:
+        """Replaces children, and attaches the new ones. They take over the old ones' own children.
+
+        A class is built with the old loop's constructor arguments.
+        """
+        replacements = {name: self._replacement(name, given) for name, given in children.items()}
+        for name, new in replacements.items():
+            vars(new).update(getattr(self, name)._children())
+            setattr(self, name, new)
+        if self._trainer is not None:
+            self.trainer = self._trainer
+
+    def _replacement(self, name: str, given: Loop | type[Loop]) -> Loop:
+        old = self._children().get(name)
+        if old is None:
+            raise MisconfigurationException(
+                f"{type(self).__name__} has no child {name!r} to replace.{nearest(name, self._children())}"
+            )
+        if isinstance(given, Loop):
+            return given
+        if not (isinstance(given, type) and issubclass(given, Loop)):
+            raise MisconfigurationException(f"replace({name}={given!r}) needs a Loop, or a subclass of Loop.")
+        before, now = (inspect.signature(kind.__init__) for kind in (type(old), given))
+        if list(before.parameters) != list(now.parameters):
+            raise MisconfigurationException(
+                f"{given.__name__}.__init__{now} takes other parameters than {type(old).__name__}.__init__{before}, "
+                "so it can't be built in its place. Make them match, or pass an instance."
+            )
+        bound = before.bind(old, *old._arguments[0], **old._arguments[1])
+        bound.apply_defaults()
+        # A limit may have been changed since the loop was built.
+        bound.arguments.update({key: value for key, value in vars(old).items() if key in bound.arguments})
+        return given(*bound.args[1:], **bound.kwargs)
+
+    # Saving.
+
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        """This loop's own state, besides its progress."""
+        return {}
+
+    def on_load_checkpoint(self, state_dict: dict[str, Any]) -> None:
+        """Takes back what `on_save_checkpoint` returned."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """A flat dict: "state_dict", each progress attribute, and the same for each child under "<child>."."""
+        state = {"state_dict": self.on_save_checkpoint()}
+        state.update({name: progress.state_dict() for name, progress in self._progress(BaseProgress).items()})
+        for name, child in self._children().items():
+            state.update({f"{name}.{key}": value for key, value in child.state_dict().items()})
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The inverse of `state_dict`. Sets `restarting`."""
+        for name, progress in self._progress(BaseProgress).items():
+            if name in state_dict:
+                progress.load_state_dict(state_dict[name])
+        if "state_dict" in state_dict:
+            self.on_load_checkpoint(state_dict["state_dict"])
+        for name, child in self._children().items():
+            prefix = f"{name}."
+            if own := {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}:
+                child.load_state_dict(own)
+                child.restarting = True
+        self.restarting = True
+
+    def position(self) -> dict[str, Any]:
+        """What a resume needs beyond `state_dict` in order to be exact."""
+        counters = {name: dataclasses.asdict(each) for name, each in self._progress(COUNTERS).items()}
+        return {"advancing": self._advancing, "result": self._result, "counters": counters}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        """The inverse of `position`."""
+        self._advancing, self._result = position["advancing"], position["result"]
+        for name, progress in self._progress(COUNTERS).items():
+            progress.load_state_dict(position["counters"].get(name, {}))
+
+    def _progress(self, kind: Any) -> dict[str, BaseProgress]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, kind)}

@@ -1,0 +1,378 @@
+"""The state machine that every loop, phase and step is. This is the only place where a state changes.
+
+One *pass* of a machine does one piece of work, such as a batch:
+
+    ready       the input is at hand, and subscribers may still change it
+    started     the work begins
+    processed   the work is done
+    completed   everybody has seen the result
+
+An exception leaves the open passes `failed`, and `Runtime.suspend()` leaves them `suspended`, innermost first.
+A move sets the state and its time, counts, and sends the signal "<machine>.<state>" if anybody listens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import transitions
+
+from stepwell_runtime.errors import Suspension, add_note
+from stepwell_runtime.progress import Progress
+
+if TYPE_CHECKING:
+    from stepwell_runtime.bus import Bus, Signal
+    from stepwell_runtime.events import Event, Fields
+    from stepwell_runtime.subscription import Subscription
+
+ACTIVE = ("ready", "started", "processed")
+SIGNALLED = (*ACTIVE, "completed", "failed", "suspended")
+
+Listener = tuple["Subscription", Callable[["Event"], Any]]
+
+
+class _Destinations(dict[str, str]):
+    """Where one move leads from each state."""
+
+    def __init__(self, move: str) -> None:
+        self.move = move
+
+    def __missing__(self, state: str) -> str:
+        raise transitions.MachineError(f"A machine can't {self.move} while it is {state}, only from {list(self)}.")
+
+
+class _Move(transitions.Event):
+    """A move without conditions or callbacks, which is therefore one lookup. A stock one costs 40 times as much."""
+
+    def __init__(self, name: str, machine: transitions.Machine) -> None:
+        super().__init__(name, machine)
+        self.destinations = _Destinations(name)
+
+    def add_transition(self, transition: transitions.Transition) -> None:
+        super().add_transition(transition)
+        self.destinations[str(transition.source)] = str(transition.dest)
+
+
+class _Table(transitions.Machine):
+    event_cls = _Move
+
+
+TABLE = _Table(
+    model=None,
+    states=["idle", *SIGNALLED],
+    initial="idle",
+    auto_transitions=False,
+    transitions=[
+        ["ready", ["idle", "completed", "failed", "suspended"], "ready"],
+        ["start", "ready", "started"],
+        ["process", "started", "processed"],
+        ["complete", "processed", "completed"],
+        # A pass is open until its `completed` has been heard by all, so a handler can still fail it there.
+        ["fail", [*ACTIVE, "completed"], "failed"],
+        ["suspend", [*ACTIVE, "completed"], "suspended"],
+    ],
+)
+_READY, _START, _PROCESS, _COMPLETE, _FAIL, _SUSPEND = (move.destinations for move in TABLE.events.values())  # type: ignore[attr-defined]
+
+
+class Machine:
+    """A model of `TABLE`. Get one from `Runtime.machine`, and drive it with `run`, or `begin` and `finish`."""
+
+    def __init__(self, name: str, bus: Bus, signals: dict[str, Signal], fields: Fields) -> None:
+        self.name = name
+        self.bus = bus
+        #: Where this machine's events take their fields from.
+        self.fields = fields
+        self.state = "idle"
+        #: When the state was entered, by `time.perf_counter`.
+        self.since = perf_counter()
+        #: The state that a failed or suspended pass had got to.
+        self.reached: str | None = None
+        self.wrappers: tuple[Callable[[Any, Any], Any], ...] = ()
+        #: Whether a resume re-enters this machine's open pass. True of the loops' machines.
+        self.resumable = False
+        #: After `seek`, the pass that is waiting to be re-entered, as `open_passes` describes it.
+        self.cut: dict[str, Any] | None = None
+        self.progress = Progress()
+        self.total, self.current = self.progress.total, self.progress.current
+        self._own_progress = self.progress
+        self._signals = signals
+        self._ready, self._started, self._processed, self._completed = (signals[state] for state in SIGNALLED[:4])
+        self._audience: tuple[Listener, ...] = ()
+        self._hearing: Subscription | None = None
+        self._resumed = False
+
+    # The moves.
+
+    def ready(self) -> None:
+        self.state = _READY[self.state]
+        self.since = perf_counter()
+        self.total.ready += 1
+        self.current.ready += 1
+        if self._ready.listeners:
+            self._send(self._ready, self._ready.listeners)
+
+    def start(self) -> None:
+        self.state = _START[self.state]
+        self.since = perf_counter()
+        self.total.started += 1
+        self.current.started += 1
+        if self._started.listeners:
+            self._send(self._started, self._started.listeners)
+
+    def process(self) -> None:
+        self.state = _PROCESS[self.state]
+        self.since = perf_counter()
+        self.total.processed += 1
+        self.current.processed += 1
+        if self._processed.listeners:
+            self._send(self._processed, self._processed.listeners)
+
+    def complete(self) -> None:
+        self.state = _COMPLETE[self.state]
+        self.since = perf_counter()
+        self.total.completed += 1
+        self.current.completed += 1
+        if self._completed.listeners:
+            self._send(self._completed, self._completed.listeners)
+
+    def leave(self, exception: BaseException) -> None:
+        """Ends the open pass, and first any still open inside it, as `failed` or, for a `Suspension`, `suspended`."""
+        if not self.is_open:
+            return
+        bus, since = self.bus, self.since
+        if bus.interruption is None or bus.interruption[0] not in (exception, exception.__context__):
+            bus.interruption = (exception, perf_counter(), open_passes(bus.machines.values(), raised=True))
+        for inner in reversed(active(bus.machines.values())):
+            if inner.since > since:
+                inner.leave(exception)
+        suspending = isinstance(exception, Suspension)
+        self.reached, self._hearing = self.state, None
+        self.state = (_SUSPEND if suspending else _FAIL)[self.state]
+        self.since = perf_counter()
+        errors = self._send_to_all(self._signals[self.state], exception)
+        if errors and suspending:
+            raise errors[0]
+        _note_later_errors(exception, errors)
+
+    # A pass.
+
+    def begin(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Moves to `ready` and `started`, and returns the result of `work(*args)` within the wrappers."""
+        if self.cut is not None:
+            return self._begin_again(work, args)
+        if self.state in ACTIVE:
+            raise transitions.MachineError(f"{self.name} is {self.state}, and can't begin a pass inside its own.")
+        try:
+            self.ready()
+            self.start()
+            return self._wrapped(work, args) if self.wrappers else work(*args)
+        except BaseException as exception:
+            self.leave(exception)
+            raise
+
+    def finish(self, between: Callable[[], None] | None = None) -> None:
+        """Moves to `processed`, calls `between`, and moves to `completed`."""
+        try:
+            self.process()
+            if between is not None:
+                between()
+            self.complete()
+        except BaseException as exception:
+            self.leave(exception)
+            raise
+
+    def run(self, work: Callable[..., Any], *args: Any) -> Any:
+        """One whole pass around `work(*args)`, whose result it returns."""
+        result = self.begin(work, *args)
+        self.finish()
+        return result
+
+    def run_regardless(
+        self, work: Callable[[], None], between: Callable[[], None], exception: BaseException | None
+    ) -> None:
+        """A pass for cleaning up after `exception`, if any: nothing that raises keeps the rest from running."""
+        errors: list[BaseException] = []
+        steps: dict[str, Callable[[], Any]] = {"started": partial(self._wrapped, work, ()), "processed": between}
+        for move in (_READY, _START, _PROCESS, _COMPLETE):
+            self.state = move[self.state]
+            self.since = perf_counter()
+            for tally in (self.total, self.current):
+                setattr(tally, self.state, getattr(tally, self.state) + 1)
+            errors += self._send_to_all(self._signals[self.state], exception)
+            try:
+                if self.state in steps:
+                    steps[self.state]()
+            except BaseException as error:
+                errors.append(error)
+        if errors and (exception is None or isinstance(exception, Suspension)):
+            _note_later_errors(errors[0], errors[1:])
+            raise errors[0]
+        if exception is not None:
+            _note_later_errors(exception, errors)
+
+    # Resuming.
+
+    @property
+    def worked(self) -> bool:
+        """Whether the pass that is waiting to be resumed had its work done, so that `go_on` must be used."""
+        return self.cut is not None and self.cut["reached"] in ("processed", "completed")
+
+    def go_on(self, arrive: Callable[[Machine], None], between: Callable[[], None] | None = None) -> None:
+        """Finishes a pass that was cut at `processed` or `completed`, beginning with those who missed that signal."""
+        assert self.cut is not None
+        cut, self.cut = self.cut, None
+        self.state, self.since, self._resumed = cut["reached"], perf_counter(), True
+        signal = self._signals[self.state]
+        missed = [each for name, each in _named(signal.listeners) if name in (cut["missed"] or ())]
+        try:
+            arrive(self)
+            self._send(signal, tuple(missed))
+            if self.state == "processed":
+                if between is not None:
+                    between()
+                self.complete()
+        except BaseException as exception:
+            self.leave(exception)
+            raise
+        finally:
+            self._resumed = False
+
+    def repeat_ready(self, before_order: int) -> None:
+        """Lets the subscribers to `ready` below an order prepare the input again, for a pass that will `go_on`."""
+        self._send(self._ready, tuple(each for each in self._ready.listeners if each[0].order < before_order))
+
+    def describe(self) -> dict[str, Any]:
+        """The state and the counters, as plain data."""
+        return {
+            "state": self.state,
+            "reached": self.reached if self.state in ("failed", "suspended") else None,
+            "total": self.total.state_dict(),
+            "current": self.current.state_dict(),
+        }
+
+    def seek(self, described: dict[str, Any] | None, cut: dict[str, Any] | None) -> None:
+        """Takes over what `describe` returned. A pass that was open then waits, as `cut`, to be re-entered."""
+        self.cut = cut
+        if described is not None:
+            self.state, self.reached = described["state"], described["reached"]
+            self._own_progress.load_state_dict({key: described[key] for key in ("total", "current")})
+        if cut is not None and self.state != "failed":
+            self.state, self.reached = "suspended", cut["reached"]
+        elif self.state in ACTIVE:
+            self.state = "idle"
+
+    # Counting.
+
+    def count_in(self, progress: Progress) -> None:
+        """Moves the counters of a loop's `progress` from now on."""
+        self.progress, self.total, self.current = progress, progress.total, progress.current
+
+    def forget_attempt(self, progress: Progress) -> None:
+        """Lowers `progress.current` to the completed passes, unless the interrupted one will go on."""
+        if not self.worked:
+            progress.current.set(progress.current.completed)
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ACTIVE or (self.state == "completed" and self._hearing is not None)
+
+    def _begin_again(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        self.cut, self._resumed = None, True
+        try:
+            return self.begin(work, *args)
+        finally:
+            self._resumed = False
+
+    def _wrapped(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        event = self._started.event_type(self._started, self.bus.runtime, self.fields, None, self._resumed)
+        event._fields = None
+        call = partial(work, *args)
+        for wrapper in self.wrappers:
+            call = partial(wrapper, event, call)
+        return call()
+
+    def _send(self, signal: Signal, listeners: tuple[Listener, ...]) -> None:
+        if signal.is_muted:
+            return
+        bus = self.bus
+        event = signal.event_type(signal, bus.runtime, self.fields, None, self._resumed)
+        outer, self._audience = bus.current, listeners
+        try:
+            for subscription, call in listeners:
+                bus.current = self._hearing = subscription
+                call(event)
+        except BaseException as error:
+            signal.blame(error)
+            raise
+        finally:
+            bus.current, event._fields = outer, None
+        self._hearing = None
+
+    def _send_to_all(self, signal: Signal, exception: BaseException | None) -> list[BaseException]:
+        if isinstance(exception, Suspension) and exception.exception is not None:
+            # Subscribers hear of what the call will raise, and as the exception being handled.
+            try:
+                raise exception.exception from None
+            except BaseException as raised:
+                return self._send_to_all(signal, raised)
+        bus, errors = self.bus, []
+        exception = None if isinstance(exception, Suspension) else exception
+        event = signal.event_type(signal, bus.runtime, self.fields, exception, self._resumed)
+        outer = bus.current
+        for bus.current, call in () if signal.is_muted else signal.listeners:
+            try:
+                call(event)
+            except BaseException as error:
+                signal.blame(error)
+                errors.append(error)
+        bus.current, event._fields = outer, None
+        return errors
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_audience": (), "_hearing": None}
+
+    def __repr__(self) -> str:
+        return f"<Machine {self.name} {self.state}>"
+
+
+def active(machines: Iterable[Machine]) -> list[Machine]:
+    """The machines with an open pass, outermost first. An outer one doesn't move while an inner one is open."""
+    return sorted((machine for machine in list(machines) if machine.is_open), key=lambda machine: machine.since)
+
+
+def open_passes(machines: Iterable[Machine], raised: bool = False) -> list[dict[str, Any]]:
+    """The passes that a resume would re-enter, outermost first, as plain data.
+
+    If a signal is being sent, the last entry names in `missed` who is yet to hear it, and says in `durable` whether
+    all of those are durable. A handler that `raised` has not heard it; one that is merely saving has.
+    """
+    passes = []
+    for machine in active(machines):
+        entry: dict[str, Any] = {"machine": machine.name, "reached": machine.state, "missed": None, "durable": True}
+        if machine.resumable:
+            passes.append(entry)
+        if machine._hearing is not None:
+            everybody = _named(machine._signals[machine.state].listeners)
+            audience = [subscription for subscription, _ in machine._audience]
+            waiting = audience[audience.index(machine._hearing) + (not raised) :]
+            entry["missed"] = [name for name, (each, _) in everybody if each in waiting]
+            entry["durable"] = all(each.durable for each in waiting)
+            break  # What a handler has opened is the handler's own business.
+    return passes
+
+
+def _named(listeners: tuple[Listener, ...]) -> list[tuple[str, Listener]]:
+    """Each listener with its name, numbered where several share one."""
+    names = [subscription.name for subscription, _ in listeners]
+    return [(f"{name}#{names[:at].count(name)}", listeners[at]) for at, name in enumerate(names)]
+
+
+def _note_later_errors(first: BaseException, later: list[BaseException]) -> None:
+    for error in later:
+        if error is not first:
+            where = " ".join(getattr(error, "__notes__", ()))
+            add_note(first, f"While that was being handled, {type(error).__name__}: {error}. {where}".strip())

@@ -1,0 +1,1 @@
+"""Optimizers and schedulers: reading `configure_optimizers`, and stepping what it returned."""

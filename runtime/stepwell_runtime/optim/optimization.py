@@ -1,0 +1,142 @@
+"""A run's optimizers and schedulers, and the calls into the module that work them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.optim import config
+from stepwell_runtime.optim.tracked import TrackedOptimizer
+from stepwell_runtime.signatures import positional_names, step_caller
+
+if TYPE_CHECKING:
+    from stepwell_runtime.runtime import Runtime
+
+#: Further parameters of Lightning 1.5's `optimizer_step`, which an override may still require.
+_OLD_FLAGS = ("on_tpu", "using_native_amp", "using_lbfgs")
+
+
+class Optimization:
+    """`trainer.optimization`: what `configure_optimizers` returned, and how far the optimizers have got."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.optimizers: list[Optimizer] = []
+        self.schedulers: list[config.SchedulerConfig] = []
+        self.frequencies: list[int] = []
+        #: The number of batches in an accumulation window, in this epoch.
+        self.window = 1
+        #: The optimizers, by index, whose gradients hold earlier batches of an open window.
+        self.accumulating: set[int] = set()
+        #: The optimizers, by index, that have stepped in this batch.
+        self.stepped: list[int] = []
+        self._tracked: dict[int, TrackedOptimizer] = {}
+        self._calls: ModuleCalls | None = None
+
+    def configure(self) -> None:
+        """Makes the optimizers and schedulers anew, by calling the module's `configure_optimizers`."""
+        module = self._runtime.module
+        self.optimizers, self.schedulers, self.frequencies = config.read(module.configure_optimizers())
+        self.accumulating.clear()
+        self._tracked.clear()
+        for each in self.schedulers if module.automatic_optimization else ():
+            if each.reduce_on_plateau and each.monitor is None:
+                raise MisconfigurationException(
+                    f"{type(each.scheduler).__name__} needs a metric to watch. Return it as "
+                    "{'scheduler': scheduler, 'monitor': 'val_loss'}, with the name of a value that you log."
+                )
+        self._calls = ModuleCalls(module, len(self.optimizers))
+
+    @property
+    def calls(self) -> ModuleCalls:
+        if self._calls is None:
+            self._calls = ModuleCalls(self._runtime.module, len(self.optimizers))
+        return self._calls
+
+    def tracked(self, index: int) -> TrackedOptimizer:
+        """The wrapper of `optimizers[index]`, as that is now: a callback may have replaced it."""
+        tracked = self._tracked.get(index)
+        if tracked is None or tracked.optimizer is not self.optimizers[index]:
+            tracked = self._tracked[index] = TrackedOptimizer(self.optimizers[index], self._runtime, index)
+        return tracked
+
+    def turns(self, batch_idx: int) -> range:
+        """The optimizers, by index, that run on this batch. Without any, the step still gets one turn."""
+        if not self.frequencies:
+            return range(len(self.optimizers) or 1)
+        place = batch_idx % sum(self.frequencies)
+        index = sum(place >= end for end in accumulate(self.frequencies))
+        return range(index, index + 1)
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        fields, backward = self._runtime.fields, self._runtime.bus.machines["backward"]
+        fields.loss = loss
+        backward.begin(lambda: self.calls.backward(fields.loss, None, None, *args, **kwargs))
+        fields.loss = loss.detach()
+        backward.finish()
+
+    def end_run(self) -> None:
+        self._calls = None
+        self._tracked.clear()
+
+    def position(self) -> dict[str, Any]:
+        return {"accumulating": sorted(self.accumulating), "stepped": list(self.stepped)}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self.accumulating, self.stepped = set(position["accumulating"]), list(position["stepped"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A scheduler may hold a lambda, and the next `fit` makes all of them anew.
+        return {**self.__dict__, "schedulers": [], "_tracked": {}, "_calls": None}
+
+
+class ModuleCalls:
+    """The module's optimization methods, each adapted from the form of Lightning 1.5 or 2.x to the fuller one."""
+
+    def __init__(self, module: Any, optimizers: int) -> None:
+        several = optimizers > 1 and module.automatic_optimization
+        self.training_step = step_caller(module, "training_step", "optimizer_idx", several)
+        self.optimizer_step = _optimizer_step(module.optimizer_step)
+        self.zero_grad = _without(module.optimizer_zero_grad, 3, unless_takes=4)
+        self.scheduler_step = _without(module.lr_scheduler_step, 1, unless_takes=3)
+        self.backward: Callable[..., Any] = module.backward
+        if len(positional_names(module.backward)[0]) < 3:
+            self.backward = partial(_backward, module.backward, len(positional_names(module.backward)[0]) == 2)
+
+
+def _without(method: Callable[..., Any], index: int, unless_takes: int) -> Callable[..., Any]:
+    """`method`, called without the argument at `index` (the optimizer's index) unless it names one for it."""
+    if len(positional_names(method)[0]) >= unless_takes:
+        return method
+    return lambda *args: method(*args[:index], *args[index + 1 :])
+
+
+def _backward(method: Any, takes_optimizer: bool, loss: Tensor, optimizer: Any, _: Any, *args: Any, **kw: Any) -> None:
+    if takes_optimizer:
+        method(loss, optimizer, *args, **kw)
+    else:
+        method(loss, *args, **kw)
+
+
+def _optimizer_step(method: Callable[..., Any]) -> Callable[..., Any]:
+    names, takes_more = positional_names(method)
+    if len(names) == 4 and not (takes_more or "idx" in names[3]):
+        return _without(method, 3, unless_takes=5)
+    if len(names) < 5 and not takes_more:
+        raise MisconfigurationException(
+            f"optimizer_step({', '.join(names)}) has no place for the closure. "
+            "Take (epoch, batch_idx, optimizer, optimizer_idx, closure), or the same without optimizer_idx."
+        )
+    required = [name for name in _OLD_FLAGS if name in names and _is_required(method, name)]
+    return partial(method, **dict.fromkeys(required, False)) if required else method
+
+
+def _is_required(method: Callable[..., Any], name: str) -> bool:
+    return inspect.signature(method).parameters[name].default is inspect.Parameter.empty

@@ -1,0 +1,55 @@
+"""Stepping the schedulers that are due, each exactly once, however often the run is interrupted."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.optim.config import SchedulerConfig
+
+if TYPE_CHECKING:
+    from stepwell_runtime.runtime import Runtime
+
+
+def step_schedulers(
+    runtime: Runtime, interval: str, count: int, stepped_at: dict[int, int], plateau: bool | None = None
+) -> None:
+    """Steps the schedulers of `interval` for the `count`th batch or epoch, and notes that in `stepped_at`.
+
+    `plateau` limits this to the plateau schedulers, or to the others.
+    """
+    if not runtime.module.automatic_optimization:
+        return
+    optimization, tracker = runtime.optimization, runtime.tracker
+    machine = runtime.bus.machines["scheduler_step"]
+    for index, config in enumerate(optimization.schedulers):
+        if config.interval != interval or count % config.frequency or plateau not in (None, config.reduce_on_plateau):
+            continue
+        if interval == "step" and config.optimizer_idx not in optimization.stepped:
+            continue
+        fields = machine.fields
+        fields.scheduler, fields.monitor, fields.metric = config.scheduler, config.monitor, None
+        if stepped_at.get(index) == count:
+            if machine.worked and stepped_at.get(-1) == index:
+                machine.go_on(tracker.reentered)
+            continue
+        if tracker.unit is None:
+            tracker.begin("scheduler_step")
+        machine.begin(_step, runtime, config)
+        # The key -1 names the one that stepped last, which is the one that a cut signal was about.
+        stepped_at[index], stepped_at[-1], tracker.unit = count, index, None
+        machine.finish()
+
+
+def _step(runtime: Runtime, config: SchedulerConfig) -> None:
+    metric = runtime.bus.machines["scheduler_step"].fields.metric
+    if config.reduce_on_plateau and metric is None:
+        problem = f"{type(config.scheduler).__name__} watches {config.monitor!r}, which has not been logged."
+        if config.strict:
+            raise MisconfigurationException(f"{problem} Log it with self.log, or set 'strict': False to skip the step.")
+        warnings.warn(f"{problem} Its step is skipped.", RuntimeWarning, stacklevel=1)
+        return
+    runtime.optimization.calls.scheduler_step(
+        config.scheduler, config.optimizer_idx, metric if config.reduce_on_plateau else None
+    )

@@ -1,0 +1,311 @@
+"""The runtime: a bus, four loops, and the plugins that were attached to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar, overload
+
+from stepwell_runtime import vocabulary
+from stepwell_runtime.bus import Bus
+from stepwell_runtime.data.run_data import RunData
+from stepwell_runtime.datamodule import DataModule
+from stepwell_runtime.errors import MisconfigurationException, Suspension
+from stepwell_runtime.events import Event, Fields
+from stepwell_runtime.facts import Facts
+from stepwell_runtime.generators import Generators
+from stepwell_runtime.loops import EvaluationLoop, FitLoop, Loop, PredictionLoop
+from stepwell_runtime.machine import Machine, active
+from stepwell_runtime.module import Module
+from stepwell_runtime.optim.optimization import Optimization
+from stepwell_runtime.position import Position, Tracker
+from stepwell_runtime.run import Run
+from stepwell_runtime.signatures import step_caller
+from stepwell_runtime.state import RunOptions, TrainerFn, TrainerState
+from stepwell_runtime.subscription import Subscription
+
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+
+#: The attribute that holds each call's loop.
+LOOPS = {
+    TrainerFn.FITTING: "fit_loop",
+    TrainerFn.VALIDATING: "validate_loop",
+    TrainerFn.TESTING: "test_loop",
+    TrainerFn.PREDICTING: "predict_loop",
+}
+
+
+class Plugin(Protocol):
+    """Anything with `attach`. If it also has `state_dict` and `load_state_dict`, its state goes into checkpoints."""
+
+    def attach(self, runtime: Any) -> None: ...
+
+
+class _RootLoop:
+    """One of a runtime's four loops. Assigning one attaches it."""
+
+    def __init__(self, stage: str | None = None) -> None:
+        self._stage = stage
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, runtime: Runtime | None, owner: type) -> Any:
+        return self if runtime is None else runtime.__dict__[self._name]
+
+    def __set__(self, runtime: Runtime, loop: Loop) -> None:
+        if not isinstance(loop, Loop):
+            raise MisconfigurationException(f"{self._name} can't be {loop!r}. Assign an instance of Loop.")
+        if self._stage is not None and isinstance(loop, EvaluationLoop):
+            loop.stage = self._stage
+        loop.trainer = runtime
+        runtime.__dict__[self._name] = loop
+
+
+class Runtime(Facts):
+    """Trains and evaluates a module. Without plugins it prints nothing and writes nothing."""
+
+    fit_loop = _RootLoop()
+    validate_loop = _RootLoop("validation")
+    test_loop = _RootLoop("test")
+    predict_loop = _RootLoop("predict")
+
+    def __init__(
+        self,
+        *,
+        plugins: Iterable[Plugin] | Plugin | None = None,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int | None = None,
+        min_steps: int | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(**settings)
+        self.state = TrainerState()
+        #: The user's module, and what a strategy has wrapped it in for the length of a run.
+        self.module: Any = None
+        self.model: Any = None
+        self.datamodule: Any = None
+        self.current_epoch = 0
+        self.global_step = 0
+        #: Set it to end training after the present batch, once `min_epochs` and `min_steps` are reached.
+        self.should_stop = False
+        self.suspension: Suspension | None = None
+        self.bus = Bus(self)
+        #: The batch in hand, and all else that the events about it carry.
+        self.fields = Fields()
+        vocabulary.declare(self.bus, self.fields)
+        self.tracker = Tracker(self)
+        self.generators = Generators()
+        self.data = RunData(self)
+        self.optimization = Optimization(self)
+        self._last_fn = TrainerFn.FITTING
+        #: Where each kind of run ended, and the position that the next `fit` is to go on from.
+        self._kept: dict[TrainerFn, Position] = {}
+        self._next_position: Position | None = None
+
+        self.fit_loop = FitLoop(min_epochs, 1000 if max_epochs is None and max_steps is None else max_epochs)
+        self.fit_loop.min_steps, self.fit_loop.max_steps = min_steps, max_steps
+        if self.fast_dev_run:
+            self.fit_loop.max_epochs, self.fit_loop.max_steps = 1, int(self.fast_dev_run)
+        self.validate_loop = EvaluationLoop()
+        self.test_loop = EvaluationLoop()
+        self.predict_loop = PredictionLoop()
+
+        self.plugins: list[Any] = []
+        for plugin in plugins if isinstance(plugins, Iterable) else [] if plugins is None else [plugins]:
+            self.add_plugin(plugin)
+
+    # Running.
+
+    def fit(
+        self,
+        model: Module,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        ckpt_path: Any = None,
+        **options: Any,
+    ) -> None:
+        """Trains `model`. The loaders come from the call, the data module or the module, in that order."""
+        if model is None:
+            raise MisconfigurationException("fit was given None as its model. Pass the module to train.")
+        loaders = {"train": train_dataloaders, "validation": val_dataloaders}
+        self._run(TrainerFn.FITTING, model, loaders, datamodule, ckpt_path=ckpt_path, **options)
+
+    def validate(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Any = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        **options: Any,
+    ) -> Any:
+        """Runs the validation loaders once, and returns a dict of metrics for each."""
+        options.update(ckpt_path=ckpt_path, verbose=verbose)
+        return self._run(TrainerFn.VALIDATING, model, {"validation": dataloaders}, datamodule, **options)
+
+    def test(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Any = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        **options: Any,
+    ) -> Any:
+        """Runs the test loaders once, and returns a dict of metrics for each."""
+        options.update(ckpt_path=ckpt_path, verbose=verbose)
+        return self._run(TrainerFn.TESTING, model, {"test": dataloaders}, datamodule, **options)
+
+    def predict(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Returns the outputs of `predict_step` in a list, or with several loaders in a list for each."""
+        options.update(ckpt_path=ckpt_path, return_predictions=return_predictions)
+        return self._run(TrainerFn.PREDICTING, model, {"predict": dataloaders}, datamodule, **options)
+
+    def suspend(self, raising: BaseException | None = None) -> None:
+        """Leaves the run after the present batch, so that it can be resumed. Safe in any thread or signal handler.
+
+        The call that began the run returns `None`, or raises `raising`.
+        """
+        if self.running and (self.suspension is None or self.suspension.exception is None):
+            self.suspension = Suspension(raising)
+
+    def honour_suspension(self) -> None:
+        """For loops: leaves now if `suspend` was called, unless a batch is open."""
+        in_a_batch = any(machine.name.endswith("_batch") for machine in self.active_machines())
+        if self.suspension is not None and not in_a_batch:
+            raise self.suspension
+
+    def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
+        if self.running:
+            raise MisconfigurationException(f"{fn} was called during {self.state.fn}. Use a second trainer for it.")
+        if module is None and self.module is None:
+            raise MisconfigurationException(f"{fn} has no module, and this trainer has run none. Pass one to it.")
+        if module is not None and not isinstance(module, Module):
+            raise MisconfigurationException(f"{fn} was given a {type(module).__name__}. Give a stepwell.Module.")
+        first = next(iter(loaders))
+        if isinstance(loaders[first], DataModule):
+            datamodule, loaders[first] = loaders[first], None
+        given = {stage: loader for stage, loader in loaders.items() if loader is not None}
+        if given and datamodule is not None:
+            raise MisconfigurationException(f"{fn} was given both loaders and a data module. Pass one or the other.")
+        if datamodule is None and not given and module in (None, self.module):
+            datamodule = self.datamodule
+        run = Run(self, RunOptions(fn, module, given, datamodule, **options))
+        self.use(self.module if module is None else module, datamodule)
+        self._last_fn, self.should_stop = fn, False
+        self._kept.pop(fn, None)
+        self.tracker.reset()
+        self.attach_loops()
+        return run()
+
+    # For `Run`.
+
+    def use(self, module: Any, datamodule: Any) -> None:
+        self.module = self.model = module
+        self.datamodule = datamodule
+        for owner in (module, datamodule):
+            if owner is not None:
+                owner.trainer = self
+
+    def attach_loops(self) -> None:
+        for name in LOOPS.values():
+            getattr(self, name).trainer = self
+
+    def step_for(self, stage: str) -> Callable[[Any, int, int], Any]:
+        """The module's step for an evaluation stage, as a function of `(batch, batch_idx, dataloader_idx)`."""
+        return step_caller(self.module, f"{stage}_step", "dataloader_idx", len(self.data.feeds[stage]) > 1)
+
+    def take_up_position(self) -> None:
+        """Goes on from a position that was sought between runs, or that an interrupted `fit` left."""
+        position, self._next_position = self._next_position, None
+        if position is not None and self.tracker.target is None:
+            self.seek(position)
+
+    def keep_position(self) -> None:
+        position = self._kept[self._last_fn] = self.position()
+        if self._last_fn is TrainerFn.FITTING and position["open"]:
+            self._next_position = {**position, "should_stop": False}
+
+    def end_run(self) -> None:
+        self.model = self.module
+        self.optimization.end_run()
+        self.generators.clear()
+        self.tracker.target = None
+        for machine in self.bus.machines.values():
+            machine.cut = None
+            if machine.name != "run":
+                machine.fields.__dict__.clear()
+
+    # Subscribing.
+
+    def add_plugin(self, plugin: Plugin) -> None:
+        if isinstance(plugin, type) or not callable(getattr(plugin, "attach", None)):
+            raise MisconfigurationException(f"{plugin!r} isn't a plugin. Give an object with attach(runtime).")
+        self.plugins.append(plugin)
+        plugin.attach(self)
+
+    @overload
+    def on(self, pattern: str, handler: None = None, **options: Any) -> Callable[[_Handler], _Handler]: ...
+    @overload
+    def on(self, pattern: str, handler: Callable[[Any], Any], **options: Any) -> Subscription: ...
+    def on(self, pattern: str, handler: Callable[[Any], Any] | None = None, **options: Any) -> Any:
+        """Calls `handler(event)` at each signal that matches the glob `pattern`. Without a handler, a decorator.
+
+        Args:
+            every: hear only every nth pass of the machine, counted over the whole run.
+            once: unsubscribe after hearing one signal.
+            when: a function of the event, which says whether to hear it.
+            order: the place among the subscribers; `Order.USER` by default.
+            name: what to call the handler in errors and profiles.
+            durable: a promise that the handler keeps nothing that checkpoints don't, and never needs the batch at
+                `completed`. A resume then has less to repeat.
+            this_run: unsubscribe when the present run, or else the next, has ended.
+        """
+        for name in () if self.running else LOOPS.values():
+            for _, loop in getattr(self, name).walk():
+                self.bus.machine(loop.name)  # A loop that was only connected has signals too.
+        if handler is not None:
+            return self.bus.on(pattern, handler, **options)
+
+        def subscribe(function: _Handler) -> _Handler:
+            self.bus.on(pattern, function, **options)
+            return function
+
+        return subscribe
+
+    def machine(self, name: str, event_type: type[Event] = Event) -> Machine:
+        """The machine called `name`. A new one is made on first use, and then has signals like any other."""
+        return self.bus.machine(name, event_type)
+
+    # Where it is.
+
+    def position(self, fn: TrainerFn | None = None) -> Position:
+        """Where the present or the last run is, or with `fn` the last run of that kind, as plain data."""
+        fn = fn or self._last_fn
+        if fn in self._kept:
+            return self._kept[fn]
+        return self.tracker.position(getattr(self, LOOPS[fn]))
+
+    def seek(self, position: Position) -> None:
+        """Makes the loops go on from `position`: in this run if it is being set up, or else in the next `fit`."""
+        self.tracker.seek(self.root_loop if self.running else self.fit_loop, position)
+        self._next_position = None if self.running else position
+
+    def active_machines(self) -> list[Machine]:
+        """The machines with an open pass, outermost first."""
+        return active(self.bus.machines.values())
+
+    @property
+    def root_loop(self) -> Loop:
+        loop: Loop = getattr(self, LOOPS[self._last_fn])
+        return loop
