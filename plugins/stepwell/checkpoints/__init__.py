@@ -1,0 +1,16 @@
+"""Checkpoints: their files, their contents, and the plugin that saves and loads them."""
+
+from stepwell.checkpoints.connector import Checkpoints
+from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
+from stepwell.checkpoints.files import CheckpointError, load_checkpoint
+from stepwell.checkpoints.plain import storable
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointEvent",
+    "Checkpoints",
+    "LoadEvent",
+    "SearchEvent",
+    "load_checkpoint",
+    "storable",
+]

@@ -1,0 +1,290 @@
+"""The plugin that takes checkpoints and loads them."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import secrets
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stepwell.checkpoints import cluster, contents, files, search, storage
+from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
+from stepwell.checkpoints.writer import Writer
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Event, Fields, RunEvent
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.signatures import overridden
+from stepwell_runtime.state import RunOptions, TrainerFn
+from stepwell_runtime.subscription import Order
+from stepwell_runtime.version import __version__
+
+log = logging.getLogger("stepwell")
+
+_Path = str | os.PathLike[str]
+
+
+class Checkpoints:
+    """`trainer.checkpoint_connector`: saves when asked to, and loads what a run's `ckpt_path` names."""
+
+    def __init__(self, root_dir: _Path = ".", resume_from: _Path | None = None) -> None:
+        self.root_dir = storage.normalize(root_dir)
+        #: What the next `fit` resumes from if it's given no `ckpt_path`.
+        self.resume_from = resume_from
+        #: The checkpoint that the last run of each kind loaded.
+        self.used_paths: dict[TrainerFn, str | None] = {}
+        #: The files that are still being written.
+        self.pending_paths: set[str] = set()
+        self._writer = Writer()
+        self._options: RunOptions | None = None
+        self._loaded: search.Loaded | None = None
+        self._experiment: dict[str, str] | None = None
+        self._swept: set[str] = set()
+
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._machine = runtime.machine("checkpoint", CheckpointEvent)
+        runtime.bus.declare("checkpoint_loaded", LoadEvent)
+        runtime.bus.declare("checkpoint_search", SearchEvent)
+        on = partial(runtime.on, durable=True, order=Order.PLACE)
+        on("run.ready", self._take_request, order=Order.REPORT)
+        on("setup.completed", self._load)
+        # Placing may change the weights' type, and a double would lose its bits in a float.
+        on("place.completed", self._restore_weights)
+        on("restore.started", self._restore_the_rest)
+        on("train.processed", self._wait)
+        on("teardown.completed", self._end_run, order=Order.REPORT)
+        on("run.completed", self._wait)
+
+    # Saving.
+
+    def dump(self, weights_only: bool = False) -> dict[str, Any]:
+        """A checkpoint as a dict, whose tensors are the live ones."""
+        return self._take(None, weights_only, lambda _: None)
+
+    def save(
+        self,
+        path: _Path,
+        weights_only: bool = False,
+        background: bool = False,
+        amend: Callable[[dict[str, Any]], str | None] | None = None,
+    ) -> None:
+        """Writes a checkpoint. In the `background`, it's a copy that is written, and the run raises any failure.
+
+        `amend(checkpoint)` has the last word on the contents, and may return another path to write to.
+        """
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise MisconfigurationException(f"A checkpoint can't be saved to {path!r}. Give the path of a file.")
+        target, background = storage.normalize(path), background and self._runtime.running
+
+        def write(checkpoint: dict[str, Any]) -> None:
+            final = (amend and amend(checkpoint)) or target
+            job = partial(self._write, files.encode(checkpoint, copy=background), final)
+            if background:
+                self.pending_paths.add(final)
+                self._writer.submit(job, self._fail_the_run)
+            else:
+                job()
+
+        self.wait()  # One at a time, so that there is never more than one copy of the state.
+        self._take(target, weights_only, write)
+
+    def remove(self, path: _Path) -> None:
+        """Removes a file once the saves before this call are on disk. If one of them fails, the file stays."""
+        self._writer.submit(partial(storage.remove, storage.normalize(path)), self._fail_the_run)
+        if not self._runtime.running:
+            self.wait()
+
+    def wait(self) -> None:
+        """Returns when every checkpoint is on disk, and raises if one couldn't be written."""
+        self._writer.wait()
+
+    def hpc_save(self, folder: _Path, logger: Any = None, slurm_job: str | None = None) -> str:
+        """Writes the next `hpc_ckpt_<n>.ckpt`, and returns its path. With `slurm_job`, only that job will take it."""
+
+        def amend(checkpoint: dict[str, Any]) -> None:
+            checkpoint[files.HEADER]["slurm_job"] = slurm_job
+            if overridden(self._runtime.module, "on_hpc_save"):
+                self._runtime.module.on_hpc_save(checkpoint)
+
+        if logger:
+            logger.save()
+        path = cluster.next_path(storage.normalize(folder))
+        self.save(path, amend=amend)
+        return path
+
+    def max_ckpt_version_in_folder(self, folder: _Path) -> int | None:
+        return cluster.highest_number(storage.normalize(folder))
+
+    @property
+    def hpc_resume_path(self) -> str | None:
+        """The cluster checkpoint that `fit` would resume from."""
+        return next(iter(search.cluster_paths(self.root_dir)), None)
+
+    def _take(self, path: str | None, weights_only: bool, use: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+        machine, fields = self._machine, self._machine.fields
+        if self._runtime.module is None:
+            raise MisconfigurationException("There is nothing to save: this trainer hasn't run a module yet.")
+        if machine.is_open:
+            raise MisconfigurationException("A checkpoint was asked for while one is being taken. Ask afterwards.")
+        fields.path, fields.weights_only, fields.checkpoint = path, weights_only, None
+        try:
+            checkpoint: dict[str, Any] = machine.begin(self._gather, weights_only)
+            fields.checkpoint = checkpoint
+            machine.finish(partial(use, checkpoint))
+        finally:
+            fields.checkpoint = None
+        return checkpoint
+
+    def _gather(self, weights_only: bool) -> dict[str, Any]:
+        runtime = self._runtime
+        checkpoint = contents.gather(runtime, weights_only)
+        if self._loaded is not None and runtime.state.fn is TrainerFn.FITTING:
+            # The state that is being resumed is not all in place yet.
+            checkpoint.update({key: value for key, value in self._loaded.checkpoint.items() if key in checkpoint})
+        passes = [runtime.bus.machines[name].total for name in ("train_batch", "train_epoch", "validation")]
+        checkpoint[files.HEADER] = {
+            "format": files.FORMAT,
+            "version": __version__,
+            "id": secrets.token_hex(8),
+            "saved_at": time.time(),
+            "experiment": self._experiment or contents.experiment_of(runtime),
+            "progress": (passes[0].processed, passes[1].processed, passes[2].processed),
+        }
+        return checkpoint
+
+    def _write(self, encoded: dict[str, Any], path: str) -> None:
+        try:
+            self._sweep(storage.split(path)[0])
+            files.write(encoded, path)
+        finally:
+            self.pending_paths.discard(path)
+
+    def _sweep(self, folder: str) -> None:
+        if folder not in self._swept:
+            self._swept.add(folder)
+            storage.clear_abandoned(folder)
+
+    def _fail_the_run(self) -> None:
+        # Subscribed only now, so that a run whose writes succeed does no work for this on any batch.
+        self._runtime.bus.on("*_batch.completed", self._wait, once=True, durable=True, this_run=True)
+
+    def _wait(self, event: Event) -> None:
+        self.wait()
+
+    # Loading.
+
+    def restore(self, path: _Path, weights_only: bool = True) -> None:
+        """Loads a checkpoint into the trainer and its module now. The next `fit` resumes from it."""
+        if self._runtime.module is None:
+            raise MisconfigurationException("This trainer has no module to restore yet. Pass ckpt_path to fit instead.")
+        loaded = search.load(path, weights_only)
+        resuming = "optimizer_states" in loaded.checkpoint
+        self._announce(loaded, resuming)
+        contents.restore_weights(self._runtime.module, loaded.checkpoint, loaded.path)
+        if resuming:
+            contents.restore_training(self._runtime, loaded.checkpoint, loaded.path)
+            self.resume_from = None if self._runtime.running else path
+
+    def _take_request(self, event: RunEvent) -> None:
+        self._options, self._experiment = event.options, None
+        self.used_paths[event.options.fn] = None
+        self._swept.clear()
+        event.options = dataclasses.replace(event.options, ckpt_path=None)
+
+    def _load(self, event: Event) -> None:
+        assert self._options is not None
+        options = self._options
+        self._experiment = contents.experiment_of(self._runtime)
+        resuming = options.fn is TrainerFn.FITTING
+        loaded = self._find_for_fit(options) if resuming else self._find_for_evaluation(options)
+        if loaded is not None:
+            if resuming:
+                contents.check_resumable(loaded.checkpoint, loaded.path)
+            self._announce(loaded, resuming)
+            self._loaded, self.used_paths[options.fn] = loaded, loaded.path
+
+    def _find_for_fit(self, options: RunOptions) -> search.Loaded | None:
+        asked = self.resume_from if options.ckpt_path is None else options.ckpt_path
+        self.resume_from = None
+        if asked != "auto" and (found := search.first_whole(search.cluster_paths(self.root_dir), options.weights_only)):
+            if asked is not None and storage.normalize(asked) != found.path:
+                warnings.warn(
+                    f"Resuming from the cluster checkpoint {found.path}, not from {asked}. "
+                    "To use that one, move the cluster checkpoints out of default_root_dir.",
+                    stacklevel=1,
+                )
+            return found
+        return self._find(asked, options)
+
+    def _find_for_evaluation(self, options: RunOptions) -> search.Loaded | None:
+        if options.ckpt_path is not None or options.module is not None:
+            return self._find(options.ckpt_path, options)
+        found = self._find("best", options)
+        warnings.warn(
+            f"{options.fn} was given no module, so it uses the best checkpoint of the last fit. "
+            "Pass ckpt_path='best' to say so, or the module to use its own weights.",
+            stacklevel=1,
+        )
+        return found
+
+    def _find(self, asked: Any, options: RunOptions) -> search.Loaded | None:
+        if asked not in ("best", "last", "auto"):
+            return None if asked is None else search.load(asked, options.weights_only)
+        fields = Fields()
+        fields.wanted, fields.paths = asked, []
+        self._runtime.bus.signal("checkpoint_search").announce(fields)
+        paths = [path for path in fields.paths if path]
+        if asked == "best":
+            if not paths:
+                raise MisconfigurationException(
+                    f"{options.fn} needs the best checkpoint, and none has been saved: a ModelCheckpoint has to have "
+                    "kept one (not so with save_top_k=0 or fast_dev_run). Pass the module, or a path as ckpt_path."
+                )
+            return search.load(paths[0], options.weights_only)
+        paths += [*search.auto_saves_in(self.root_dir), *cluster.paths_in(self.root_dir)]
+        for folder in {self.root_dir, *(storage.split(storage.normalize(path))[0] for path in paths)}:
+            self._sweep(folder)
+        assert self._experiment is not None
+        rank, resuming = search.furthest if asked == "auto" else search.latest, options.fn is TrainerFn.FITTING
+        found = search.choose(paths, rank, self._experiment, self._runtime.module, resuming, options.weights_only)
+        if found is None and asked == "last":
+            warnings.warn("ckpt_path='last' found no checkpoint of this experiment, so none is loaded.", stacklevel=1)
+        elif found is None:
+            log.info("Starting afresh: there is no checkpoint of this experiment to continue from.")
+        return found
+
+    def _announce(self, loaded: search.Loaded, resuming: bool) -> None:
+        runtime, fields = self._runtime, Fields()
+        if loaded.left_out and not resuming:
+            warnings.warn(f"In {loaded.path}, {files.describe_left_out(loaded.left_out)}.", stacklevel=1)
+        fields.checkpoint, fields.path, fields.resuming = loaded.checkpoint, loaded.path, resuming
+        fields.left_out = loaded.left_out
+        runtime.bus.signal("checkpoint_loaded").announce(fields)
+        if cluster.number_of(loaded.path) is not None and overridden(runtime.module, "on_hpc_load"):
+            runtime.module.on_hpc_load(loaded.checkpoint)
+        contents.restore_data_module(runtime, loaded.checkpoint)
+
+    def _restore_weights(self, event: Event) -> None:
+        if self._loaded is not None:
+            contents.restore_weights(self._runtime.module, self._loaded.checkpoint, self._loaded.path)
+
+    def _restore_the_rest(self, event: Event) -> None:
+        runtime, loaded = self._runtime, self._loaded
+        if loaded is None:
+            return
+        assert runtime.state.fn is not None
+        if runtime.state.fn is TrainerFn.FITTING:
+            contents.restore_training(runtime, loaded.checkpoint, loaded.path)
+            log.info("Continuing from %s: epoch %d, step %d.", loaded.path, runtime.current_epoch, runtime.global_step)
+        else:
+            contents.restore_loop(runtime, loaded.checkpoint, runtime.state.fn)
+        self._loaded = None
+
+    def _end_run(self, event: Event) -> None:
+        self._options = self._loaded = None
+        self.wait()

@@ -1,0 +1,193 @@
+"""What goes into a checkpoint from the runtime and the module, and how it's put back."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from stepwell.checkpoints.files import CheckpointError
+from stepwell.checkpoints.plain import Encoder, storable
+from stepwell_runtime.runtime import LOOPS, Runtime
+from stepwell_runtime.signatures import overridden
+from stepwell_runtime.state import TrainerFn
+
+_NAMED_IN_ERRORS = 3
+
+
+def stateful_plugins(runtime: Runtime) -> dict[str, Any]:
+    """The plugins that have a state, by the key that it's saved under. Several of one kind are numbered."""
+    found: dict[str, Any] = {}
+    for plugin in runtime.plugins:
+        if overridden(plugin, "state_dict") and overridden(plugin, "load_state_dict"):
+            key = base = getattr(plugin, "state_key", type(plugin).__name__)
+            number = 1
+            while key in found:
+                number += 1
+                key = f"{base}#{number}"
+            found[key] = plugin
+    return found
+
+
+def gather(runtime: Runtime, weights_only: bool) -> dict[str, Any]:
+    checkpoint: dict[str, Any] = {
+        "epoch": runtime.current_epoch,
+        "global_step": runtime.global_step,
+        "state_dict": runtime.module.state_dict(),
+    }
+    if weights_only:
+        return checkpoint
+    checkpoint.update(
+        loops={name: getattr(runtime, name).state_dict() for name in LOOPS.values()},
+        optimizer_states=[optimizer.state_dict() for optimizer in runtime.optimizers],
+        lr_schedulers=[config.scheduler.state_dict() for config in runtime.lr_scheduler_configs],
+        callbacks={},
+        plugins={key: plugin.state_dict() for key, plugin in stateful_plugins(runtime).items()},
+        position=storable_position(runtime.position(TrainerFn.FITTING)),
+    )
+    if overridden(runtime.datamodule, "state_dict"):
+        checkpoint["datamodule"] = runtime.datamodule.state_dict()
+    return checkpoint
+
+
+def storable_position(position: dict[str, Any]) -> dict[str, Any]:
+    """`position` without the parts of a step's outputs that can't be saved. They are only for the end hooks."""
+    return {**position, "loops": _storable_parts(position["loops"])}
+
+
+def _storable_parts(value: Any) -> Any:
+    if storable(value):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _storable_parts(each) for key, each in value.items()}
+    return [_storable_parts(each) for each in value] if isinstance(value, list | tuple) else None
+
+
+def check_resumable(checkpoint: dict[str, Any], path: str) -> None:
+    if "optimizer_states" not in checkpoint:
+        raise KeyError(
+            f"{path} holds only the weights, and no training state to resume from: it was saved with weights_only "
+            "or save_weights_only. To train on from its weights, use load_from_checkpoint and then fit."
+        )
+
+
+def restore_data_module(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
+    datamodule = runtime.datamodule
+    # Lightning keeps it under the name of the class.
+    state = checkpoint.get("datamodule", checkpoint.get(type(datamodule).__qualname__))
+    if state is not None and overridden(datamodule, "load_state_dict"):
+        datamodule.load_state_dict(state)
+
+
+def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
+    saved, strict = checkpoint["state_dict"], getattr(module, "strict_loading", True) is not False
+    refusal = f"{path} is for another model than this {type(module).__name__}"
+    # torch copies what fits before it complains, which would spoil the module's weights.
+    if not _adapts_on_loading(module) and (differences := _differences(module.state_dict(), saved, strict)):
+        raise CheckpointError(f"{refusal}: {differences}. Give a checkpoint of this model.")
+    try:
+        module.load_state_dict(saved, strict=strict)
+    except RuntimeError as error:
+        raise CheckpointError(f"{refusal}. {error}") from error
+
+
+def _adapts_on_loading(module: nn.Module) -> bool:
+    def own_loader(each: nn.Module) -> bool:
+        return not type(each)._load_from_state_dict.__module__.startswith("torch.nn.")
+
+    replaced = type(module).load_state_dict is not nn.Module.load_state_dict
+    return replaced or any(each._load_state_dict_pre_hooks or own_loader(each) for each in module.modules())
+
+
+def _differences(own: Mapping[str, Any], saved: Mapping[str, Any], strict: bool) -> str:
+    found = [f"it lacks {key}" for key in own if strict and key not in saved]
+    found += [f"it has {key}, which the module lacks" for key in saved if strict and key not in own]
+    found += [
+        f"its {key} has the shape {_shape(saved[key])}, not {_shape(own[key])}"
+        for key in own
+        if key in saved and _shape(own[key]) not in (None, _shape(saved[key]))
+    ]
+    more = f"; and {len(found) - _NAMED_IN_ERRORS} more" if len(found) > _NAMED_IN_ERRORS else ""
+    return "; ".join(found[:_NAMED_IN_ERRORS]) + more
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) else None
+
+
+def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) -> None:
+    """Puts back optimizers, schedulers, plugins, counters and the position."""
+    schedulers = [config.scheduler for config in runtime.lr_scheduler_configs]
+    # A checkpoint from before the optimizers were made has none, and neither has a trainer that hasn't run.
+    if checkpoint["optimizer_states"] and (runtime.running or runtime.optimizers):
+        _restore_each("optimizer", runtime.optimizers, checkpoint["optimizer_states"], path)
+        _restore_each("scheduler", schedulers, checkpoint.get("lr_schedulers", []), path)
+    for key, plugin in stateful_plugins(runtime).items():
+        if key in checkpoint.get("plugins", {}):
+            plugin.load_state_dict(checkpoint["plugins"][key])
+    runtime.current_epoch, runtime.global_step = checkpoint.get("epoch", 0), checkpoint.get("global_step", 0)
+    restore_loop(runtime, checkpoint, TrainerFn.FITTING)
+    if "position" in checkpoint:
+        runtime.seek(checkpoint["position"])
+    elif "loops" not in checkpoint:
+        # Lightning before 1.6 saved no counters but the epoch that comes next.
+        progress = runtime.training_loop.epoch_progress
+        progress.total.set(runtime.current_epoch)
+        progress.current.set(runtime.current_epoch)
+        runtime.fit_loop.restarting = True
+
+
+def restore_loop(runtime: Runtime, checkpoint: dict[str, Any], fn: TrainerFn) -> None:
+    if (state := checkpoint.get("loops", {}).get(LOOPS[fn])) is not None:
+        loop = getattr(runtime, LOOPS[fn])
+        loop.load_state_dict(state)
+        loop.restarting = True
+
+
+def _restore_each(kind: str, objects: list[Any], states: list[Any], path: str) -> None:
+    advice = "Resume with the same configure_optimizers, or take only the weights with load_from_checkpoint."
+    if len(objects) != len(states):
+        raise CheckpointError(f"{path} has the state of {len(states)} {kind}s, and there are {len(objects)}. {advice}")
+    for index, (each, state) in enumerate(zip(objects, states, strict=True)):
+        try:
+            each.load_state_dict(state)
+        except (ValueError, KeyError) as error:
+            raise CheckpointError(f"The state of {kind} {index} in {path} doesn't fit: {error}. {advice}") from error
+
+
+def experiment_of(runtime: Runtime) -> dict[str, str]:
+    """What tells one experiment from another: the module's class, its shapes and the hyperparameters."""
+    module = runtime.module
+    shapes = [(key, _shape(value)) for key, value in module.state_dict().items()]
+    chosen = [dict(getattr(owner, "hparams", None) or {}) for owner in (module, runtime.datamodule)]
+    kept = [{name: value for name, value in each.items() if storable(value)} for each in chosen]
+    return {
+        "class": type(module).__qualname__,
+        "shapes": _digest(shapes),
+        "hyperparameters": _digest(Encoder().encode(kept)),
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(_canonical(value).encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _canonical(value: Any) -> str:
+    if isinstance(value, dict):
+        if value.get("__stepwell__") in ("set", "frozenset"):
+            return _canonical(set(map(_canonical, value["value"])))
+        return _canonical({f"{key!r}:{_canonical(each)}" for key, each in value.items()})
+    if isinstance(value, set):
+        return "{" + ",".join(sorted(map(repr, value))) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_canonical, value)) + "]"
+    return repr(value.tolist() if isinstance(value, torch.Tensor) else value)
+
+
+def non_finite_weights(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
+    """The name of a parameter that holds nan or inf. Buffers don't count: masks and running extremes hold inf."""
+    names = (name for name, _ in module.named_parameters() if name in weights and _shape(weights[name]) is not None)
+    return next((name for name in names if not torch.isfinite(weights[name]).all()), None)

@@ -1,0 +1,150 @@
+"""Checkpoint files: writing one, and reading one only after checking that it's whole."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import warnings
+import zipfile
+from typing import Any, BinaryIO
+
+import torch
+
+from stepwell.checkpoints import storage
+from stepwell.checkpoints.plain import Decoder, Encoder
+from stepwell_runtime.errors import MisconfigurationException
+
+#: The key of our own header in a checkpoint, and the version of the format that this release writes.
+HEADER = "stepwell"
+FORMAT = 1
+
+_ZIP_MAGIC = b"PK\x03\x04"
+_PICKLE_MAGIC = b"\x80"
+_DOS_FOLDER_BIT = 0x10
+
+
+class CheckpointError(MisconfigurationException):
+    """A file can't be used as a checkpoint: it is damaged, of a newer format, for another model, or none at all."""
+
+
+def encode(checkpoint: dict[str, Any], copy: bool) -> dict[str, Any]:
+    """`checkpoint` as it will be stored. With `copy`, training can go on while that is written."""
+    encoder = Encoder(copy)
+    encoded: dict[str, Any] = encoder.encode(checkpoint)
+    if encoder.pickled:
+        warnings.warn(
+            f"These values aren't plain data, and will be loaded only with weights_only=False: "
+            f"{', '.join(encoder.pickled)}. Save tensors, numbers, text, lists and dicts instead.",
+            stacklevel=1,
+        )
+    if encoder.left_out:
+        warnings.warn(f"These values can't be saved, and are left out: {', '.join(encoder.left_out)}.", stacklevel=1)
+    return encoded
+
+
+def write(encoded: dict[str, Any], path: str) -> None:
+    try:
+        storage.write(path, lambda file: torch.save(encoded, file))
+    except Exception as error:
+        # torch's writer hides a failed write behind an error of its own.
+        cause = error.__context__ if isinstance(error, RuntimeError) and error.__context__ else error
+        reason = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {cause}"
+        message = f"The checkpoint {path} could not be written: {reason}. Earlier checkpoints are untouched."
+        number = getattr(cause, "errno", None)
+        raise (OSError(message) if number is None else OSError(number, message)) from error
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str] | BinaryIO, map_location: Any = None, weights_only: bool = True
+) -> dict[str, Any]:
+    """Reads a checkpoint from a path, an fsspec or http(s) URL, or an open file, after checking that it's whole.
+
+    Tensors are loaded to the CPU unless `map_location` says otherwise. No code from the file is run, unless
+    `weights_only` is false.
+    """
+    checkpoint, left_out = read(path, map_location, weights_only)
+    if left_out:
+        warnings.warn(f"In {path}, {describe_left_out(left_out)}.", stacklevel=2)
+    return checkpoint
+
+
+def describe_left_out(left_out: list[str]) -> str:
+    return f"{', '.join(left_out)} can't be loaded without running code (if you trust it, pass weights_only=False)"
+
+
+def read(path: Any, map_location: Any = None, weights_only: bool = True) -> tuple[dict[str, Any], list[str]]:
+    """The checkpoint, and the places in it that were left out because they are pickled."""
+    if hasattr(path, "read"):
+        stored = _read(path, repr(path), map_location, weights_only, verify=True)
+    else:
+        stored = _read_path(path, map_location, weights_only, verify=True)
+    decoder = Decoder(unpickle=not weights_only)
+    return decoder.decode(stored), decoder.left_out
+
+
+def peek(path: str, weights_only: bool = True) -> dict[str, Any]:
+    """The checkpoint without its tensors' values, undecoded and unverified, which is quick even if it's large."""
+    return _read_path(path, "meta", weights_only, verify=False)
+
+
+def _read_path(path: Any, map_location: Any, weights_only: bool, verify: bool) -> dict[str, Any]:
+    if not isinstance(path, str | os.PathLike):
+        raise MisconfigurationException(f"{path!r} doesn't name a checkpoint. Give a path or a URL.")
+    path = storage.normalize(path)
+    try:
+        with storage.reading(path) as file:
+            return _read(file, path, map_location, weights_only, verify)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"There is no checkpoint at {path}.") from error
+    except IsADirectoryError:
+        raise CheckpointError(f"{path} is a folder. Give the path of a checkpoint file in it.") from None
+
+
+def _read(file: BinaryIO, name: str, map_location: Any, weights_only: bool, verify: bool) -> dict[str, Any]:
+    start = file.read(len(_ZIP_MAGIC))
+    if not start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
+        found = "it is empty" if not start else "it doesn't begin as a file from torch.save does"
+        raise CheckpointError(f"{name} is not a checkpoint, or is damaged: {found}.")
+    if verify and start == _ZIP_MAGIC:
+        _verify(file, name)
+    file.seek(0)
+    try:
+        stored = torch.load(file, map_location=map_location or "cpu", weights_only=weights_only)
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise CheckpointError(
+                f"{name} holds objects that can't be loaded without running code from the file. "
+                "If you trust it, pass weights_only=False."
+            ) from error
+        reason = str(error).partition("\n")[0]
+        raise CheckpointError(f"{name} is not a checkpoint, or is damaged: {type(error).__name__}: {reason}") from error
+    if not isinstance(stored, dict) or "state_dict" not in stored:
+        raise CheckpointError(
+            f"{name} is a torch file, but not a checkpoint: it has no 'state_dict'. "
+            "If it holds bare weights, use module.load_state_dict(torch.load(path))."
+        )
+    header = stored.get(HEADER, {"format": FORMAT})
+    version = header.get("format") if isinstance(header, dict) else None
+    if not isinstance(version, int):
+        raise CheckpointError(f"{name} is damaged: its header has no format version.")
+    if version > FORMAT:
+        raise CheckpointError(
+            f"{name} has format {version}, which is newer than this Stepwell's format {FORMAT}. Upgrade Stepwell."
+        )
+    return stored
+
+
+def _verify(file: BinaryIO, name: str) -> None:
+    """torch doesn't look at the checksums that it writes, and would return wrong numbers silently."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            entries = archive.infolist()
+            # torch's reader takes an entry with this bit for a folder, and leaves its tensor unfilled.
+            bad = next((each.filename for each in entries if each.external_attr & _DOS_FOLDER_BIT), None)
+            # All checksums are zero if the writer had turned them off with set_crc32_options.
+            if bad is None and any(each.CRC for each in entries):
+                bad = archive.testzip()
+    except Exception as error:
+        raise CheckpointError(f"{name} is damaged or cut short: {error}. Use an earlier checkpoint.") from error
+    if bad is not None:
+        raise CheckpointError(f"{name} is damaged: the checksum of {bad} is wrong. Use an earlier checkpoint.")

@@ -1,0 +1,249 @@
+"""Turning a checkpoint into what `torch.load(weights_only=True)` accepts, and back.
+
+A value of another kind becomes `{"__stepwell__": kind, "value": plain data}`. One of no known kind is pickled into
+such a dict, and is unpickled only for a user who passes `weights_only=False`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import io
+import pathlib
+import sys
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+TAG = "__stepwell__"
+
+_PRIMITIVE = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
+#: torch's restricted reader takes integers of up to 255 bytes.
+_LARGEST_INT = 1 << 2000
+_LEFT_OUT: Any = object()
+
+
+class _Unknown(Exception):
+    pass
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+
+def _as_bytes(tensor: torch.Tensor) -> bytes:
+    data = bytearray(tensor.numel())
+    if data:
+        torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
+    return bytes(data)
+
+
+def _describe(value: Any) -> tuple[str, Any]:
+    """The kind of a value that torch doesn't take, and its contents."""
+    kind = type(value)
+    if isinstance(value, pathlib.PurePath):
+        return "path", str(value)
+    if kind in (argparse.Namespace, types.SimpleNamespace):
+        return kind.__name__, vars(value)
+    if kind in (bytes, bytearray):
+        return kind.__name__, _as_tensor(value)
+    if kind is frozenset:
+        return "frozenset", list(value)
+    if kind is deque:
+        return "deque", (list(value), value.maxlen)
+    if kind is defaultdict and value.default_factory in _FACTORIES.values():
+        return "defaultdict", (value.default_factory.__name__, dict(value))
+    if kind is range:
+        return "range", (value.start, value.stop, value.step)
+    if kind is datetime.timedelta:
+        return "timedelta", (value.days, value.seconds, value.microseconds)
+    if kind in (datetime.datetime, datetime.date):
+        return kind.__name__, value.isoformat()
+    if kind is torch.Generator:
+        return "generator", (str(value.device), value.get_state())
+    numpy, omegaconf = sys.modules.get("numpy"), sys.modules.get("omegaconf")
+    if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic)) and value.dtype.kind not in "OV":
+        name = "ndarray" if kind is numpy.ndarray else "numpy_scalar"
+        return name, (value.dtype.str, tuple(value.shape), _as_tensor(value.tobytes()))
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        try:
+            return "omegaconf", omegaconf.OmegaConf.to_container(value, resolve=True, enum_to_str=True)
+        except omegaconf.errors.OmegaConfBaseException:
+            return "omegaconf", omegaconf.OmegaConf.to_container(value, enum_to_str=True)
+    raise _Unknown
+
+
+def _array(contents: Any) -> Any:
+    import numpy
+
+    dtype, shape, data = contents
+    if not data.numel():
+        return numpy.zeros(shape, dtype)
+    return numpy.frombuffer(_as_bytes(data), dtype=dtype).reshape(shape).copy()
+
+
+def _omegaconf(contents: Any) -> Any:
+    try:
+        from omegaconf import OmegaConf
+    except ImportError:
+        return contents
+    return OmegaConf.create(contents)
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "path": pathlib.Path,
+    "Namespace": lambda contents: argparse.Namespace(**contents),
+    "SimpleNamespace": lambda contents: types.SimpleNamespace(**contents),
+    "bytes": _as_bytes,
+    "bytearray": lambda contents: bytearray(_as_bytes(contents)),
+    "int": lambda contents: int(contents, 16),
+    "set": set,
+    "frozenset": frozenset,
+    "dict": dict,
+    "deque": lambda contents: deque(*contents),
+    "defaultdict": lambda contents: defaultdict(_FACTORIES[contents[0]], contents[1]),
+    "range": lambda contents: range(*contents),
+    "timedelta": lambda contents: datetime.timedelta(*contents),
+    "datetime": datetime.datetime.fromisoformat,
+    "date": datetime.date.fromisoformat,
+    "generator": lambda contents: torch.Generator(contents[0]).set_state(contents[1].cpu()),
+    "ndarray": _array,
+    "numpy_scalar": lambda contents: _array(contents)[()],
+    "omegaconf": _omegaconf,
+}
+
+
+def _is_simple_key(key: Any) -> bool:
+    return type(key) in _PRIMITIVE or (type(key) is tuple and all(map(_is_simple_key, key)))
+
+
+class Encoder:
+    """Encodes one checkpoint. With `copy`, the result shares no tensor with the original, and is on the CPU."""
+
+    def __init__(self, copy: bool = False, strict: bool = False) -> None:
+        self._copy, self._strict = copy, strict
+        self._copies: dict[Any, torch.Tensor] = {}
+        self._inside: set[int] = set()
+        #: Where the values are that had to be pickled, and those that couldn't even be that.
+        self.pickled: list[str] = []
+        self.left_out: list[str] = []
+
+    def encode(self, value: Any, where: str = "checkpoint") -> Any:
+        kind = type(value)
+        if kind is int and abs(value) >= _LARGEST_INT:
+            return {TAG: "int", "value": hex(value)}
+        if kind in _PRIMITIVE:
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if id(value) in self._inside:
+            return self._pickle(value, where)
+        self._inside.add(id(value))
+        try:
+            return self._container(value, where)
+        finally:
+            self._inside.discard(id(value))
+
+    def _container(self, value: Any, where: str) -> Any:
+        kind = type(value)
+        if kind in (list, tuple):
+            if _PRIMITIVE.issuperset(map(type, value)) and len(value) > 64:  # such as a generator's state
+                return kind(value)
+            items = (self.encode(each, f"{where}[{index}]") for index, each in enumerate(value))
+            return kind(None if each is _LEFT_OUT else each for each in items)
+        if kind is set:
+            return set(value) if all(map(_is_simple_key, value)) else self._tagged("set", list(value), where)
+        try:
+            return self._tagged(*_describe(value), where)
+        except _Unknown:
+            pass
+        if isinstance(value, dict):
+            return self._dict(value, where)
+        if isinstance(value, str) and not hasattr(value, "_value_"):  # such as torch.__version__, but no Enum
+            return str(value)
+        return self._pickle(value, where)
+
+    def _dict(self, value: dict[Any, Any], where: str) -> Any:
+        if TAG in value or not all(map(_is_simple_key, value)):
+            return self._tagged("dict", list(value.items()), where)
+        encoded: dict[Any, Any] = type(value)() if type(value) in (OrderedDict, Counter) else {}
+        for key, each in value.items():
+            if (each := self.encode(each, f"{where}[{key!r}]")) is not _LEFT_OUT:
+                encoded[key] = each
+        return _with_metadata(encoded, value)
+
+    def _tagged(self, kind: str, contents: Any, where: str) -> dict[str, Any]:
+        return {TAG: kind, "value": self.encode(contents, where)}
+
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            return torch.empty(0)
+        if not self._copy and tensor.device.type == "cpu":
+            return tensor.detach()
+        if tensor.layout is not torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return tensor.detach().to("cpu", copy=True)
+        # Tied weights stay one tensor, in memory and in the file.
+        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if key not in self._copies or not tensor.data_ptr():
+            self._copies[key] = tensor.detach().to("cpu", copy=True)
+            self._copies[id(tensor)] = tensor  # Keeps its address from being used again.
+        return self._copies[key]
+
+    def _pickle(self, value: Any, where: str) -> Any:
+        if self._strict:
+            raise _Unknown
+        buffer = io.BytesIO()
+        try:
+            torch.save(value, buffer)
+        except Exception:
+            self.left_out.append(f"{where} ({type(value).__name__})")
+            return _LEFT_OUT
+        self.pickled.append(f"{where} ({type(value).__name__})")
+        return {TAG: "pickle", "value": _as_tensor(buffer.getvalue())}
+
+
+class Decoder:
+    """Decodes one checkpoint. Unless it may `unpickle`, pickled values are left out, and listed in `left_out`."""
+
+    def __init__(self, unpickle: bool) -> None:
+        self._unpickle = unpickle
+        self.left_out: list[str] = []
+
+    def decode(self, value: Any, where: str = "checkpoint") -> Any:
+        kind = type(value)
+        if kind in (list, tuple):
+            if _PRIMITIVE.issuperset(map(type, value)):
+                return value
+            items = (self.decode(each, f"{where}[{index}]") for index, each in enumerate(value))
+            return kind(None if each is _LEFT_OUT else each for each in items)
+        if kind not in (dict, OrderedDict):
+            return value
+        if TAG not in value:
+            pairs = ((key, self.decode(each, f"{where}[{key!r}]")) for key, each in value.items())
+            return _with_metadata(kind(pair for pair in pairs if pair[1] is not _LEFT_OUT), value)
+        if value[TAG] != "pickle":
+            return _BUILDERS[value[TAG]](self.decode(value["value"], where))
+        if self._unpickle:
+            return torch.load(io.BytesIO(_as_bytes(value["value"])), map_location="cpu", weights_only=False)
+        self.left_out.append(where)
+        return _LEFT_OUT
+
+
+def _with_metadata(new: Any, old: Any) -> Any:
+    """A module's state dict carries the versions of its layers as an attribute."""
+    if type(old) is OrderedDict and hasattr(old, "_metadata"):
+        new._metadata = old._metadata
+    return new
+
+
+def storable(value: Any) -> bool:
+    """Whether `value` can be saved in a checkpoint and loaded again without running code from the file."""
+    try:
+        Encoder(strict=True).encode(value)
+    except _Unknown:
+        return False
+    return True

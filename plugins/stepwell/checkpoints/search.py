@@ -1,0 +1,112 @@
+"""Choosing a checkpoint among several, passing over those that are damaged, torn or somebody else's."""
+
+from __future__ import annotations
+
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from stepwell.checkpoints import cluster, files, storage
+from stepwell.checkpoints.contents import non_finite_weights
+
+log = logging.getLogger("stepwell")
+
+AUTO_SAVE = ".pl_auto_save.ckpt"
+TORN_AUTO_SAVE = ".pl_auto_save.torn.ckpt"
+_SOUND_AUTO_SAVES = re.compile(r"\.pl_auto_save(\.\d+)?\.ckpt")
+
+
+class Loaded(NamedTuple):
+    path: str
+    checkpoint: dict[str, Any]
+    #: The places that were left out because they are pickled.
+    left_out: list[str]
+
+
+def load(path: Any, weights_only: bool) -> Loaded:
+    checkpoint, left_out = files.read(path, weights_only=weights_only)
+    return Loaded(str(path), checkpoint, left_out)
+
+
+def auto_saves_in(folder: str) -> list[str]:
+    return [path for path in storage.files_in(folder) if _SOUND_AUTO_SAVES.fullmatch(storage.split(path)[1])]
+
+
+def furthest(header: dict[str, Any]) -> Any:
+    return header["progress"], header["saved_at"]
+
+
+def latest(header: dict[str, Any]) -> Any:
+    return header["saved_at"]
+
+
+def choose(
+    paths: Iterable[str],
+    rank: Callable[[dict[str, Any]], Any],
+    experiment: dict[str, str],
+    module: nn.Module,
+    resuming: bool,
+    weights_only: bool,
+) -> Loaded | None:
+    """The sound checkpoint of this experiment that ranks highest."""
+    ranked, foreign = [], []
+    for path in dict.fromkeys(map(storage.normalize, paths)):
+        stored = _unless_damaged(files.peek, path, weights_only)
+        header = {} if stored is None else stored.get(files.HEADER, {})
+        if stored is None or header.get("torn") or not _is_for_this_job(header):
+            continue
+        if header.get("experiment") != experiment:
+            foreign.append((path, header.get("experiment") or {}))
+        elif "optimizer_states" in stored or not resuming:
+            ranked.append((rank(header), path))
+    for _, path in sorted(ranked, reverse=True):
+        loaded: Loaded | None = _unless_damaged(load, path, weights_only)
+        if loaded is None:
+            continue
+        if (name := non_finite_weights(module, loaded.checkpoint["state_dict"])) is None:
+            return loaded
+        warnings.warn(f"{path} is passed over: its {name} holds nan or inf.", stacklevel=1)
+    if foreign:
+        path, other = foreign[-1]
+        differing = " and ".join(key for key in experiment if other.get(key) != experiment[key])
+        log.info("%d checkpoints are of other experiments: %s differs in its %s.", len(foreign), path, differing)
+    return None
+
+
+def cluster_paths(folder: str) -> list[str]:
+    """The cluster checkpoints that this job may take, highest number first."""
+
+    def is_ours(path: str) -> bool:
+        try:
+            return _is_for_this_job(files.peek(path).get(files.HEADER, {}))
+        except files.CheckpointError:
+            return True  # Loading it will say what is wrong.
+
+    return [path for path in cluster.paths_in(folder) if is_ours(path)]
+
+
+def first_whole(paths: list[str], weights_only: bool) -> Loaded | None:
+    """The first of `paths` that can be loaded. If none can, the last one's error is raised."""
+    for path in paths[:-1]:
+        loaded: Loaded | None = _unless_damaged(load, path, weights_only)
+        if loaded is not None:
+            return loaded
+    return load(paths[-1], weights_only) if paths else None
+
+
+def _is_for_this_job(header: dict[str, Any]) -> bool:
+    return header.get("slurm_job") in (None, cluster.slurm_job())
+
+
+def _unless_damaged(read: Callable[[str, bool], Any], path: str, weights_only: bool) -> Any:
+    try:
+        return read(path, weights_only)
+    except FileNotFoundError:
+        return None  # Another run has pruned it meanwhile.
+    except files.CheckpointError as error:
+        warnings.warn(f"A checkpoint is passed over. {error}", stacklevel=1)
+        return None

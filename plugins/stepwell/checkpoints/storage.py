@@ -1,0 +1,219 @@
+"""Paths and files, local or through fsspec, and writing a file so that it's either whole or not there."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import shutil
+import socket
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+_TEMPORARY = re.compile(r"\.stepwell-(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0-9a-f]+\.tmp")
+#: A temporary file of another machine is taken for abandoned once it hasn't changed for this long.
+_ABANDONED_SECONDS = 24 * 3600
+#: Stores in which an upload appears whole or not at all, and a rename would be a copy.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
+_DOWNLOAD_TIMEOUT_SECONDS = 60
+
+_being_written: set[str] = set()
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path
+
+
+def normalize(path: str | os.PathLike[str]) -> str:
+    """An absolute local path, or a URL."""
+    text = os.fspath(path).removeprefix("file://")
+    return os.path.abspath(os.path.expanduser(text)) if is_local(text) else text
+
+
+def join(folder: str, name: str) -> str:
+    return os.path.join(folder, name) if is_local(folder) else f"{folder.rstrip('/')}/{name}"
+
+
+def split(path: str) -> tuple[str, str]:
+    """The folder and the name."""
+    if is_local(path):
+        return os.path.split(path)
+    folder, _, name = path.rpartition("/")
+    return folder, name
+
+
+def exists(path: str) -> bool:
+    if is_local(path):
+        return os.path.exists(path)
+    system, inner = _file_system(path)
+    return bool(system.exists(inner))
+
+
+def files_in(folder: str) -> list[str]:
+    """The full paths of the files in `folder`, sorted. Empty if there is no such folder."""
+    return _entries(folder, folders=False)
+
+
+def folders_in(folder: str) -> list[str]:
+    return _entries(folder, folders=True)
+
+
+def remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        if is_local(path):
+            os.remove(path)
+        else:
+            system, inner = _file_system(path)
+            system.rm_file(inner)
+
+
+def duplicate(path: str, copy: str) -> None:
+    """Gives the file at `path` a second name, which must be free."""
+    if not is_local(path):
+        system, inner = _file_system(path)
+        system.cp_file(inner, _file_system(copy)[1])
+        return
+    try:
+        os.link(path, copy)
+    except FileExistsError:
+        raise
+    except OSError:
+        with open(path, "rb") as source:
+            write(copy, lambda file: shutil.copyfileobj(source, file))
+
+
+@contextmanager
+def reading(path: str) -> Iterator[BinaryIO]:
+    """The file at `path`, or at an http(s) URL, open for reading and seeking."""
+    if is_local(path):
+        with open(path, "rb") as file:
+            yield file
+    elif path.startswith(("http://", "https://")):
+        with tempfile.TemporaryFile() as download:
+            _download(path, download)
+            yield download
+    else:
+        system, inner = _file_system(path)
+        with system.open(inner, "rb") as file:
+            yield file
+
+
+def write(path: str, fill: Callable[[BinaryIO], object]) -> None:
+    """Makes `path` hold what `fill` writes. If anything fails, or the process dies, what was there stays."""
+    if is_local(path):
+        _write_locally(os.path.realpath(path), fill)
+        return
+    system, inner = _file_system(path)
+    # An fsspec file that is closed by an exception still commits what it has, so the upload is of a finished file.
+    with tempfile.TemporaryDirectory() as staging:
+        staged = os.path.join(staging, "upload")
+        with open(staged, "wb") as file:
+            fill(file)
+        if path.partition("://")[0] in _OBJECT_STORES:
+            system.put_file(staged, inner)
+            return
+        folder = inner.rpartition("/")[0]
+        system.makedirs(folder, exist_ok=True)
+        beside = f"{folder}/{_temporary_name()}"
+        try:
+            system.put_file(staged, beside)
+            system.mv(beside, inner)
+        except BaseException:
+            with suppress(Exception):
+                system.rm_file(beside)
+            raise
+
+
+def clear_abandoned(folder: str) -> None:
+    """Removes the temporary files that killed writers have left in a local `folder`."""
+    for path in files_in(folder) if is_local(folder) else ():
+        found = _TEMPORARY.fullmatch(os.path.basename(path))
+        with suppress(OSError):
+            if found and found[0] not in _being_written and _is_abandoned(path, found["host"], int(found["pid"])):
+                os.remove(path)
+
+
+def _is_abandoned(path: str, host: str, pid: int) -> bool:
+    if host == _host() and os.name == "posix":
+        if pid == os.getpid():  # A restarted container hands out the same ids again.
+            return True
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return True
+    return time.time() - os.path.getmtime(path) > _ABANDONED_SECONDS
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _temporary_name() -> str:
+    return f".stepwell-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.tmp"
+
+
+def _write_locally(path: str, fill: Callable[[BinaryIO], object]) -> None:
+    folder, name = os.path.dirname(path), _temporary_name()
+    beside = os.path.join(folder, name)
+    os.makedirs(folder, exist_ok=True)
+    _being_written.add(name)
+    try:
+        with open(beside, "xb") as file:
+            fill(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(beside, path)
+    except BaseException:
+        with suppress(OSError):
+            os.remove(beside)
+        raise
+    finally:
+        _being_written.discard(name)
+    # The rename is on disk only once the folder is. Not every system can flush a folder.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _entries(folder: str, folders: bool) -> list[str]:
+    try:
+        if is_local(folder):
+            with os.scandir(folder) as entries:
+                names = [entry.name for entry in entries if entry.is_dir() == folders]
+        else:
+            system, inner = _file_system(folder)
+            listed = [each for each in system.ls(inner, detail=True) if (each["type"] == "directory") == folders]
+            names = [each["name"].rstrip("/").rpartition("/")[2] for each in listed]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [join(folder, name) for name in sorted(names)]
+
+
+def _file_system(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    system, inner = fsspec.core.url_to_fs(url)
+    system.invalidate_cache()  # Other processes write there too.
+    return system, inner
+
+
+def _download(url: str, file: BinaryIO) -> None:
+    import urllib.error
+    import urllib.request
+
+    try:
+        with urllib.request.urlopen(url, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
+            shutil.copyfileobj(response, file)
+    except urllib.error.HTTPError as error:
+        kind = FileNotFoundError if error.code in (404, 410) else OSError
+        raise kind(f"{url} answered {error.code} {error.reason}.") from None
+    except urllib.error.URLError as error:
+        raise OSError(f"{url} could not be reached: {error.reason}") from None
+    file.seek(0)

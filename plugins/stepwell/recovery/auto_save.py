@@ -1,0 +1,109 @@
+"""The checkpoint that an interrupted `fit` leaves behind."""
+
+from __future__ import annotations
+
+import logging
+import os
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+from stepwell.checkpoints import CheckpointError, Checkpoints, contents, files, storage
+from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
+from stepwell_runtime.errors import MisconfigurationException, add_note
+from stepwell_runtime.events import Event
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.state import TrainerFn, TrainerStatus
+from stepwell_runtime.subscription import Order
+
+log = logging.getLogger("stepwell")
+
+
+def connector_of(runtime: Runtime, needed_by: str) -> Checkpoints:
+    for plugin in runtime.plugins:
+        if isinstance(plugin, Checkpoints):
+            return plugin
+    raise MisconfigurationException(f"{needed_by} needs the Checkpoints plugin. Put Checkpoints() before it.")
+
+
+class AutoSave:
+    """Writes `<root_dir>/.pl_auto_save.ckpt` when `fit` fails or is suspended."""
+
+    def __init__(self, root_dir: str | os.PathLike[str] = ".") -> None:
+        self.root_dir = storage.normalize(root_dir)
+        #: The id of the last auto-save in this run's past. Only that one may be overwritten.
+        self._continued_from: str | None = None
+        self._due = False
+        self._set_aside: str | None = None
+
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime, self._connector = runtime, connector_of(runtime, "AutoSave")
+        on = partial(runtime.on, order=Order.PLACE - 10, durable=True)
+        on("restore.completed", self._arm)
+        # Before anything is torn down. The second is for a failure in the teardown itself, or after it.
+        on("teardown.ready", self._save)
+        on("run.failed", self._save)
+        on("run.completed", self._disarm, order=Order.REPORT + 100)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"continued_from": self._continued_from}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._continued_from = state["continued_from"]
+
+    def _arm(self, event: Event) -> None:
+        # Until now there was nothing to lose, and a half-restored state must not replace the file that it came from.
+        self._due = self._runtime.state.fn is TrainerFn.FITTING
+
+    def _disarm(self, event: Event) -> None:
+        self._due = False
+
+    def _save(self, event: Event) -> None:
+        interrupted = event.exception is not None or self._runtime.state.status is TrainerStatus.SUSPENDED
+        if not (self._due and interrupted):
+            return
+        self._due, self._set_aside = False, None
+        try:
+            self._connector.wait()
+        except OSError as error:
+            log.error("%s", error)  # A failed periodic save is all the more reason to try this one.
+        continued_from = self._continued_from
+        try:
+            self._connector.save(storage.join(self.root_dir, AUTO_SAVE), amend=self._choose_path)
+        except Exception as error:
+            self._continued_from = continued_from
+            if self._set_aside is not None:
+                with suppress(OSError):
+                    storage.remove(self._set_aside)
+            if event.exception is None:
+                raise
+            log.error("The auto-save failed: %s", error)
+            add_note(event.exception, f"The auto-save failed too: {error}")
+
+    def _choose_path(self, checkpoint: dict[str, Any]) -> str:
+        header = checkpoint[files.HEADER]
+        if name := contents.non_finite_weights(self._runtime.module, checkpoint["state_dict"]):
+            header["torn"] = f"{name} held nan or inf"
+        path = storage.join(self.root_dir, TORN_AUTO_SAVE if header.get("torn") else AUTO_SAVE)
+        if storage.exists(path) and not self._is_in_our_past(path):
+            numbered = (f"{path.removesuffix('.ckpt')}.{number}.ckpt" for number in count(1))
+            free = next(each for each in numbered if not storage.exists(each))
+            storage.duplicate(path, free)
+            self._set_aside = free
+        if header.get("torn"):
+            log.warning(
+                "Saving to %s for study only, since %s. Resume from an earlier checkpoint.", path, header["torn"]
+            )
+        else:
+            self._continued_from = header["id"]
+            checkpoint["plugins"][type(self).__name__] = self.state_dict()
+            log.info("Saving to %s. fit(..., ckpt_path='auto') continues from there.", path)
+        return path
+
+    def _is_in_our_past(self, path: str) -> bool:
+        try:
+            saved_id = files.peek(path).get(files.HEADER, {}).get("id")
+        except CheckpointError:
+            return False
+        return saved_id is not None and bool(saved_id == self._continued_from)

@@ -1,0 +1,165 @@
+"""Restore points: what a unit of work can change, as it was when the unit began. Weights are never copied."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from stepwell.checkpoints.contents import stateful_plugins
+from stepwell.recovery.buffers import Buffers
+from stepwell.recovery.gradients import Gradients, ManualGradients, gradients_of
+from stepwell_runtime.events import Event, RestorePointEvent, SchedulerEvent
+from stepwell_runtime.generators import GeneratorStates
+from stepwell_runtime.position import Position
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.signatures import overridden
+from stepwell_runtime.subscription import Order
+
+_FIRST = Order.PLACE - 50
+
+
+@dataclass
+class Point:
+    """A position, and the state that goes with it wherever that isn't the live one."""
+
+    position: Position
+    generators: GeneratorStates
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    plugins: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    gradients: Gradients = field(default_factory=dict)
+    #: The states of the schedulers and the learning rates, if a scheduler's step was cut short.
+    schedulers: tuple[list[Any], list[list[Any]]] | None = None
+
+
+class Points:
+    """Keeps the restore points of one `fit`, and picks the one to resume from.
+
+    The *near* point is that of the present unit, and is taken on every batch. Two *far* points lie further back,
+    and so have a position of their own: the start of the validation, and that of the accumulation window.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.buffers = Buffers(runtime.module)
+        self._plugins = stateful_plugins(runtime)
+        self.changing_plugins = {key: each for key, each in self._plugins.items() if hasattr(each, "freeze_state")}
+        self._freezers = [(key, plugin.freeze_state) for key, plugin in self.changing_plugins.items()]
+        self._near: tuple[GeneratorStates, dict[str, Callable[[], Any]]] | None = None
+        self._validation: Point | None = None
+        self._window: Point | None = None
+        self._steps_before_window = 0
+        self._schedulers: tuple[list[Any], list[list[Any]]] | None = None
+        self._manual = None if runtime.module.automatic_optimization else ManualGradients(runtime)
+        on = partial(runtime.on, order=_FIRST, durable=True, this_run=True)
+        on("restore_point", self._begin_unit)
+        on("sanity_check.ready", self._take_near)
+        on("scheduler_step.started", self._keep_schedulers)
+
+    def pick(self, position: Position) -> Point:
+        """The latest point from which a run at `position` can go on exactly. If there is none, one that is torn."""
+        runtime, passes = self._runtime, {entry["machine"]: entry for entry in position["open"]}
+        if self._validation is not None and self._repeats_validation(passes.get("validation")):
+            point = copy.copy(self._validation)
+            point.gradients = self._gradients(point.position, repeating=False)
+            return point
+        in_window = runtime.fields.optimizer_idx in position["optimization"]["accumulating"]
+        if in_window and self._manual is None and _cut_in_its_work(passes.get("backward")):
+            if self._window is not None and self._steps_before_window == self._steps():
+                return self._window
+            torn = "a backward pass was cut short inside an accumulation window, after another optimizer had stepped"
+            position = {**position, "torn": torn}
+        repeating = position["unit"] is not None
+        point = Point(position, runtime.generators.read(), gradients=self._gradients(position, repeating))
+        if repeating and self._near is not None:
+            point.generators, point.plugins = self._near
+            point.buffers = self.buffers.kept()
+        if _cut_in_its_work(passes.get("scheduler_step")):
+            point.schedulers = self._schedulers
+        return point
+
+    def arrived(self, position: Position, gradients: Gradients) -> None:
+        """A resume has got to `position`. The far points from before are gone, so this place stands in for them."""
+        if position["optimization"]["accumulating"]:
+            self._keep_window(position).gradients = gradients
+        if any(entry["machine"] == "validation" for entry in position["open"]):
+            self._validation = None
+
+    def _begin_unit(self, event: RestorePointEvent) -> None:
+        runtime, unit = self._runtime, event.unit
+        if unit == "train_epoch.advance":
+            if runtime.optimization.window > 1 and not runtime.optimization.accumulating:
+                self._keep_window(runtime.position())
+        elif unit == "validation":
+            self._validation = self._far(runtime.position())
+        elif not runtime.bus.machines["train_epoch"].is_open:
+            self.buffers = Buffers(runtime.module)  # Layers may have come or gone.
+            if not runtime.optimization.accumulating:
+                self._keep_window(runtime.position())
+        self._take_near(event)
+
+    def _take_near(self, event: Event) -> None:
+        self._near = self._runtime.generators.read(), {key: freeze() for key, freeze in self._freezers}
+        self.buffers.keep()
+
+    def _keep_window(self, position: Position) -> Point:
+        self._window, self._steps_before_window = self._far(position), self._steps()
+        return self._window
+
+    def _far(self, position: Position) -> Point:
+        """Going back this far repeats end hooks too, so the states of all plugins and callbacks go with it."""
+        runtime = self._runtime
+        plugins = {key: freeze() for key, freeze in self._freezers}
+        for key in self._plugins.keys() - plugins.keys():
+            plugins[key] = partial(_outline, _outline(self._plugins[key].state_dict()))
+        callbacks = [each for each in getattr(runtime, "callbacks", ()) if overridden(each, "state_dict")]
+        states = {callback.state_key: _outline(callback.state_dict()) for callback in callbacks}
+        return Point(position, runtime.generators.read(), self.buffers.copy(), plugins, states)
+
+    def _keep_schedulers(self, event: SchedulerEvent) -> None:
+        runtime = self._runtime
+        states = [_outline(config.scheduler.state_dict()) for config in runtime.lr_scheduler_configs]
+        self._schedulers = states, [[group["lr"] for group in each.param_groups] for each in runtime.optimizers]
+
+    def _gradients(self, position: Position, repeating: bool) -> Gradients:
+        if self._manual is not None:
+            return self._manual.at_start_of_unit(repeating)
+        return gradients_of(self._runtime, position["optimization"]["accumulating"])
+
+    def _steps(self) -> int:
+        return self._runtime.bus.machines["optimizer_step"].total.processed
+
+    def _repeats_validation(self, cut: dict[str, Any] | None) -> bool:
+        """Whether somebody who is yet to hear of the validation's end may have collected what no checkpoint holds."""
+        if cut is None or cut["reached"] == "completed":
+            return False
+        if cut["reached"] == "processed" and not cut["durable"]:
+            return True
+        ends = ("completed",) if cut["reached"] == "processed" else ("processed", "completed")
+        return not all(each.durable for end in ends for each in self._runtime.bus.subscribers(f"validation.{end}"))
+
+
+def _cut_in_its_work(cut: dict[str, Any] | None) -> bool:
+    return cut is not None and cut["reached"] == "started" and cut["missed"] is None
+
+
+_SMALL_TENSOR = 1024
+
+
+def _outline(state: Any) -> Any:
+    """A copy of the containers and the small tensors in `state`. Large ones, such as averaged weights, are shared."""
+    if isinstance(state, Tensor):
+        return state.detach().clone() if state.numel() <= _SMALL_TENSOR else state
+    if isinstance(state, dict):
+        copied = copy.copy(state)
+        for key, value in state.items():
+            copied[key] = _outline(value)
+        return copied
+    if type(state) in (list, tuple):
+        return type(state)(map(_outline, state))
+    return copy.copy(state) if isinstance(state, set | list) or hasattr(state, "maxlen") else state

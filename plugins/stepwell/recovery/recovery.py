@@ -1,0 +1,153 @@
+"""The plugin that makes a checkpoint from any moment resume to the same bits, or says why it can't."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from stepwell.checkpoints import CheckpointEvent, LoadEvent, files
+from stepwell.checkpoints.contents import storable_position
+from stepwell.recovery import gradients
+from stepwell.recovery.points import Point, Points
+from stepwell.recovery.settings import changes, settings_of
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Event
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.subscription import Order
+
+KEY = "recovery"
+
+
+class Recovery:
+    """Puts a restore point into each checkpoint, and puts it back on resume. Attach it after `Checkpoints`.
+
+    With `resume="strict"`, a resume that can't be exact is refused instead of warned about.
+    """
+
+    def __init__(self, resume: str = "warn") -> None:
+        if resume not in ("warn", "strict"):
+            raise MisconfigurationException(f"resume={resume!r} is unknown. Give 'warn' or 'strict'.")
+        self.resume = resume
+        self._points: Points | None = None
+        self._settings: dict[str, str] = {}
+        #: What was loaded, until the loops have arrived at its place.
+        self._awaited: Point | None = None
+        self._saved_settings: dict[str, str] = {}
+        self._reasons: list[str] = []
+        self._path = ""
+        #: Where the last `fit` ended, for checkpoints that are taken afterwards.
+        self._last: Point | None = None
+
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        on = partial(runtime.on, order=Order.PLACE, durable=True)
+        on("checkpoint_loaded", self._take_point, order=Order.REPORT)
+        on("restore.processed", self._begin_fit)
+        on("resumed", self._arrive)
+        on("checkpoint.processed", self._add_point, order=Order.PERSIST)
+        on("teardown.ready", self._end_fit, order=Order.PLACE - 50)
+
+    # Saving.
+
+    def _point(self) -> Point:
+        position = self._runtime.position(TrainerFn.FITTING)
+        if self._awaited is not None:
+            return self._awaited
+        if self._points is not None:
+            return self._points.pick(position)
+        if self._last is not None:
+            return self._last
+        return Point(position, self._runtime.generators.read())
+
+    def _add_point(self, event: CheckpointEvent) -> None:
+        if event.weights_only:
+            return
+        checkpoint, point = event.checkpoint, self._point()
+        checkpoint["position"] = storable_position(point.position)
+        checkpoint[KEY] = {"generators": point.generators, "gradients": point.gradients, "settings": self._settings}
+        checkpoint[files.HEADER]["torn"] = point.position["torn"]
+        weights = checkpoint.get("state_dict", {})
+        weights.update({key: buffer for key, buffer in point.buffers.items() if key in weights})
+        checkpoint["plugins"].update({key: state() for key, state in point.plugins.items()})
+        checkpoint["callbacks"].update(point.callbacks)
+        if point.schedulers is not None:
+            checkpoint["lr_schedulers"], rates = point.schedulers
+            for state, optimizer_rates in zip(checkpoint["optimizer_states"], rates, strict=True):
+                for group, rate in zip(state["param_groups"], optimizer_rates, strict=True):
+                    group["lr"] = rate
+
+    def _end_fit(self, event: Event) -> None:
+        if self._points is not None:
+            self._last = _on_the_cpu(self._point())
+        self._points = self._awaited = None
+        self._reasons, self._saved_settings = [], {}
+
+    # Resuming.
+
+    def _take_point(self, event: LoadEvent) -> None:
+        if event.resuming:
+            self._last = None
+        if not (event.resuming and self._runtime.running):
+            return
+        checkpoint, self._path = event.checkpoint, event.path
+        self._reasons = [files.describe_left_out(event.left_out)] if event.left_out else []
+        if "position" not in checkpoint or KEY not in checkpoint:
+            self._reasons.append(
+                "it has no position or no generators, so training goes on from its counters with other random "
+                "numbers (checkpoints that a Trainer saves from now on have both)"
+            )
+            return
+        saved, position = checkpoint[KEY], checkpoint["position"]
+        if position["torn"]:
+            self._reasons.append(f"it was saved when {position['torn']} (resume from an earlier checkpoint)")
+        self._saved_settings = saved["settings"]
+        self._awaited = Point(position, saved["generators"], gradients=saved["gradients"])
+
+    def _begin_fit(self, event: Event) -> None:
+        runtime = self._runtime
+        if runtime.state.fn is not TrainerFn.FITTING:
+            return
+        self._settings, self._last = settings_of(runtime), None
+        reasons = [*self._reasons, *changes(self._saved_settings, self._settings)]
+        if self._awaited is not None:
+            reasons += dict.fromkeys(runtime.data.obstacles())
+        if reasons:
+            message = f"Resuming from {self._path} can't give the same bits as an unbroken run: {'; '.join(reasons)}."
+            if self.resume == "strict":
+                raise MisconfigurationException(f"{message} To go on all the same, leave out resume='strict'.")
+            warnings.warn(message, stacklevel=1)
+        self._points = points = Points(runtime)
+        if self._awaited is not None:
+            # The start hooks on the way in may change these, so they are put back once more on arrival.
+            self._awaited.buffers = points.buffers.copy()
+            states = {key: copy.deepcopy(plugin.state_dict()) for key, plugin in points.changing_plugins.items()}
+            self._awaited.plugins = {key: partial(copy.deepcopy, state) for key, state in states.items()}
+
+    def _arrive(self, event: Event) -> None:
+        runtime, point, points = self._runtime, self._awaited, self._points
+        if point is None or points is None:
+            return
+        points.buffers.put_back(point.buffers)
+        for key, state in point.plugins.items():
+            points.changing_plugins[key].load_state_dict(state())
+        gradients.put_back(runtime, point.gradients)
+        runtime.generators.write(point.generators)
+        self._awaited = None
+        points.arrived(point.position, point.gradients)
+
+
+def _on_the_cpu(point: Point) -> Point:
+    """`point` as plain data that holds no device memory, and can be pickled."""
+
+    def moved(value: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), value)
+
+    plugins: dict[str, Any] = {key: partial(copy.copy, moved(state())) for key, state in point.plugins.items()}
+    position, buffers, callbacks, kept = moved((point.position, point.buffers, point.callbacks, point.gradients))
+    return Point(storable_position(position), point.generators, buffers, plugins, callbacks, kept, point.schedulers)

@@ -1,0 +1,50 @@
+"""The settings that decide what training computes, so that a resume can say which have changed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from stepwell_runtime.data.structure import length_of
+from stepwell_runtime.runtime import Runtime
+
+_FLAGS = (
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "reload_dataloaders_every_n_epochs",
+)
+
+
+def settings_of(runtime: Runtime) -> dict[str, str]:
+    """Each setting, by the words that a warning uses for it."""
+    settings: dict[str, Any] = {name: getattr(runtime, name) for name in _FLAGS}
+    settings["precision"] = getattr(runtime, "precision", None)
+    settings["the number of processes"] = getattr(runtime, "world_size", 1)
+    settings["the device"] = runtime.module.device.type
+    settings["the version of torch"] = torch.__version__
+    settings["the optimizers"] = [type(each).__name__ for each in runtime.optimizers]
+    settings["the schedulers"] = [type(each.scheduler).__name__ for each in runtime.lr_scheduler_configs]
+    for stage, words in (("train", "training"), ("validation", "validation")):
+        loaders = [loader for feed in runtime.data.feeds.get(stage, []) for loader in feed.loaders]
+        described = {
+            "the {} batch size": [getattr(each, "batch_size", None) for each in loaders],
+            "the length of the {} data": [length_of(getattr(each, "dataset", each)) for each in loaders],
+            "the number of {} batches": runtime.data.sizes(stage),
+            "the {} sampler": [type(each.sampler).__name__ if hasattr(each, "sampler") else None for each in loaders],
+            "the {} loader's num_workers": [getattr(each, "num_workers", None) for each in loaders],
+        }
+        settings.update(
+            {name.format(words): found[0] if len(found) == 1 else found for name, found in described.items()}
+        )
+    return {name: str(value) for name, value in settings.items()}
+
+
+def changes(saved: dict[str, str], present: dict[str, str]) -> list[str]:
+    """One reason for an inexact resume, if any setting has changed."""
+    changed = [name for name in saved if name in present and saved[name] != present[name]]
+    listed = ", ".join(f"{name} was {saved[name]} and is now {present[name]}" for name in changed)
+    return [f"{listed} (use the settings of the saved run)"] if changed else []

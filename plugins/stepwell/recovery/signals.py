@@ -1,0 +1,150 @@
+"""Ctrl-C, SIGTERM and Slurm's SIGUSR1: each suspends the run at the end of the present batch."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import subprocess
+import threading
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from stepwell.checkpoints import cluster
+from stepwell.recovery.auto_save import connector_of
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Event, RunEvent
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.subscription import Order
+
+log = logging.getLogger("stepwell")
+
+_LAST = Order.REPORT + 1000
+_REQUEUE = getattr(signal, "SIGUSR1", None)
+_REQUEUE_TIMEOUT_SECONDS = 60
+
+
+class Signals:
+    """Handles signals during a run on the main thread, and then puts the host's handlers back.
+
+    A step that is still running `grace_period` seconds after a signal is interrupted, as by a second Ctrl-C.
+    """
+
+    def __init__(self, grace_period: float = 30.0) -> None:
+        if isinstance(grace_period, bool) or not isinstance(grace_period, int | float) or not grace_period >= 0:
+            raise MisconfigurationException(f"grace_period={grace_period!r} is not allowed. Give seconds, from 0.")
+        self.grace_period = grace_period
+        self._hosts: dict[int, Any] = {}
+        self._pid = 0
+        #: The signal that has come, and the exception that stands for it.
+        self._received: int | None = None
+        self._exception: BaseException | None = None
+        self._timer: threading.Timer | None = None
+        self._overdue = self._tearing_down = self._trained = False
+
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        on = partial(runtime.on, order=Order.PLACE - 20, durable=True)
+        on("run.started", self._install)
+        on("restore.completed", self._note_training)
+        on("teardown.ready", self._begin_teardown)
+        for ending in ("completed", "failed", "suspended"):
+            on(f"run.{ending}", self._end_run, order=_LAST)
+
+    def _install(self, event: Event) -> None:
+        self._received = self._exception = None
+        self._overdue = self._tearing_down = self._trained = False
+        if threading.current_thread() is not threading.main_thread():
+            return
+        self._pid = os.getpid()
+        requeue = [_REQUEUE] if _REQUEUE and cluster.slurm_job() and event.trainer.state.fn is TrainerFn.FITTING else []
+        for number in (signal.SIGINT, signal.SIGTERM, *requeue):
+            # None is a handler from outside Python, which couldn't be put back.
+            if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                self._hosts[number] = signal.signal(number, self._handle)
+
+    def _note_training(self, event: Event) -> None:
+        self._trained = True
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:
+            # A forked loader worker. It must outlive a Ctrl-C, since the present batch is still to be finished.
+            if number == signal.SIGTERM:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+            return
+        if self._received is None:
+            self._received, self._exception = number, _exception_for(number)
+            self._runtime.suspend(None if self._goes_to_host else self._exception)
+            if not self._tearing_down and self.grace_period < threading.TIMEOUT_MAX:
+                self._timer = threading.Timer(self.grace_period, self._run_out, (number,))
+                self._timer.start()
+        elif self._overdue:
+            self._overdue = False
+            if not self._tearing_down and self._exception is not None:
+                raise self._exception
+        elif number == signal.SIGINT:
+            self._exception = KeyboardInterrupt()
+            raise self._exception
+
+    def _run_out(self, number: int) -> None:
+        self._overdue = True
+        if hasattr(signal, "pthread_kill"):
+            signal.pthread_kill(threading.main_thread().ident or 0, number)  # This also ends a blocking call.
+        else:
+            signal.raise_signal(number)
+
+    @property
+    def _goes_to_host(self) -> bool:
+        return self._received == signal.SIGTERM and callable(self._hosts.get(signal.SIGTERM))
+
+    def _begin_teardown(self, event: Event) -> None:
+        self._tearing_down = True
+        self._stop_timer()
+        if self._received is not None and self._received == _REQUEUE and event.exception is self._exception:
+            self._requeue()
+
+    def _stop_timer(self) -> None:
+        timer, self._timer = self._timer, None
+        if timer is not None:
+            timer.cancel()
+            timer.join()
+
+    def _requeue(self) -> None:
+        runtime, job = self._runtime, cluster.slurm_job()
+        assert job is not None
+        if self._trained:
+            connector = connector_of(runtime, "Requeueing")
+            path = connector.hpc_save(connector.root_dir, getattr(runtime, "logger", None), slurm_job=job)
+            log.info("Saved %s for job %s.", path, job)
+        try:
+            command = ["scontrol", "requeue", job]
+            subprocess.run(command, check=True, capture_output=True, text=True, timeout=_REQUEUE_TIMEOUT_SECONDS)
+        except (OSError, subprocess.SubprocessError) as error:
+            reason = getattr(error, "stderr", None) or error
+            raise RuntimeError(f"Job {job} could not be requeued: {reason}. Run `scontrol requeue {job}`.") from error
+
+    def _end_run(self, event: RunEvent) -> None:
+        self._stop_timer()
+        host = self._hosts[signal.SIGTERM] if self._goes_to_host else None
+        while self._hosts:
+            signal.signal(*self._hosts.popitem())
+        received, exception = self._received, self._exception
+        if event.state == "failed":
+            by_the_user = isinstance(event.exception, KeyboardInterrupt) and received is None
+            if by_the_user or (host is not None and event.exception is exception):
+                event.reraise = False
+        if host is not None:
+            self._received = self._exception = None
+            host(signal.SIGTERM, None)
+        elif event.state == "completed" and exception is not None and received != _REQUEUE:
+            raise exception  # It came after the last batch, and must not be lost.
+        self._exception = None
+
+
+def _exception_for(number: int) -> BaseException:
+    if number == signal.SIGINT:
+        return KeyboardInterrupt()
+    return SystemExit(0 if number == _REQUEUE else 128 + number)
