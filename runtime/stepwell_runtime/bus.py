@@ -57,6 +57,8 @@ class Signal(blinker.NamedSignal):
             key: known.get(key) or self._subscription_for(receiver) for key, receiver in list(self.receivers.items())
         }
         self.listeners = tuple(map(self.bus.listener, sorted(self._subscriptions.values(), key=_in_order)))
+        if self.machine_name in self.bus.machines:
+            self.bus.machines[self.machine_name].refresh()
 
     def _subscription_for(self, receiver: Any) -> Subscription:
         if isinstance(receiver, Subscription):
@@ -86,13 +88,17 @@ class Signal(blinker.NamedSignal):
         if self.bus.current is not None:
             add_note(error, f"Raised by the handler {self.bus.current.name} at the signal {self.name}.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # blinker keys its receivers by id(), which no copy keeps. Those connected directly stay behind.
+    def copied_listeners(self) -> tuple[Listener, ...]:
+        """Those that go with a copy. Receivers that were connected directly may be weak, and stay behind."""
         ours = {each for each in self.receivers.values() if isinstance(each, Subscription)}
-        return Signal, (self.name, None, self.event_type), (self.bus, [x for x in self.listeners if x[0] in ours])
+        return tuple(listener for listener in self.listeners if listener[0] in ours)
 
-    def __setstate__(self, state: tuple[Bus, list[Listener]]) -> None:
-        self.bus, self.listeners = state[0], tuple(state[1])
+    def __reduce__(self) -> tuple[Any, ...]:
+        # blinker keys its receivers by id(), which no copy keeps.
+        return Signal, (self.name, None, self.event_type), (self.bus, self.copied_listeners())
+
+    def __setstate__(self, state: tuple[Bus, tuple[Listener, ...]]) -> None:
+        self.bus, self.listeners = state
         for subscription, _ in self.listeners:
             super().connect(subscription, weak=False)
 

@@ -19,8 +19,16 @@ if TYPE_CHECKING:
     from stepwell_runtime.state import RunOptions
 
 
+_ALL_FIELDS: dict[str, None] = {}
+
+
 class Fields:
     """The current values of the events' fields. One that was never set reads as `None`."""
+
+    def __init__(self) -> None:
+        # Defaults on the class would keep Python from speeding up the loops' many assignments.
+        for name in _ALL_FIELDS:
+            setattr(self, name, None)
 
     if TYPE_CHECKING:
 
@@ -61,7 +69,7 @@ class Event:
         cls.FIELDS = (*cls.FIELDS, *declared)
         for index, name in enumerate(cls.FIELDS):
             setattr(cls, name, _field(name, index))
-            setattr(Fields, name, None)
+            _ALL_FIELDS[name] = None
         if cls.FIELDS:
             # attrgetter returns a tuple only for two names or more.
             cls._read = attrgetter(*cls.FIELDS, cls.FIELDS[0])

@@ -14,6 +14,7 @@ from stepwell_runtime.settings import Settings
 from stepwell_runtime.state import RunningStage, TrainerState, TrainerStatus
 
 if TYPE_CHECKING:
+    from stepwell_runtime.bus import Bus
     from stepwell_runtime.data.run_data import RunData
     from stepwell_runtime.optim.optimization import Optimization
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 class Facts(Settings):
     """The read-only side of `Runtime`."""
 
+    bus: Bus
     state: TrainerState
     data: RunData
     optimization: Optimization
@@ -32,7 +34,7 @@ class Facts(Settings):
 
     @property
     def interrupted(self) -> bool:
-        return self.state.status is TrainerStatus.INTERRUPTED
+        return self.state.status is TrainerStatus.INTERRUPTED or self.bus.machines["run"].state == "failed"
 
     @property
     def training(self) -> bool:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import transitions
 
 from stepwell_runtime.errors import Suspension, add_note
-from stepwell_runtime.progress import Progress
+from stepwell_runtime.progress import COUNTED, Progress
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus, Signal
@@ -100,44 +100,70 @@ class Machine:
         self.total, self.current = self.progress.total, self.progress.current
         self._own_progress = self.progress
         self._signals = signals
-        self._ready, self._started, self._processed, self._completed = (signals[state] for state in SIGNALLED[:4])
+        self.refresh()
         self._audience: tuple[Listener, ...] = ()
         self._hearing: Subscription | None = None
         self._resumed = False
 
-    # The moves.
+    def refresh(self) -> None:
+        """Takes over the signals' listeners, so that a move which nobody hears needn't look at its signal."""
+        listeners = [self._signals[state].listeners for state in COUNTED]
+        self._on_ready, self._on_started, self._on_processed, self._on_completed = listeners
 
-    def ready(self) -> None:
+    # A pass. These two run nine times on every batch, so their moves are written out.
+
+    def begin(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Moves to `ready` and `started`, and returns the result of `work(*args)` within the wrappers."""
+        if self.cut is not None:
+            return self._begin_again(work, args)
+        total, current = self.total, self.current
         self.state = _READY[self.state]
         self.since = perf_counter()
-        self.total.ready += 1
-        self.current.ready += 1
-        if self._ready.listeners:
-            self._send(self._ready, self._ready.listeners)
+        total.ready += 1
+        current.ready += 1
+        try:
+            if self._on_ready:
+                self._send("ready", self._on_ready)
+                self.since = perf_counter()
+            self.state = _START[self.state]
+            total.started += 1
+            current.started += 1
+            if self._on_started:
+                self._send("started", self._on_started)
+            if self.wrappers:
+                return self._wrapped(work, args)
+            return work(*args) if args else work()
+        except BaseException as exception:
+            self.leave(exception)
+            raise
 
-    def start(self) -> None:
-        self.state = _START[self.state]
-        self.since = perf_counter()
-        self.total.started += 1
-        self.current.started += 1
-        if self._started.listeners:
-            self._send(self._started, self._started.listeners)
-
-    def process(self) -> None:
+    def finish(self, between: Callable[[], None] | None = None) -> None:
+        """Moves to `processed`, calls `between`, and moves to `completed`."""
+        total, current = self.total, self.current
         self.state = _PROCESS[self.state]
         self.since = perf_counter()
-        self.total.processed += 1
-        self.current.processed += 1
-        if self._processed.listeners:
-            self._send(self._processed, self._processed.listeners)
+        total.processed += 1
+        current.processed += 1
+        try:
+            if self._on_processed or between:
+                self._send("processed", self._on_processed)
+                if between is not None:
+                    between()
+                self.since = perf_counter()
+            self.state = _COMPLETE[self.state]
+            total.completed += 1
+            current.completed += 1
+            if self._on_completed:
+                self._send("completed", self._on_completed)
+        except BaseException as exception:
+            self.leave(exception)
+            raise
 
-    def complete(self) -> None:
-        self.state = _COMPLETE[self.state]
-        self.since = perf_counter()
-        self.total.completed += 1
-        self.current.completed += 1
-        if self._completed.listeners:
-            self._send(self._completed, self._completed.listeners)
+    def run(self, work: Callable[..., Any], *args: Any) -> Any:
+        """One whole pass around `work(*args)`, whose result it returns."""
+        result = self.begin(work, *args)
+        self.finish()
+        return result
 
     def leave(self, exception: BaseException) -> None:
         """Ends the open pass, and first any still open inside it, as `failed` or, for a `Suspension`, `suspended`."""
@@ -158,39 +184,6 @@ class Machine:
             raise errors[0]
         _note_later_errors(exception, errors)
 
-    # A pass.
-
-    def begin(self, work: Callable[..., Any], *args: Any) -> Any:
-        """Moves to `ready` and `started`, and returns the result of `work(*args)` within the wrappers."""
-        if self.cut is not None:
-            return self._begin_again(work, args)
-        if self.state in ACTIVE:
-            raise transitions.MachineError(f"{self.name} is {self.state}, and can't begin a pass inside its own.")
-        try:
-            self.ready()
-            self.start()
-            return self._wrapped(work, args) if self.wrappers else work(*args)
-        except BaseException as exception:
-            self.leave(exception)
-            raise
-
-    def finish(self, between: Callable[[], None] | None = None) -> None:
-        """Moves to `processed`, calls `between`, and moves to `completed`."""
-        try:
-            self.process()
-            if between is not None:
-                between()
-            self.complete()
-        except BaseException as exception:
-            self.leave(exception)
-            raise
-
-    def run(self, work: Callable[..., Any], *args: Any) -> Any:
-        """One whole pass around `work(*args)`, whose result it returns."""
-        result = self.begin(work, *args)
-        self.finish()
-        return result
-
     def run_regardless(
         self, work: Callable[[], None], between: Callable[[], None], exception: BaseException | None
     ) -> None:
@@ -198,10 +191,7 @@ class Machine:
         errors: list[BaseException] = []
         steps: dict[str, Callable[[], Any]] = {"started": partial(self._wrapped, work, ()), "processed": between}
         for move in (_READY, _START, _PROCESS, _COMPLETE):
-            self.state = move[self.state]
-            self.since = perf_counter()
-            for tally in (self.total, self.current):
-                setattr(tally, self.state, getattr(tally, self.state) + 1)
+            self._move(move)
             errors += self._send_to_all(self._signals[self.state], exception)
             try:
                 if self.state in steps:
@@ -226,15 +216,15 @@ class Machine:
         assert self.cut is not None
         cut, self.cut = self.cut, None
         self.state, self.since, self._resumed = cut["reached"], perf_counter(), True
-        signal = self._signals[self.state]
-        missed = [each for name, each in _named(signal.listeners) if name in (cut["missed"] or ())]
+        missed = [each for name, each in _named(self._signals[self.state].listeners) if name in (cut["missed"] or ())]
         try:
             arrive(self)
-            self._send(signal, tuple(missed))
+            self._send(self.state, tuple(missed))
             if self.state == "processed":
                 if between is not None:
                     between()
-                self.complete()
+                self._move(_COMPLETE)
+                self._send("completed", self._on_completed)
         except BaseException as exception:
             self.leave(exception)
             raise
@@ -243,7 +233,7 @@ class Machine:
 
     def repeat_ready(self, before_order: int) -> None:
         """Lets the subscribers to `ready` below an order prepare the input again, for a pass that will `go_on`."""
-        self._send(self._ready, tuple(each for each in self._ready.listeners if each[0].order < before_order))
+        self._send("ready", tuple(each for each in self._on_ready if each[0].order < before_order))
 
     def describe(self) -> dict[str, Any]:
         """The state and the counters, as plain data."""
@@ -288,15 +278,22 @@ class Machine:
             self._resumed = False
 
     def _wrapped(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        event = self._started.event_type(self._started, self.bus.runtime, self.fields, None, self._resumed)
+        signal = self._signals["started"]
+        event = signal.event_type(signal, self.bus.runtime, self.fields, None, self._resumed)
         event._fields = None
         call = partial(work, *args)
         for wrapper in self.wrappers:
             call = partial(wrapper, event, call)
         return call()
 
-    def _send(self, signal: Signal, listeners: tuple[Listener, ...]) -> None:
-        if signal.is_muted:
+    def _move(self, move: _Destinations) -> None:
+        self.state, self.since = move[self.state], perf_counter()
+        for tally in (self.total, self.current):
+            setattr(tally, self.state, getattr(tally, self.state) + 1)
+
+    def _send(self, state: str, listeners: tuple[Listener, ...]) -> None:
+        signal = self._signals[state]
+        if not listeners or signal.is_muted:
             return
         bus = self.bus
         event = signal.event_type(signal, bus.runtime, self.fields, None, self._resumed)
@@ -313,6 +310,8 @@ class Machine:
         self._hearing = None
 
     def _send_to_all(self, signal: Signal, exception: BaseException | None) -> list[BaseException]:
+        if signal.is_muted or not signal.listeners:
+            return []
         if isinstance(exception, Suspension) and exception.exception is not None:
             # Subscribers hear of what the call will raise, and as the exception being handled.
             try:
@@ -323,7 +322,7 @@ class Machine:
         exception = None if isinstance(exception, Suspension) else exception
         event = signal.event_type(signal, bus.runtime, self.fields, exception, self._resumed)
         outer = bus.current
-        for bus.current, call in () if signal.is_muted else signal.listeners:
+        for bus.current, call in signal.listeners:
             try:
                 call(event)
             except BaseException as error:
@@ -333,7 +332,8 @@ class Machine:
         return errors
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_audience": (), "_hearing": None}
+        copied = {f"_on_{state}": self._signals[state].copied_listeners() for state in COUNTED}
+        return {**self.__dict__, **copied, "_audience": (), "_hearing": None}
 
     def __repr__(self) -> str:
         return f"<Machine {self.name} {self.state}>"

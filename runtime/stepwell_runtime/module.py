@@ -155,7 +155,7 @@ class Module(DataSource, nn.Module):
     ) -> None:
         """Clips the optimizer's gradients. What isn't given is taken from the trainer's flags."""
         guards.check_clipping(gradient_clip_val, gradient_clip_algorithm)
-        guards.clip(
+        self.trainer.optimization.clip(
             optimizer,
             self.trainer.gradient_clip_val if gradient_clip_val is None else gradient_clip_val,
             gradient_clip_algorithm or self.trainer.gradient_clip_algorithm,

@@ -40,6 +40,7 @@ class Run:
         try:
             fields.result = machine.begin(self._work)
             machine.finish(self._mark_finished)
+            self._raise_late_suspension()
             return fields.result
         except Suspension as suspension:
             if suspension.exception is not None:
@@ -51,10 +52,13 @@ class Run:
                 raise
             return None
         finally:
-            runtime.bus.end_run()
-            runtime.state.fn = runtime.state.stage = runtime.suspension = None
-            # The exception's traceback holds batches and graphs.
-            runtime.bus.interruption = fields.options = fields.result = None
+            runtime.end_run()
+
+    def _raise_late_suspension(self) -> None:
+        """After the last batch there is nothing left to suspend, but a Ctrl-C must still end the script."""
+        suspension = self._runtime.suspension
+        if suspension is not None and suspension.exception is not None:
+            raise suspension
 
     def _mark_finished(self) -> None:
         self._runtime.state.status = TrainerStatus.FINISHED
@@ -92,6 +96,7 @@ class Run:
         runtime.predict_loop.return_predictions = options.return_predictions is not False
         result = runtime.root_loop.run()
         runtime.tracker.arrive()
+        self._raise_late_suspension()
         if self._fn in (TrainerFn.VALIDATING, TrainerFn.TESTING) and result is None:
             return [{} for size in runtime.data.sizes(self._stage)] if any(runtime.data.sizes(self._stage)) else []
         return result
@@ -145,13 +150,10 @@ class Run:
 
     def _tear_down(self, exception: BaseException | None) -> None:
         runtime = self._runtime
-        try:
-            runtime.keep_position()
-            self._machines["teardown"].run_regardless(
-                self._tear_down_data, partial(self._call_with_stage, runtime.module, "teardown"), exception
-            )
-        finally:
-            runtime.end_run()
+        runtime.keep_position()
+        self._machines["teardown"].run_regardless(
+            self._tear_down_data, partial(self._call_with_stage, runtime.module, "teardown"), exception
+        )
 
     def _tear_down_data(self) -> None:
         try:

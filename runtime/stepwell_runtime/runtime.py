@@ -237,14 +237,16 @@ class Runtime(Facts):
             self._next_position = {**position, "should_stop": False}
 
     def end_run(self) -> None:
+        self.bus.end_run()
         self.model = self.module
+        self.state.fn = self.state.stage = self.suspension = None
+        self.bus.interruption = None  # Its traceback holds batches and graphs.
         self.optimization.end_run()
         self.generators.clear()
         self.tracker.target = None
         for machine in self.bus.machines.values():
             machine.cut = None
-            if machine.name != "run":
-                machine.fields.__dict__.clear()
+            Fields.__init__(machine.fields)
 
     # Subscribing.
 

@@ -67,3 +67,4 @@ def declare(bus: Bus, batch_fields: events.Fields) -> None:
         machine = bus.machine(word.name, word.event_type, batch_fields if shared else None)
         machine.resumable = word in STEPS
     bus.declare("log", events.LogEvent)
+    bus.declare("clip", events.OptimizerEvent)

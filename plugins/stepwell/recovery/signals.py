@@ -75,6 +75,8 @@ class Signals:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
             return
+        if number == _REQUEUE and self._tearing_down:
+            return
         if self._received is None:
             self._received, self._exception = number, _exception_for(number)
             self._runtime.suspend(None if self._goes_to_host else self._exception)
@@ -132,16 +134,13 @@ class Signals:
         while self._hosts:
             signal.signal(*self._hosts.popitem())
         received, exception = self._received, self._exception
+        self._received = self._exception = None
         if event.state == "failed":
             by_the_user = isinstance(event.exception, KeyboardInterrupt) and received is None
             if by_the_user or (host is not None and event.exception is exception):
                 event.reraise = False
         if host is not None:
-            self._received = self._exception = None
             host(signal.SIGTERM, None)
-        elif event.state == "completed" and exception is not None and received != _REQUEUE:
-            raise exception  # It came after the last batch, and must not be lost.
-        self._exception = None
 
 
 def _exception_for(number: int) -> BaseException:

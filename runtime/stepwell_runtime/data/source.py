@@ -53,8 +53,10 @@ class Source:
         self._taken = 0
         self._resting_state: Any = None
         self._passes = 0
+        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
         for each in [self.loader, *workers.samplers_of(self.loader)]:
             if callable(getattr(each, "set_epoch", None)):
                 each.set_epoch(epoch)
@@ -131,6 +133,7 @@ class Source:
         """Leaves the loader as the passes before this one did."""
         if self._resting_state is not None:
             self.loader.load_state_dict(copy.deepcopy(self._resting_state))
+            self.set_epoch(self._epoch)
         # torchdata keeps a loaded state for the next `iter`, and persistent workers draw a seed only on their first.
         holds_state = self._resting_state is not None and isinstance(self.loader, DataLoader)
         if holds_state or (self._passes and self._reuses_workers and self.loader._iterator is None):

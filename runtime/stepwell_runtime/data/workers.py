@@ -43,6 +43,8 @@ def end_iterator(loader: Any, iterator: Any) -> None:
 
 def shut_down(loader: Any) -> None:
     """Ends persistent workers. The loader starts new ones if it's iterated again."""
+    if hasattr(loader, "shut_down_workers"):  # for a loader that wraps a DataLoader
+        loader.shut_down_workers()
     if has_workers(loader) and loader._iterator is not None:
         if hasattr(loader._iterator, "_shutdown_workers"):
             loader._iterator._shutdown_workers()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -57,6 +58,12 @@ class EvaluationEpochLoop(LoaderLoop):
 
     def on_run_end(self) -> Any:
         self.feed.end_pass()
+        if self.feed.length is None and self.batch_progress.is_last_batch and not self.batch_progress.current.completed:
+            warnings.warn(
+                f"The {self.stage} loader {self.dataloader_idx} is empty. If it's a generator, which can be read only "
+                "once, give an iterable that starts again each time.",
+                stacklevel=1,
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_step": None}

@@ -150,6 +150,9 @@ class FitLoop(Loop):
                 stacklevel=1,
             )
 
+    def on_run_end(self) -> None:
+        self._stop_waiting = False
+
     def _check_sanity(self) -> None:
         runtime, val_loop = self.trainer, getattr(self.epoch_loop, "val_loop", None)
         if val_loop is not None and runtime.num_sanity_val_steps and any(runtime.num_val_batches):

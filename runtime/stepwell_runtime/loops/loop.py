@@ -35,18 +35,23 @@ class Loop(ABC):
     #: Names the machine, and so the signals. By default, the class's name in snake case.
     name: str = _ClassName()  # type: ignore[assignment]
     #: True from loading a state until the first `advance` is over.
-    restarting = False
+    restarting: bool
 
-    _trainer: Runtime | None = None
-    _runtime: Runtime = None  # type: ignore[assignment]
-    _machine: Machine | None = None
+    _trainer: Runtime | None
+    _runtime: Runtime
+    _machine: Machine | None
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    _advancing = False
-    _result: Any = None
+    _advancing: bool
+    _result: Any
+    #: A method for work that must come after the end hooks, between `processed` and `completed`.
+    _conclude: Any = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Here, so that a subclass works even if it doesn't call __init__.
         loop = super().__new__(cls)
         loop._arguments = args, kwargs
+        loop._trainer = loop._machine = loop._result = None
+        loop.restarting = loop._advancing = False
         return loop
 
     def __init__(self) -> None:
@@ -135,9 +140,6 @@ class Loop(ABC):
                 tracker.arrive()
         self.restarting = False
         return self.on_run_end()
-
-    def _conclude(self) -> None:
-        """Work that must come after the end hooks, between `processed` and `completed`."""
 
     # The tree.
 

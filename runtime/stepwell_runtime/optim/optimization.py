@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.optim import config
+from stepwell_runtime.optim import config, guards
 from stepwell_runtime.optim.tracked import TrackedOptimizer
 from stepwell_runtime.signatures import positional_names, step_caller
 
@@ -81,6 +81,15 @@ class Optimization:
         backward.begin(lambda: self.calls.backward(fields.loss, None, None, *args, **kwargs))
         fields.loss = loss.detach()
         backward.finish()
+
+    def clip(self, optimizer: Optimizer, value: float | None, algorithm: str | None) -> None:
+        """Clips, after the signal "clip" has given loss scaling the chance to unscale."""
+        fields, signal = self._runtime.fields, self._runtime.bus.signal("clip")
+        optimizer = optimizer.optimizer if isinstance(optimizer, TrackedOptimizer) else optimizer
+        if signal.listeners and optimizer in self.optimizers:
+            fields.optimizer, fields.optimizer_idx = optimizer, self.optimizers.index(optimizer)
+            signal.announce(fields)
+        guards.clip(optimizer, value, algorithm)
 
     def end_run(self) -> None:
         self._calls = None

@@ -1,0 +1,192 @@
+"""A loader whose every batch is decided by a seed, the epoch and the batch's index, and by nothing else."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
+
+from stepwell_runtime.data import workers
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.generators import Generators
+from stepwell_runtime.limits import whole_number
+
+_PASSED_ON = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+_ROUNDS = 6
+
+
+def _mix(*numbers: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little") >> 1
+
+
+@contextmanager
+def _seeded(generators: Generators, seed: int) -> Iterator[None]:
+    with generators.untouched():
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        if "numpy" in sys.modules:
+            sys.modules["numpy"].random.seed(seed % 2**32)
+        yield
+
+
+class _Shuffled:
+    """A random order of `range(size)` in which any place can be looked up alone, so that none has to be listed.
+
+    It's a Feistel network on the smallest even number of bits that holds `size`, applied until the result fits.
+    """
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size = size
+        self._half = max(2, ((size - 1).bit_length() + 1) // 2)
+        self._keys = [_mix(seed, each) for each in range(_ROUNDS)]
+
+    def __getitem__(self, place: int) -> int:
+        half, mask = self._half, (1 << self._half) - 1
+        while True:
+            left, right = place >> half, place & mask
+            for key in self._keys:
+                mixed = (right + key) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
+                mixed = (mixed ^ mixed >> 31) * 0xBF58476D1CE4E5B9 & 0xFFFFFFFFFFFFFFFF
+                left, right = right, left ^ (mixed >> 32 & mask)
+            place = left << half | right
+            if place < self._size:
+                return place
+
+
+class _Batches(Dataset[Any]):
+    """Loads one whole batch for each `(seed, indices)`, in whichever process that is asked."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
+        self._generators = Generators()
+
+    def __getitem__(self, order: tuple[int, Any]) -> Any:
+        seed, indices = order
+        with _seeded(self._generators, seed):
+            if not self._batched:
+                return self._collate(self.dataset[indices])
+            if getattr(self.dataset, "__getitems__", None):
+                return self._collate(self.dataset.__getitems__(indices))
+            return self._collate([self.dataset[index] for index in indices])
+
+
+class _Orders:
+    """The `(seed, indices)` of an epoch's batches, from the batch `first` on."""
+
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        self._loader, self._seed = loader, seed
+        self._generators = Generators()
+        self.epoch = self.first = 0
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        epoch, first = self.epoch, self.first
+        for index, indices in enumerate(self._indices(_mix(self._seed, epoch), first), first):
+            yield _mix(self._seed, epoch, index), indices
+
+    def _indices(self, seed: int, first: int) -> Iterator[Any]:
+        loader = self._loader
+        batches: Any = loader.batch_sampler
+        order = _plain_order(batches.sampler, seed) if type(batches) is BatchSampler else None
+        if order is not None:
+            size, total = batches.batch_size, len(batches.sampler)
+            starts = range(first * size, len(batches) * size, size)
+            return ([order[at] for at in range(start, min(start + size, total))] for start in starts)
+        # Any other sampler has to be run through, though nothing is loaded for that.
+        with _seeded(self._generators, seed):
+            for each in workers.generators_of(loader):
+                each.manual_seed(seed)
+            return islice(list(loader.sampler if batches is None else batches), first, None)
+
+
+def _plain_order(sampler: Any, seed: int) -> Sequence[int] | _Shuffled | None:
+    if type(sampler) is SequentialSampler:
+        return range(len(sampler))
+    if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
+        return _Shuffled(len(sampler), seed)
+    return None
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class SeededLoader:
+    """Wraps a `DataLoader` of a map-style dataset, and seeds each batch from `(seed, epoch, index)`.
+
+    A resume then starts at its batch at once, and is exact with persistent workers too. The batches are the same
+    for any number of workers, and loading leaves the global generators alone.
+    """
+
+    def __init__(self, loader: DataLoader[Any], seed: int = 0) -> None:
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+            raise MisconfigurationException(
+                f"SeededLoader can't wrap {loader!r}: it needs a DataLoader of a dataset with indices. "
+                "A stream resumes quickly if its loader has state_dict and load_state_dict."
+            )
+        self.loader, self.seed = loader, whole_number("seed", seed, 0)
+        self.dataset, self.batch_size = loader.dataset, loader.batch_size
+        self._orders = _Orders(loader, self.seed)
+        self._inner = DataLoader(
+            _Batches(loader),
+            batch_size=None,
+            sampler=self._orders,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),
+            **{name: getattr(loader, name) for name in _PASSED_ON},
+        )
+        self._epoch = self._index = 0
+        self._resuming = False
+        self._iterator: Any = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._index and not self._resuming:
+            self._epoch, self._index = self._epoch + 1, 0
+        self._resuming = False
+        self._orders.epoch, self._orders.first = self._epoch, self._index
+        for sampler in workers.samplers_of(self.loader):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self._epoch)
+        workers.end_iterator(self._inner, self._iterator)
+        self._iterator = iter(self._inner)
+        return self._counted(self._iterator)
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._index += 1
+            yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass that of `epoch`. Without this, each pass is the next epoch."""
+        if not (self._resuming and epoch == self._epoch):
+            self._epoch, self._index, self._resuming = epoch, 0, False
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch, "index": self._index}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._epoch, self._index = state["epoch"], state["index"]
+        self._resuming = self._index < len(self)
+
+    def shut_down_workers(self) -> None:
+        workers.end_iterator(self._inner, self._iterator)
+        workers.shut_down(self._inner)
+        self._iterator = None
