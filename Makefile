@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+INSTALL_FILES := setup.cfg setup.py pyproject.toml constraints.txt
+WORKERS ?= 2
+
+.PHONY: demo test lint format
+
+## Trains on the digits. Interrupt it and run it again, and it continues.
+demo: .venv/.has-examples
+	$(BIN)/python examples/digits.py
+
+## Runs the tests. ARGS goes to pytest, as in: make test ARGS="-k precision"
+test: .venv/.has-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+
+lint: .venv/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=runtime:plugins $(BIN)/lint-imports
+
+format: .venv/.has-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra, so that the demo doesn't wait for the development tools.
+.venv/.has-examples .venv/.has-dev: .venv/.has-%: $(INSTALL_FILES) | $(BIN)/python
+	$(PIP) --editable ".[$*]"
+	touch $@

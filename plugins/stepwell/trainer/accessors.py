@@ -1,0 +1,185 @@
+"""What a trainer's plugins know, under the names that Lightning's users look for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from stepwell.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar
+from stepwell.checkpoints import Checkpoints
+from stepwell.hooks import Callback, Hooks
+from stepwell.loggers import Logging
+from stepwell.metrics import Metrics
+from stepwell.strategies import Precision, Strategy
+from stepwell.trainer.preset import listed
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.state import TrainerFn
+
+
+class Accessors(Runtime):
+    """The side of `Trainer` that reads its plugins."""
+
+    default_root_dir: str
+    strategy: Strategy
+    precision_plugin: Precision
+    checkpoint_connector: Checkpoints
+    _hooks: Hooks
+    _logging: Logging
+    _metrics: Metrics
+
+    @property
+    def lightning_module(self) -> Any:
+        return self.module
+
+    # Callbacks.
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        """The list itself: what is added to it is heard from the next run on."""
+        return self._hooks.callbacks
+
+    @callbacks.setter
+    def callbacks(self, callbacks: list[Callback]) -> None:
+        self._hooks.callbacks[:] = listed(callbacks)
+
+    @property
+    def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
+        return [each for each in self.callbacks if isinstance(each, ModelCheckpoint)]
+
+    @property
+    def checkpoint_callback(self) -> ModelCheckpoint | None:
+        return next(iter(self.checkpoint_callbacks), None)
+
+    @property
+    def early_stopping_callbacks(self) -> list[EarlyStopping]:
+        return [each for each in self.callbacks if isinstance(each, EarlyStopping)]
+
+    @property
+    def early_stopping_callback(self) -> EarlyStopping | None:
+        return next(iter(self.early_stopping_callbacks), None)
+
+    @property
+    def progress_bar_callback(self) -> ProgressBar | None:
+        return next((each for each in self.callbacks if isinstance(each, ProgressBar)), None)
+
+    # Metrics and loggers.
+
+    @property
+    def callback_metrics(self) -> dict[str, Any]:
+        return self._metrics.callback_metrics
+
+    @property
+    def logged_metrics(self) -> dict[str, Any]:
+        return self._metrics.logged_metrics
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, Any]:
+        return self._metrics.progress_bar_metrics
+
+    @property
+    def loggers(self) -> list[Any]:
+        return self._logging.loggers
+
+    @loggers.setter
+    def loggers(self, loggers: list[Any] | None) -> None:
+        self._logging.loggers[:] = listed(loggers)
+
+    @property
+    def logger(self) -> Any:
+        """The first logger, or `None`."""
+        return next(iter(self.loggers), None)
+
+    @logger.setter
+    def logger(self, logger: Any) -> None:
+        self.loggers = logger or None
+
+    @property
+    def log_every_n_steps(self) -> int:
+        return self._logging.log_every_n_steps
+
+    @log_every_n_steps.setter
+    def log_every_n_steps(self, steps: int) -> None:
+        self._logging.log_every_n_steps = steps
+
+    @property
+    def log_dir(self) -> str:
+        """The first logger's folder, or without one `default_root_dir`."""
+        return str(getattr(self.logger, "log_dir", None) or self.default_root_dir)
+
+    # Checkpoints.
+
+    def save_checkpoint(self, filepath: Any, weights_only: bool = False) -> None:
+        """Returns once the file is on disk. With `weights_only` it holds no training state."""
+        self.checkpoint_connector.save(filepath, weights_only=weights_only)
+
+    @property
+    def ckpt_path(self) -> str | None:
+        """The checkpoint that the present or the last run loaded."""
+        return self.checkpoint_connector.used_paths.get(self._last_fn)
+
+    @property
+    def validated_ckpt_path(self) -> str | None:
+        return self.checkpoint_connector.used_paths.get(TrainerFn.VALIDATING)
+
+    @property
+    def tested_ckpt_path(self) -> str | None:
+        return self.checkpoint_connector.used_paths.get(TrainerFn.TESTING)
+
+    @property
+    def predicted_ckpt_path(self) -> str | None:
+        return self.checkpoint_connector.used_paths.get(TrainerFn.PREDICTING)
+
+    # Devices and processes.
+
+    @property
+    def num_gpus(self) -> int:
+        return self.strategy.num_gpus
+
+    @property
+    def num_processes(self) -> int:
+        return self.strategy.num_processes
+
+    num_devices = num_processes
+
+    @property
+    def device_ids(self) -> list[int]:
+        return [at if each.index is None else each.index for at, each in enumerate(self.strategy.choice.devices)]
+
+    @property
+    def num_nodes(self) -> int:
+        return self.strategy.choice.num_nodes
+
+    @property
+    def world_size(self) -> int:
+        return self.strategy.world_size
+
+    @property
+    def global_rank(self) -> int:
+        return self.strategy.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.strategy.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.strategy.node_rank
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.strategy.is_global_zero
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, in each machine's first process only."""
+        if self.local_rank == 0:
+            print(*args, **kwargs)
+
+    @contextmanager
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Inside, new layers are made on the run's device and in its type. They are initialised, `empty_init` or not."""
+        device = self.strategy.root_device
+        with nullcontext() if device.type == "cpu" else torch.device(device), self.precision_plugin.building():
+            yield

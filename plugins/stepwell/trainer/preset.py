@@ -1,0 +1,119 @@
+"""Which callbacks, loggers and device plugins a trainer's flags stand for."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from stepwell.callbacks import Timer
+from stepwell.hooks import Callback
+from stepwell.loggers import default_logger
+from stepwell.strategies import LossScaling, MixedPrecision, Precision, SingleDevice, Strategy
+from stepwell.strategies.choice import choose
+from stepwell.strategies.precision import precision_for
+from stepwell.trainer.spellings import DeviceFlags
+from stepwell_runtime import limits
+from stepwell_runtime.errors import MisconfigurationException
+
+
+def listed(value: Any) -> list[Any]:
+    """One thing, several or `None`, as a new list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+
+
+def switch(name: str, value: Any, default: bool) -> bool:
+    return default if value is None else limits.switch(name, value)
+
+
+def switch_or_name(name: str, value: Any) -> bool | str:
+    return value if isinstance(value, str) else limits.switch(name, value)
+
+
+def interval(name: str, value: Any) -> int | None:
+    return None if value is None else limits.whole_number(name, value, 1)
+
+
+def root_dir(flag: Any) -> str:
+    if not isinstance(flag, str | os.PathLike | None):
+        raise MisconfigurationException(f"default_root_dir={flag!r} isn't a folder. Give a path or a URL.")
+    folder = os.fspath(flag or ".")
+    return folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
+
+
+def refuse_beside_barebones(**flags: Any) -> None:
+    for name, value in flags.items():
+        if value:
+            raise MisconfigurationException(
+                f"barebones=True turns off what {name}={value!r} asks for. Leave out one of them."
+            )
+
+
+def loggers(flag: Any, root: str) -> list[Any]:
+    if flag is None or flag is True:
+        return [default_logger(root)]
+    found = [] if flag is False else listed(flag)
+    for each in found:
+        if isinstance(each, type) or not callable(getattr(each, "log_metrics", None)):
+            raise MisconfigurationException(
+                f"logger={each!r} isn't a logger. Give one such as CSVLogger('logs'), a list of them, or False."
+            )
+    return found
+
+
+def add_default(callbacks: list[Any], kind: type, make: Callable[[], Callback], flag: str, enabled: bool) -> None:
+    """Adds a built-in callback that `flag` stands for, unless the user has given their own."""
+    given = any(isinstance(each, kind) for each in callbacks)
+    if given and not enabled:
+        raise MisconfigurationException(
+            f"{flag} is off, and callbacks holds a {kind.__name__}. Leave it out, or give {flag}=True."
+        )
+    if enabled and not given:
+        callbacks.append(make())
+
+
+def add_timer(callbacks: list[Any], max_time: Any) -> None:
+    if max_time is None:
+        return
+    if any(isinstance(each, Timer) for each in callbacks):
+        warnings.warn(f"{max_time=} gives way to the Timer among the callbacks. Give only one of them.", stacklevel=1)
+    else:
+        callbacks.append(Timer(dict(max_time) if isinstance(max_time, Mapping) else max_time))
+
+
+def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
+    for each in plugins:
+        if isinstance(each, Strategy):
+            raise MisconfigurationException(f"plugins holds {each!r}. Pass it as strategy= instead.")
+    if isinstance(flags.strategy, Strategy):
+        own = flags.strategy.choice
+        accelerator = own.devices[0].type if flags.accelerator == "auto" else flags.accelerator
+        asked = choose(accelerator, len(own.devices) if flags.devices == "auto" else flags.devices)
+        same_devices = asked.devices[0].type == own.devices[0].type and len(asked.devices) == len(own.devices)
+        if not same_devices or flags.num_nodes not in (1, own.num_nodes):
+            raise MisconfigurationException(
+                f"strategy={flags.strategy!r} contradicts accelerator={flags.accelerator!r}, "
+                f"devices={flags.devices!r} and num_nodes={flags.num_nodes}. Leave those three out."
+            )
+        return flags.strategy
+    choice = choose(*flags)
+    return SingleDevice(choice.devices[0], name=choice.name) if choice.world_size == 1 else Strategy(choice)
+
+
+def precision(flag: Any, chosen: Strategy, plugins: list[Any]) -> Precision:
+    own = [each for each in plugins if isinstance(each, Precision)]
+    if len(own) + (flag is not None) > 1:
+        raise MisconfigurationException(
+            f"precision={flag!r} and the plugins {[type(each).__name__ for each in own]} each set the precision. "
+            "Give one only."
+        )
+    return own[0] if own else precision_for(32 if flag is None else flag, chosen.root_device)
+
+
+def loss_scaling(chosen: Precision, plugins: list[Any]) -> LossScaling | None:
+    """The default scaling, if the precision needs one and the user has given none."""
+    needed = isinstance(chosen, MixedPrecision) and chosen.needs_scaling
+    return LossScaling() if needed and not any(isinstance(each, LossScaling) for each in plugins) else None

@@ -1,0 +1,235 @@
+"""The preset: each flag is checked, kept as an attribute, and turned into plugins."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+
+from stepwell.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
+from stepwell.checkpoints import Checkpoints
+from stepwell.display import Console
+from stepwell.hooks import Callback, Hooks
+from stepwell.loggers import Logger, Logging
+from stepwell.metrics import Metrics
+from stepwell.model import Hyperparameters
+from stepwell.profilers import make_profiler
+from stepwell.recovery import AutoSave, Recovery, Signals
+from stepwell.strategies import Strategy
+from stepwell.strategies.switches import Algorithms, AnomalyDetection
+from stepwell.trainer import preset, spellings
+from stepwell.trainer.accessors import Accessors
+from stepwell.trainer.overfitting import Unshuffled
+from stepwell.trainer.preset import switch
+from stepwell_runtime import limits
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.module import Module
+from stepwell_runtime.runtime import Plugin
+
+
+class Trainer(Accessors):
+    """A `Runtime` with the usual plugins. docs/trainer.md describes each flag. `None` means a flag's default."""
+
+    def __init__(
+        self,
+        *,
+        # When to stop.
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int | None = None,
+        min_steps: int | None = None,
+        max_time: str | timedelta | Mapping[str, float] | None = None,
+        # Batches and validation.
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        val_check_interval: int | float | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        reload_dataloaders_every_n_epochs: int | None = None,
+        inference_mode: bool | None = None,
+        # Optimization.
+        accumulate_grad_batches: int | Mapping[int, int] | None = None,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        auto_lr_find: bool | str | None = None,
+        auto_scale_batch_size: bool | str | None = None,
+        # Devices.
+        accelerator: str | torch.device | None = None,
+        devices: int | str | Sequence[int] | None = None,
+        strategy: str | Strategy | None = None,
+        num_nodes: int | None = None,
+        precision: int | str | None = None,
+        deterministic: bool | str | None = None,
+        benchmark: bool | None = None,
+        sync_batchnorm: bool | None = None,
+        use_distributed_sampler: bool | None = None,
+        # Subscribers, and what they write.
+        callbacks: Callback | Iterable[Callback] | None = None,
+        plugins: Plugin | Iterable[Plugin] | None = None,
+        logger: Logger | Iterable[Logger] | bool | None = None,
+        log_every_n_steps: int | None = None,
+        default_root_dir: str | os.PathLike[str] | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        # Resuming.
+        resume_from_checkpoint: str | os.PathLike[str] | None = None,
+        resume: str | None = None,
+        auto_save: bool | None = None,
+        # Finding faults.
+        fast_dev_run: int | bool | None = None,
+        overfit_batches: int | float | None = None,
+        detect_anomaly: bool | None = None,
+        terminate_on_nan: bool | None = None,
+        profiler: str | Plugin | None = None,
+        barebones: bool | None = None,
+        # Lightning 1.5's spellings.
+        gpus: int | str | Sequence[int] | None = None,
+        auto_select_gpus: bool | None = None,
+        num_processes: int | None = None,
+        checkpoint_callback: bool | None = None,
+        weights_summary: str | None = None,
+        progress_bar_refresh_rate: int | None = None,
+        flush_logs_every_n_steps: int | None = None,
+        replace_sampler_ddp: bool | None = None,
+        reload_dataloaders_every_epoch: bool | None = None,
+        **unsupported: Any,
+    ) -> None:
+        if unsupported:
+            spellings.refuse_others(unsupported, inspect.signature(Trainer).parameters)
+        enable_checkpointing = spellings.checkpointing(enable_checkpointing, checkpoint_callback)
+        enable_progress_bar, refresh_rate = spellings.progress_bar(enable_progress_bar, progress_bar_refresh_rate)
+        summary_depth = spellings.summary_depth(weights_summary)
+        device_flags = spellings.device_flags(
+            spellings.DeviceFlags(accelerator, devices, strategy, num_nodes), gpus, num_processes
+        )
+        sharding = spellings.either(
+            "use_distributed_sampler", use_distributed_sampler, "replace_sampler_ddp", replace_sampler_ddp
+        )
+
+        self.barebones = switch("barebones", barebones, False)
+        usual = not self.barebones
+        if self.barebones:
+            preset.refuse_beside_barebones(
+                logger=logger,
+                log_every_n_steps=log_every_n_steps,
+                enable_checkpointing=enable_checkpointing,
+                enable_progress_bar=enable_progress_bar,
+                enable_model_summary=enable_model_summary,
+                num_sanity_val_steps=num_sanity_val_steps,
+                fast_dev_run=fast_dev_run,
+                detect_anomaly=detect_anomaly,
+                profiler=profiler,
+            )
+        self.overfit_batches = limits.count_or_fraction("overfit_batches", overfit_batches or 0)
+        super().__init__(
+            max_epochs=max_epochs,
+            min_epochs=min_epochs,
+            max_steps=max_steps,
+            min_steps=min_steps,
+            limit_train_batches=self.overfit_batches or limit_train_batches,
+            limit_val_batches=0 if limit_val_batches == 0 else self.overfit_batches or limit_val_batches,
+            limit_test_batches=limit_test_batches,
+            limit_predict_batches=limit_predict_batches,
+            val_check_interval=val_check_interval,
+            check_val_every_n_epoch=check_val_every_n_epoch,
+            num_sanity_val_steps=num_sanity_val_steps if usual else 0,
+            reload_dataloaders_every_n_epochs=spellings.reloading(
+                reload_dataloaders_every_n_epochs, reload_dataloaders_every_epoch
+            ),
+            inference_mode=switch("inference_mode", inference_mode, True),
+            accumulate_grad_batches=accumulate_grad_batches,
+            gradient_clip_val=gradient_clip_val,
+            gradient_clip_algorithm=gradient_clip_algorithm,
+            terminate_on_nan=terminate_on_nan,
+            fast_dev_run=False if fast_dev_run is None else fast_dev_run,
+        )
+        if max_time is not None and not self.fast_dev_run:
+            self.fit_loop.max_epochs = max_epochs
+
+        self.max_time = max_time
+        self.auto_lr_find = preset.switch_or_name("auto_lr_find", auto_lr_find)
+        self.auto_scale_batch_size = preset.switch_or_name("auto_scale_batch_size", auto_scale_batch_size)
+        self.accelerator, self.devices = ("auto" if each is None else each for each in (accelerator, devices))
+        self.precision = 32 if precision is None else precision
+        self.deterministic = deterministic
+        self.benchmark = None if benchmark is None else limits.switch("benchmark", benchmark)
+        self.sync_batchnorm = switch("sync_batchnorm", sync_batchnorm, False)
+        self.use_distributed_sampler = self.replace_sampler_ddp = switch("use_distributed_sampler", sharding, True)
+        self.default_root_dir = root = preset.root_dir(default_root_dir)
+        self.enable_checkpointing = switch("enable_checkpointing", enable_checkpointing, usual)
+        self.enable_progress_bar = switch("enable_progress_bar", enable_progress_bar, usual)
+        self.enable_model_summary = switch("enable_model_summary", enable_model_summary, usual)
+        self.resume_from_checkpoint = resume_from_checkpoint
+        self.resume = "warn" if resume is None else resume
+        if self.resume not in ("warn", "strict"):
+            raise MisconfigurationException(f"{resume=} is unknown. Give 'warn' or 'strict'.")
+        saving = self.enable_checkpointing and not self.fast_dev_run
+        self.auto_save = switch("auto_save", auto_save, saving or os.environ.get("PL_FAULT_TOLERANT_TRAINING") == "1")
+        self.detect_anomaly = switch("detect_anomaly", detect_anomaly, False)
+        self.gpus, self.auto_select_gpus = gpus, switch("auto_select_gpus", auto_select_gpus, False)
+        self.weights_summary, self.progress_bar_refresh_rate = weights_summary, progress_bar_refresh_rate
+        self.flush_logs_every_n_steps = flush_logs_every_n_steps
+        self.reload_dataloaders_every_epoch = bool(reload_dataloaders_every_epoch)
+
+        heard = preset.listed(callbacks)
+        preset.add_timer(heard, max_time)
+        bar = partial(ProgressBar, refresh_rate)
+        preset.add_default(heard, ProgressBar, bar, "enable_progress_bar", self.enable_progress_bar)
+        if self.enable_model_summary and not any(isinstance(each, ModelSummary) for each in heard):
+            heard.append(ModelSummary(summary_depth))
+        preset.add_default(heard, ModelCheckpoint, ModelCheckpoint, "enable_checkpointing", self.enable_checkpointing)
+
+        own = preset.listed(plugins)
+        self.strategy = preset.strategy(device_flags, own)
+        self.precision_plugin = preset.precision(precision, self.strategy, own)
+        self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
+        self.profiler = make_profiler(profiler)
+        self._hooks, self._metrics = Hooks(heard), Metrics()
+        self._logging = Logging(
+            self._metrics,
+            preset.loggers(False if self.barebones or self.fast_dev_run else logger, root),
+            preset.interval("log_every_n_steps", log_every_n_steps) or 50,
+            preset.interval("flush_logs_every_n_steps", flush_logs_every_n_steps),
+        )
+        for plugin in (
+            self.strategy,
+            self.precision_plugin,
+            preset.loss_scaling(self.precision_plugin, own),
+            AnomalyDetection() if self.detect_anomaly else None,
+            Unshuffled() if self.overfit_batches else None,
+            self.checkpoint_connector,
+            Recovery(self.resume),
+            AutoSave(root) if self.auto_save else None,
+            Signals(),
+            self._metrics,
+            Hyperparameters(),
+            self._logging,
+            Console(),
+            self.profiler,
+            self._hooks,
+            *(each for each in own if each is not self.precision_plugin),
+            # Last, so that a trainer that is refused leaves torch's switches alone.
+            None if deterministic is None and benchmark is None else Algorithms(deterministic, benchmark),
+        ):
+            if plugin is not None:
+                self.add_plugin(plugin)
+
+    def tune(self, model: Module, *args: Any, **kwargs: Any) -> Any:
+        """Runs the finders that `auto_scale_batch_size` and `auto_lr_find` ask for. Takes `fit`'s data arguments."""
+        from stepwell.tuning import tune
+
+        return tune(self, model, *args, **kwargs)
+
+    @property
+    def tuner(self) -> Any:
+        from stepwell.tuning import Tuner
+
+        return Tuner(self)
