@@ -1,0 +1,118 @@
+"""Logging the optimizers' learning rates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from stepwell.callbacks import moments
+from stepwell.callbacks.scores import check_choice
+from stepwell.hooks import Callback
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Event
+from stepwell_runtime.subscription import Order
+
+
+class LearningRateMonitor(Callback):
+    """Sends each parameter group's rate to the loggers, as "lr-Adam", "lr-Adam/pg2", or by its scheduler's `name`.
+
+    `logging_interval` is "step" (every `log_every_n_steps`), "epoch", or `None` for each scheduler's own.
+    """
+
+    def __init__(
+        self, logging_interval: str | None = None, log_momentum: bool = False, log_weight_decay: bool = False
+    ) -> None:
+        super().__init__()
+        check_choice("logging_interval", logging_interval, "step", "epoch", None)
+        self.logging_interval = logging_interval
+        self.log_momentum, self.log_weight_decay = log_momentum, log_weight_decay
+        #: Each rate that was logged, by name.
+        self.lrs: dict[str, list[float]] = {}
+        #: The step and the epoch that were logged last, since a resume may begin either again.
+        self._logged: dict[str, int] = {}
+        self._loaded = False
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(logging_interval=self.logging_interval)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": 1, "lrs": _copied(self.lrs), "logged": dict(self._logged)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.lrs, self._logged, self._loaded = _copied(state_dict["lrs"]), dict(state_dict["logged"]), True
+
+    def subscribe(self, trainer: Any) -> None:
+        if not moments.fitting(trainer) or trainer.fast_dev_run:
+            return
+        if not trainer.loggers:
+            raise MisconfigurationException(
+                "LearningRateMonitor has no logger to write to. Give the trainer one, or leave the monitor out."
+            )
+        # At `started`, the start hooks have made their changes, and no scheduler has moved on yet.
+        handlers = {"train.started": self._begin}
+        if self.logging_interval != "step":
+            handlers["train_epoch.started"] = self._before_epoch
+        if self.logging_interval != "epoch" and trainer.log_every_n_steps:
+            handlers["train_batch.started"] = self._before_batch
+        moments.listen(trainer, Order.REPORT, handlers)
+
+    def _begin(self, event: Event) -> None:
+        if not self._loaded and event.trainer.global_step == 0:
+            self.lrs, self._logged = {}, {}
+        self._loaded = False
+
+    def _before_epoch(self, event: Event) -> None:
+        self._log(event.trainer, "epoch", event.trainer.current_epoch)
+
+    def _before_batch(self, event: Event) -> None:
+        trainer = event.trainer
+        # A batch that is taken up again may have stepped already. It was logged, if at all, the first time.
+        if (trainer.global_step + 1) % trainer.log_every_n_steps == 0 and not self._has_stepped(event):
+            self._log(trainer, "step", trainer.global_step)
+
+    @staticmethod
+    def _has_stepped(event: Event) -> bool:
+        return event.resumed and event.trainer.tracker.target is not None
+
+    def _log(self, trainer: Any, interval: str, count: int) -> None:
+        if self._logged.get(interval) == count:
+            return
+        rates, extras = {}, {}
+        for name, group in self._groups(trainer, interval):
+            if group.get("lr") is not None:
+                rates[name] = float(group["lr"])
+            if self.log_momentum:
+                extras[f"{name}-momentum"] = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
+            if self.log_weight_decay:
+                extras[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
+        for logger in trainer.loggers if rates or extras else ():
+            logger.log_metrics(metrics={**rates, **extras}, step=trainer.global_step)
+        for name, rate in rates.items():
+            self.lrs.setdefault(name, []).append(rate)
+        self._logged[interval] = count
+
+    def _groups(self, trainer: Any, interval: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The parameter groups to log now. They are named each time, because fine-tuning adds groups as it goes."""
+        seen: Counter[str] = Counter()
+        for index, optimizer in enumerate(trainer.optimizers):
+            configs = [each for each in trainer.lr_scheduler_configs if each.optimizer_idx == index]
+            name = next((each.name for each in configs if each.name), f"lr-{type(optimizer).__name__}")
+            name = _numbered(name, seen)
+            if self.logging_interval is None and interval not in ([each.interval for each in configs] or ["step"]):
+                continue
+            for number, group in enumerate(optimizer.param_groups, 1):
+                if len(optimizer.param_groups) == 1 and "name" not in group:
+                    yield name, group
+                else:
+                    yield _numbered(f"{name}/{group.get('name', f'pg{number}')}", seen), group
+
+
+def _numbered(name: str, seen: Counter[str]) -> str:
+    seen[name] += 1
+    return name if seen[name] == 1 else f"{name}-{seen[name] - 1}"
+
+
+def _copied(rates: dict[str, list[float]]) -> dict[str, list[float]]:
+    return {name: list(values) for name, values in rates.items()}

@@ -1,0 +1,87 @@
+"""Handing predictions, with the indices of their samples, to a user's code."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from stepwell.callbacks.batch_indices import recording
+from stepwell.callbacks.scores import check_choice
+from stepwell.hooks import Callback
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import BatchEvent, Event, LoaderEvent
+from stepwell_runtime.signatures import overridden, placeholder
+from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.subscription import Order
+
+
+class BasePredictionWriter(Callback):
+    """A subclass writes after each "batch", after the "epoch", or both: "batch_and_epoch"."""
+
+    def __init__(self, write_interval: str = "batch") -> None:
+        super().__init__()
+        check_choice("write_interval", write_interval, "batch", "epoch", "batch_and_epoch")
+        self.interval = write_interval
+        self._drawn: deque[list[Any]] = deque()
+        self._predictions: list[list[Any]] = []
+        self._indices: list[list[list[Any]]] = []
+
+    @placeholder
+    def write_on_batch_end(
+        self,
+        trainer: Any,
+        module: Any,
+        prediction: Any,
+        batch_indices: list[int],
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int,
+    ) -> None:
+        """Takes one batch's prediction. `batch_indices` are the dataset's, and empty if it is iterable."""
+
+    @placeholder
+    def write_on_epoch_end(
+        self, trainer: Any, module: Any, predictions: list[list[Any]], batch_indices: list[list[list[int]]]
+    ) -> None:
+        """Takes all predictions and their indices, per loader and then per batch."""
+
+    def subscribe(self, trainer: Any) -> None:
+        if trainer.state.fn is not TrainerFn.PREDICTING:
+            return
+        for unit in self.interval.split("_and_"):
+            if not overridden(self, f"write_on_{unit}_end"):
+                raise MisconfigurationException(
+                    f"write_interval={self.interval!r} needs write_on_{unit}_end, and {type(self).__name__} has none. "
+                    "Add that method, or change write_interval."
+                )
+        trainer.bus.around("predict_loader", self._record, this_run=True)
+        trainer.on("predict.started", self._begin, this_run=True)
+        trainer.on("predict_batch.processed", self._after_batch, order=Order.PERSIST, this_run=True)
+        trainer.on("predict.processed", self._after_all, order=Order.PERSIST, this_run=True)
+        trainer.on("teardown.ready", self._let_go, this_run=True)
+
+    def _record(self, event: LoaderEvent, work: Callable[[], Any]) -> Any:
+        with recording(event.loader) as self._drawn:
+            return work()
+
+    def _begin(self, event: Event) -> None:
+        self._predictions = [[] for _ in event.trainer.num_predict_batches]
+        self._indices = [[] for _ in self._predictions]
+
+    def _after_batch(self, event: BatchEvent) -> None:
+        indices, loader = self._drawn.popleft() if self._drawn else [], event.dataloader_idx
+        if self.interval != "batch":
+            self._predictions[loader].append(event.outputs)
+            self._indices[loader].append(list(indices))
+        if self.interval != "epoch":
+            self.write_on_batch_end(
+                event.trainer, event.module, event.outputs, indices, event.batch, event.batch_idx, loader
+            )
+
+    def _after_all(self, event: Event) -> None:
+        if self.interval != "batch":
+            self.write_on_epoch_end(event.trainer, event.module, self._predictions, self._indices)
+
+    def _let_go(self, event: Event) -> None:
+        self._drawn, self._predictions, self._indices = deque(), [], []

@@ -1,0 +1,67 @@
+"""The files that a `ModelCheckpoint` has written, and which of them is the best."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.callbacks.scores import improves
+
+
+@dataclass
+class Shelf:
+    """All that a `ModelCheckpoint` remembers. Fields are replaced, never changed in place, so a copy is a snapshot."""
+
+    #: Oldest first, so that a tie goes to the earlier.
+    best_k_models: dict[str, Tensor] = field(default_factory=dict)
+    best_model_path: str = ""
+    best_model_score: Tensor | None = None
+    kth_best_model_path: str = ""
+    kth_value: Tensor | None = None
+    current_score: Tensor | None = None
+    last_model_path: str = ""
+    #: The file that the newest one pushed out, with its score. A kill may have come before it was removed.
+    displaced: tuple[str, Tensor | None] | None = None
+    #: The `global_step` at which a score was last judged, and at which the last checkpoint was written.
+    judged_at: int | None = None
+    last_at: int | None = None
+    #: The training batches that had been done at the latest validation.
+    validated_at: int | None = None
+    #: The same in every file of a run and of its resumptions, and in no other.
+    run_id: str = ""
+
+    def rank(self, scores: dict[str, Tensor], mode: str, keep: int) -> None:
+        """Makes `scores` the kept files, and names the best and, once there are `keep` of them, the worst."""
+        order = sorted(scores, key=lambda path: float(scores[path]) * (1 if mode == "min" else -1))
+        self.best_k_models = scores
+        self.best_model_path = order[0] if order else ""
+        self.best_model_score = scores.get(self.best_model_path)
+        self.kth_best_model_path = order[-1] if 0 < keep <= len(order) else ""
+        self.kth_value = scores.get(self.kth_best_model_path)
+
+    def admits(self, score: Tensor, mode: str) -> bool:
+        return improves(score, torch.nan if self.kth_value is None else self.kth_value, mode)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**vars(self), "best_k_models": dict(self.best_k_models)}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Shelf:
+        return cls(**{each.name: state[each.name] for each in dataclasses.fields(cls) if each.name in state})
+
+
+class OnShelf:
+    """An attribute of a `ModelCheckpoint` that is kept in its shelf."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, callback: Any, owner: type) -> Any:
+        return self if callback is None else getattr(callback._shelf, self._name)
+
+    def __set__(self, callback: Any, value: Any) -> None:
+        setattr(callback._shelf, self._name, value)
