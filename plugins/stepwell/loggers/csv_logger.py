@@ -1,0 +1,64 @@
+"""Metrics in one CSV file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
+from stepwell.loggers.files import PathLike
+from stepwell.loggers.folder import FolderLogger
+from stepwell.loggers.table import START, Mark, Table
+from stepwell_runtime import limits
+
+_FLUSH_SECONDS = 30.0
+
+
+class CSVLogger(FolderLogger):
+    """Writes `metrics.csv` and `hparams.yaml` to `<save_dir>/<name>/version_<n>`.
+
+    Args:
+        version: a number, or a folder's name. By default, the next free number.
+        prefix: put before each metric's name, with a hyphen.
+        flush_logs_every_n_steps: the most rows that wait in memory.
+    """
+
+    NAME_METRICS_FILE = "metrics.csv"
+
+    def __init__(
+        self,
+        save_dir: PathLike,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        prefix: str = "",
+        flush_logs_every_n_steps: int = 100,
+    ) -> None:
+        super().__init__(save_dir, name, version, prefix)
+        self._most_waiting = limits.whole_number("flush_logs_every_n_steps", flush_logs_every_n_steps, 1)
+        self._table: Table | None = None
+        self._saved_at = monotonic()
+
+    @property
+    def experiment(self) -> Table:
+        """The table, whose `path` is the file's."""
+        if self._table is None:
+            super().claim()
+            self._table = Table(self._join(self.log_dir, self.NAME_METRICS_FILE))
+        return self._table
+
+    def claim(self) -> None:
+        self.experiment.flush()
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        table = self.experiment
+        table.log_metrics(self._prefixed(metrics), step)
+        if len(table.waiting) >= self._most_waiting or monotonic() - self._saved_at > _FLUSH_SECONDS:
+            table.flush()
+            self._saved_at = monotonic()
+
+    def mark(self) -> Mark:
+        return START if self._table is None else self._table.mark
+
+    def rewind(self, mark: Any, folder: str) -> None:
+        earlier = self._join(self._join(self.root_dir, folder), self.NAME_METRICS_FILE)
+        self.experiment.rewind((mark[0], mark[1]), earlier)

@@ -1,0 +1,115 @@
+"""What the loggers that write to `<save_dir>/<name>/version_<n>` have in common."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from stepwell.loggers.files import PathLike, locate
+from stepwell.loggers.hparams import as_dict
+from stepwell.loggers.hparams_yaml import save_hparams_to_yaml
+from stepwell.loggers.logger import Logger
+from stepwell_runtime.errors import MisconfigurationException
+
+
+class FolderLogger(Logger):
+    """A logger with a folder of its own, which is made when a run begins or something is written."""
+
+    NAME_HPARAMS_FILE = "hparams.yaml"
+
+    def __init__(self, save_dir: PathLike, name: str | None, version: int | str | None, prefix: str) -> None:
+        if not isinstance(save_dir, str | os.PathLike):
+            raise MisconfigurationException(f"save_dir={save_dir!r} isn't a path. Give a folder, such as 'logs'.")
+        if not isinstance(name, str | os.PathLike | None):
+            raise MisconfigurationException(f"name={name!r} can't name a folder. Give some text, or None.")
+        if isinstance(version, bool) or not isinstance(version, int | str | None):
+            raise MisconfigurationException(f"version={version!r} can't name a folder. Give a number, text or None.")
+        self._save_dir, self._name, self._prefix = os.fspath(save_dir), os.fspath(name or ""), prefix
+        if self._save_dir.startswith("~"):
+            self._save_dir = os.path.expanduser(self._save_dir)
+        self._version, self._numbered, self._claimed = version, version is None, False
+        self.hparams: dict[str, Any] = {}
+        self._hparams_changed = False
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @property
+    def root_dir(self) -> str:
+        return self._join(self._save_dir, self._name)
+
+    @property
+    def version(self) -> int | str:
+        """As given, or the next free number. If another run takes that number first, this one moves on."""
+        if self._version is None:
+            self._version = self._next_version()
+        return self._version
+
+    @property
+    def log_dir(self) -> str:
+        return self._join(self.root_dir, self.version if isinstance(self.version, str) else f"version_{self.version}")
+
+    def claim(self) -> None:
+        """Makes the folder, and settles the version for good."""
+        while not self._claimed:
+            system, folder = locate(self.log_dir)
+            system.makedirs(folder, exist_ok=True)
+            # A file decides, not the folder, since a script may have made `log_dir` to put things of its own there.
+            self._claimed = _create(system, f"{folder}/{self.NAME_HPARAMS_FILE}") or not self._numbered
+            if not self._claimed:
+                self._version = max(int(self.version) + 1, self._next_version())
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """Adds to the hyperparameters that `save` writes."""
+        self.hparams.update(as_dict(params))
+        self._hparams_changed = bool(self.hparams)
+
+    def save(self) -> None:
+        self.claim()
+        if self._hparams_changed:
+            save_hparams_to_yaml(self._join(self.log_dir, self.NAME_HPARAMS_FILE), self.hparams)
+            self._hparams_changed = False
+
+    @abstractmethod
+    def mark(self) -> Any:
+        """How much has been logged, as plain data that doesn't change. Called before every batch."""
+
+    @abstractmethod
+    def rewind(self, mark: Any, folder: str) -> None:
+        """Takes back what was logged after `mark`, which a resumed run logs again. It was taken in `folder`."""
+
+    def _prefixed(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {f"{self._prefix}-{key}": value for key, value in metrics.items()} if self._prefix else metrics
+
+    def _next_version(self) -> int:
+        system, root = locate(self.root_dir)
+        system.invalidate_cache(root)
+        names = [posixpath.basename(each.rstrip("/")) for each in system.ls(root, False)] if system.isdir(root) else []
+        return 1 + max((int(name[8:]) for name in names if re.fullmatch("version_[0-9]+", name)), default=-1)
+
+    @staticmethod
+    def _join(folder: str, name: str) -> str:
+        return (posixpath if "://" in folder else os.path).join(folder, name) if name else folder
+
+
+def _create(system: Any, path: str) -> bool:
+    """Whether this call is the one that made the file."""
+    if system.exists(path):
+        return False
+    try:
+        with system.open(path, "xb") as file:
+            file.write(b"{}\n")
+    except FileExistsError:
+        return False
+    except (ValueError, NotImplementedError):  # This file system can't create a file exclusively.
+        system.pipe_file(path, b"{}\n")
+    return True

@@ -1,0 +1,178 @@
+"""The subscriber that hands metrics and hyperparameters to the loggers."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from stepwell.loggers.csv_logger import CSVLogger
+from stepwell.loggers.files import PathLike
+from stepwell.loggers.folder import FolderLogger
+from stepwell.loggers.logger import Logger
+from stepwell.loggers.tensorboard_logger import TensorBoardLogger
+from stepwell.metrics import Metrics
+from stepwell_runtime import limits
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Event, RunEvent
+from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.subscription import Order
+
+log = logging.getLogger("stepwell")
+
+_VERSION = 1
+_STATUS = {"completed": "success", "failed": "failed", "suspended": "finished"}
+#: Where what was logged outside a step is written.
+_ENDS = ("train.started", "train.completed", "train_epoch.completed", "validation.completed", "test.completed")
+
+
+def default_logger(root_dir: PathLike) -> Logger:
+    """A `TensorBoardLogger` if TensorBoard is installed, or else a `CSVLogger`."""
+    return (CSVLogger if find_spec("tensorboard") is None else TensorBoardLogger)(root_dir)
+
+
+class Logging:
+    """Writes every `log_every_n_steps`th training step, and every epoch, to each of `loggers`."""
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        loggers: Iterable[Any],
+        log_every_n_steps: int = 50,
+        flush_every_n_steps: int | None = None,
+    ) -> None:
+        self.loggers = list(loggers)
+        for logger in self.loggers:
+            if isinstance(logger, type) or not callable(getattr(logger, "log_metrics", None)):
+                raise MisconfigurationException(
+                    f"{logger!r} isn't a logger. Give an object with log_metrics, such as CSVLogger('logs')."
+                )
+        self.log_every_n_steps = limits.whole_number("log_every_n_steps", log_every_n_steps, 0)
+        if flush_every_n_steps is not None:
+            limits.whole_number("flush_logs_every_n_steps", flush_every_n_steps, 1, ", or None")
+        self.flush_every_n_steps = flush_every_n_steps
+        self._metrics = metrics
+        self._trainer: Any = None
+        #: The loggers that this process writes to, and those of them that can go back to a checkpoint.
+        self._active: list[Any] = []
+        self._own: list[FolderLogger] = []
+        self._loaded: dict[str, Any] | None = None
+
+    def attach(self, runtime: Any) -> None:
+        self._trainer = runtime
+        on = partial(runtime.on, order=Order.REPORT, durable=True)
+        # Before any callback asks for `log_dir`.
+        on("run.ready", self._begin_run, order=Order.PLACE)
+        on("setup.completed", self._log_module)
+        on("train_batch.completed", self._write_step)
+        for stage in ("validation", "test"):
+            on(f"{stage}_batch.completed", self._write_evaluation_step)
+        for signal in (*_ENDS, "teardown.ready"):
+            on(signal, self._write_epoch)
+        for state in _STATUS:
+            on(f"run.{state}", self._finalize)
+
+    def _begin_run(self, event: RunEvent) -> None:
+        trainer = self._trainer
+        self._active = list(self.loggers) if getattr(trainer, "is_global_zero", True) else []
+        self._own = [logger for logger in self._active if FolderLogger in type(logger).__mro__]
+        for logger in self._own:
+            logger.claim()
+        if self._active and "checkpoint" in trainer.bus.machines:
+            trainer.on("checkpoint.ready", self._save_for_checkpoint, order=Order.REPORT, durable=True, this_run=True)
+        if self._loaded is not None and event.options.fn is TrainerFn.FITTING:
+            self.load_state_dict(self._loaded)
+
+    def _log_module(self, event: Event) -> None:
+        hparams: dict[str, Any] = {}
+        for owner in (event.module, self._trainer.datamodule) if self._active else ():
+            own = getattr(owner, "hparams", None) if getattr(owner, "_log_hyperparams", True) else None
+            for key, value in (own if hasattr(own, "items") else getattr(own, "__dict__", {})).items():  # type: ignore[union-attr]
+                clash = key in hparams and repr(hparams[key]) != repr(value)
+                hparams[f"datamodule/{key}" if clash else key] = value
+        for logger in self._active:
+            if hparams:
+                _call(logger, "log_hyperparams", dict(hparams))
+            _call(logger, "log_graph", event.module)
+            _call(logger, "save")
+
+    def _steps(self) -> int:
+        """The training steps so far. A manual step counts once, however many optimizers it has stepped."""
+        trainer = self._trainer
+        if trainer.module.automatic_optimization:
+            return int(trainer.global_step)
+        return int(trainer.bus.machines["train_batch"].total.completed)
+
+    def _write_step(self, event: Event) -> None:
+        steps, every, flush_every = self._steps(), self.log_every_n_steps, self.flush_every_n_steps
+        writing, flushing = every and not steps % every, flush_every and not steps % flush_every
+        if (writing or flushing) and self._active:
+            if event.module.automatic_optimization and not self._trainer.optimization.stepped:
+                return
+            if writing:
+                self._write(self._metrics.take_line(training_step=True), steps - 1)
+            for logger in self._active if flushing else ():
+                _call(logger, "save")
+
+    def _write_evaluation_step(self, event: Event) -> None:
+        if self._active and (line := self._metrics.take_line()):
+            self._write(line, self._trainer.bus.machines[event.machine].total.completed - 1)
+
+    def _write_epoch(self, event: Event) -> None:
+        if self._active and event.exception is None:
+            fitting = self._trainer.state.fn is TrainerFn.FITTING
+            self._write(self._metrics.take_line(), max(self._steps() - fitting, 0))
+
+    def _write(self, line: dict[str, float], step: int) -> None:
+        if "step" in line:
+            step = int(line.pop("step"))
+        if line and not self._trainer.sanity_checking:
+            line.setdefault("epoch", self._trainer.current_epoch)
+            for logger in self._active:
+                logger.log_metrics(metrics=dict(line), step=step)
+
+    def _save_for_checkpoint(self, event: Event) -> None:
+        for logger in self._active:
+            try:
+                _call(logger, "save")
+            except OSError as error:  # The checkpoint matters more, and may be going to another disk.
+                log.warning("%s could not save before a checkpoint: %s", type(logger).__name__, error)
+
+    def _finalize(self, event: Event) -> None:
+        active, self._active = self._active, []
+        with ExitStack() as stack:  # One that fails doesn't keep the others open.
+            for logger in reversed(active):
+                stack.callback(_call, logger, "finalize", _STATUS[event.state])
+
+    def freeze_state(self) -> Callable[[], dict[str, Any]]:
+        return partial(_state, self._own, [logger.mark() for logger in self._own])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.freeze_state()()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        fn = None if self._trainer is None else self._trainer.state.fn
+        self._loaded = state if fn is None else None
+        if fn is TrainerFn.FITTING and state.get("version") == _VERSION:
+            saved = list(state["loggers"])
+            for logger in self._own:
+                if entry := next((each for each in saved if each["kind"] == type(logger).__name__), None):
+                    saved.remove(entry)
+                    logger.rewind(entry["mark"], os.path.basename(entry["folder"]))
+
+
+def _state(loggers: list[FolderLogger], marks: list[Any]) -> dict[str, Any]:
+    entries = [
+        {"kind": type(logger).__name__, "folder": os.path.basename(logger.log_dir), "mark": mark}
+        for logger, mark in zip(loggers, marks, strict=True)
+    ]
+    return {"version": _VERSION, "loggers": entries}
+
+
+def _call(logger: Any, method: str, *args: Any) -> None:
+    if (function := getattr(logger, method, None)) is not None:
+        function(*args)

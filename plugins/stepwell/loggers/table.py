@@ -1,0 +1,168 @@
+"""metrics.csv: rows are appended, and the file is written anew only when it gains a column or loses rows."""
+
+from __future__ import annotations
+
+import csv
+import io
+import posixpath
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain, count, islice
+from typing import Any
+
+from stepwell.loggers.cells import as_text
+from stepwell.loggers.files import locate, replacing
+
+Row = dict[str, str]
+#: The number of rows, and a checksum that tells them from another run's.
+Mark = tuple[int, int]
+START: Mark = (0, 0)
+
+
+class Table:
+    """One CSV file of metrics, which may exist already."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.mark = self._written = START
+        self._columns: list[str] = []
+        self._size = 0
+        #: The rows that aren't in the file yet.
+        self.waiting: list[Row] = []
+        self.flush()
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        cells = {**metrics, "step": metrics.get("step", self.mark[0]) if step is None else step}
+        row = {as_text(str(key)): cell for key, value in cells.items() if (cell := _cell(value))}
+        self.waiting.append(row)
+        self.mark = _after(self.mark, [row])
+
+    def flush(self) -> None:
+        system, inner = locate(self.path)
+        if _size(system, inner) != self._size:  # Another run, a crash or a failed write has been at it.
+            self._take_over()
+        if not self.waiting:
+            return
+        columns = list(dict.fromkeys(chain(self._columns or ("epoch", "step"), *self.waiting)))
+        if not self._columns and not any("epoch" in row for row in self.waiting):
+            columns.remove("epoch")
+        if columns != self._columns:
+            self._rewrite(columns, chain(_Reader(self.path), self.waiting))
+        else:
+            text = io.StringIO()
+            csv.DictWriter(text, columns).writerows(self.waiting)
+            data = text.getvalue().encode(errors="backslashreplace")
+            with system.open(inner, "ab") as file:
+                file.write(data)
+            self._size += len(data)
+        self.waiting, self._written = [], self.mark
+
+    def rewind(self, mark: Mark, earlier: str) -> None:
+        """Makes the table hold the rows up to `mark`: its own, or if it's empty those of the file `earlier`.
+
+        Nothing happens unless they are the very rows that were marked.
+        """
+        if mark == self.mark or (mark == START and self._written != START):
+            return
+        still_waiting = self.waiting[: max(mark[0] - self._written[0], 0)]
+        if _after(self._written, still_waiting) == mark:
+            self.waiting, self.mark = still_waiting, mark
+            return
+        source = _Reader(earlier if self._written == START else self.path)
+        if _after(START, source.first(mark[0])) != mark:
+            return
+        if self._written != START:
+            self._keep_copy()
+        self._rewrite(source.columns, source.first(mark[0]))
+        self.waiting, self.mark, self._written = [], mark, mark
+
+    def _take_over(self) -> None:
+        reader = _Reader(self.path)
+        found = _after(START, reader)
+        # A write that failed halfway may have got some of the waiting rows in.
+        extra = max(found[0] - self._written[0], 0)
+        if _after(self._written, self.waiting[:extra]) == found:
+            del self.waiting[:extra]
+        self._written, self.mark = found, _after(found, self.waiting)
+        self._columns, self._size = reader.columns, _size(*locate(self.path))
+        if reader.foreign:
+            self._keep_copy()
+        if reader.torn or reader.foreign:
+            self._rewrite(reader.columns, reader)
+
+    def _rewrite(self, columns: list[str], rows: Iterable[Row]) -> None:
+        with replacing(self.path) as file:
+            if columns:
+                writer = csv.DictWriter(file, columns)
+                writer.writeheader()
+                writer.writerows(rows)
+        self._columns, self._size = columns, _size(*locate(self.path))
+
+    def _keep_copy(self) -> None:
+        system, inner = locate(self.path)
+        system.cp_file(inner, next(name for n in count(1) if not system.exists(name := f"{inner}.{n}.bak")))
+
+
+class _Reader:
+    """The whole rows of a file, read one by one. Reading also finds out what is wrong with it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.columns: list[str] = []
+        #: Whether the last row was cut off, and whether the file isn't as this module writes it.
+        self.torn = self.foreign = False
+
+    def first(self, rows: int) -> Iterator[Row]:
+        with closing(iter(self)) as all_rows:  # type: ignore[type-var]
+            yield from islice(all_rows, rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        system, inner = locate(self._path)
+        if not _size(system, inner):
+            return
+        with system.open(inner, "r", encoding="utf-8-sig", errors="replace", newline="") as file:
+            lines = self._whole(file)
+            first = next(lines, "")
+            delimiter = next((each for each in ",;\t" if "step" in next(csv.reader([first], delimiter=each), [])), ",")
+            rows = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+            try:
+                self.columns = next(rows, [])
+                self.foreign = delimiter != ","
+                for cells in rows:
+                    self.foreign |= len(cells) > len(self.columns)
+                    if row := {key: cell for key, cell in zip(self.columns, cells, strict=False) if cell}:
+                        yield row
+            except csv.Error:
+                self.foreign = True
+
+    def _whole(self, lines: Iterable[str]) -> Iterator[str]:
+        for line in lines:
+            if line.endswith("\n"):
+                yield line
+            elif line.endswith("\r"):
+                self.torn = True
+                yield line
+            else:
+                self.torn = True
+
+
+def _size(system: Any, path: str) -> int:
+    system.invalidate_cache(posixpath.dirname(path))
+    try:
+        return int(system.size(path))
+    except FileNotFoundError:
+        return 0
+
+
+def _after(mark: Mark, rows: Iterable[Row]) -> Mark:
+    number, checksum = mark
+    for row in rows:
+        number, checksum = number + 1, zlib.crc32(ascii(sorted(row.items())).encode(), checksum)
+    return number, checksum
+
+
+def _cell(value: Any) -> str:
+    if hasattr(value, "item") and hasattr(value, "shape"):
+        value = value.item() if all(size == 1 for size in value.shape) else value.tolist()
+    return "" if value is None else repr(value) if isinstance(value, int | float) else as_text(str(value))

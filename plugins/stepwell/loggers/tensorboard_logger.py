@@ -1,0 +1,142 @@
+"""Metrics in TensorBoard's event files."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from stepwell.loggers.files import PathLike
+from stepwell.loggers.folder import FolderLogger
+from stepwell.loggers.hparams import as_dict
+
+
+class TensorBoardLogger(FolderLogger):
+    """Writes event files and `hparams.yaml` to `<save_dir>/<name>/version_<n>`.
+
+    Args:
+        version: a number, or a folder's name. By default, the next free number.
+        log_graph: record the module's graph, traced on its `example_input_array`.
+        default_hp_metric: give hyperparameters the placeholder metric "hp_metric", without which they aren't listed.
+        prefix: put before each metric's name, with a hyphen.
+        sub_dir: a folder within the version's.
+        options: passed to `SummaryWriter`.
+    """
+
+    def __init__(
+        self,
+        save_dir: PathLike,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        log_graph: bool = False,
+        default_hp_metric: bool = True,
+        prefix: str = "",
+        sub_dir: PathLike | None = None,
+        **options: Any,
+    ) -> None:
+        if find_spec("tensorboard") is None:
+            raise ModuleNotFoundError("TensorBoardLogger needs TensorBoard. Run: pip install 'stepwell[tensorboard]'")
+        super().__init__(save_dir, name, version, prefix)
+        self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
+        self._log_graph, self._default_hp_metric, self._options = log_graph, default_hp_metric, options
+        self._writer: Any = None
+        self._next_step = 0
+
+    @property
+    def log_dir(self) -> str:
+        return self._join(super().log_dir, self.sub_dir or "")
+
+    @property
+    def experiment(self) -> Any:
+        """The `SummaryWriter`, for images, histograms and text. It's closed when a run ends, and opened when needed."""
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.claim()
+            self._writer = SummaryWriter(self.log_dir, **self._options)
+        return self._writer
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        writer = self.experiment
+        for key, value in self._prefixed(metrics).items():
+            if isinstance(value, Mapping):
+                writer.add_scalars(key, value, step)
+            elif isinstance(value, str):
+                writer.add_text(key, value, step)
+            else:
+                try:
+                    number = float(value.item() if hasattr(value, "item") else value)
+                except (TypeError, ValueError, RuntimeError):
+                    raise ValueError(
+                        f"{key!r} is {value!r:.80}, not one number. Reduce it, or use logger.experiment."
+                    ) from None
+                writer.add_scalar(key, number, step)
+        if step is not None and step >= self._next_step:
+            self._next_step = int(step) + 1
+
+    def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
+        """Adds hyperparameters. `metrics` names, with first values, those to show beside them."""
+        from torch.utils.tensorboard.summary import hparams
+
+        if all(key in self.hparams and self.hparams[key] == value for key, value in as_dict(params).items()):
+            if metrics is None:
+                return
+        super().log_hyperparams(params)
+        if metrics is None:
+            metrics = {"hp_metric": -1} if self._default_hp_metric else {}
+        elif not isinstance(metrics, Mapping):
+            metrics = {"hp_metric": metrics}
+        if metrics:
+            self.log_metrics(metrics, step or 0)
+            for summary in hparams(dict(_flat(self.hparams)), dict(self._prefixed(metrics))):
+                self.experiment.file_writer.add_summary(summary, step)
+
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        if not self._log_graph:
+            return
+        example = getattr(model, "example_input_array", None) if input_array is None else input_array
+        if example is None:
+            warnings.warn("log_graph=True has no input to trace. Set the module's example_input_array.", stacklevel=1)
+            return
+        modes = [(each, each.training) for each in model.modules()]
+        try:
+            self.experiment.add_graph(model, example)
+        finally:
+            for each, training in modes:  # Tracing gives all submodules the mode of the whole.
+                each.training = training
+
+    def save(self) -> None:
+        super().save()
+        if self._writer is not None:
+            self._writer.flush()
+
+    def finalize(self, status: str) -> None:
+        try:
+            self.save()
+        finally:
+            writer, self._writer = self._writer, None
+            if writer is not None:
+                writer.close()
+
+    def mark(self) -> int:
+        return self._next_step
+
+    def rewind(self, mark: Any, folder: str) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        self._next_step = mark
+        if mark:  # Tells readers to forget what this folder holds from that step on.
+            self.experiment.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), mark)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_writer": None}
+
+
+def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flat(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, int | float | str) else str(value)

@@ -1,0 +1,95 @@
+"""`log` and `log_dict`, which only send the signal "log"."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+
+from stepwell.metrics.options import checked_batch_size, log_options
+from stepwell.metrics.torchmetric import is_collection
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Fields
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _never_compiled(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, which would import the compiler and add a wrapper to every eager call."""
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:  # Before torch 2.7.
+        return cast(_Function, torch._disable_dynamo(function))
+    function.__dict__["_torchdynamo_disable"] = True
+    return function
+
+
+class LogMethods:
+    """The logging methods of `Module`."""
+
+    @_never_compiled
+    def log(
+        self: Any,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: str | Callable[..., Any] = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """Records a number, a tensor of one element, or a torchmetrics `Metric`.
+
+        Args:
+            prog_bar: show it in the progress bar.
+            logger: send it to the loggers, as is the default.
+            on_step: record this step's value. The default in a training batch.
+            on_epoch: reduce the values of the epoch. The default everywhere else.
+            reduce_fx: "mean", which is weighted by batch size, "sum", "max" or "min".
+            sync_dist: reduce over all processes too, each of which must then log the value.
+            add_dataloader_idx: with several loaders, add "/dataloader_idx_<n>" to the name.
+            batch_size: the weight in the mean. By default, the length of the batch's first tensor.
+            metric_attribute: never needed, since a `Metric` is found wherever the module keeps it.
+            rank_zero_only: only one process logs this value, so it is never reduced over processes.
+        """
+        if enable_graph or sync_dist_group is not None:
+            raise MisconfigurationException(
+                f"self.log({name!r}) was given {'enable_graph' if enable_graph else 'sync_dist_group'}, which isn't "
+                "supported: a logged value keeps no graph, and is reduced over all processes or none. Leave it out."
+            )
+        if batch_size is not None and type(batch_size) is not int:
+            batch_size = checked_batch_size(batch_size)
+        sync_dist = sync_dist and not rank_zero_only
+        options = log_options(prog_bar, logger, on_step, on_epoch, reduce_fx, sync_dist, add_dataloader_idx, batch_size)
+        trainer = self._trainer
+        if trainer is None or trainer.state.fn is None:
+            warnings.warn(f"self.log({name!r}) was called outside a run, so nothing is recorded.", stacklevel=2)
+            return
+        fields = Fields()
+        fields.key, fields.value, fields.log_options = name, value, options
+        trainer.bus.namespace["log"].announce(fields)
+
+    @_never_compiled
+    def log_dict(self, dictionary: Mapping[str, Any] | Any, *args: Any, **options: Any) -> None:
+        """Calls `log`, with the same options, for each item of a dict or a torchmetrics `MetricCollection`."""
+        if isinstance(dictionary, Mapping):
+            items = dictionary.items()
+        elif is_collection(dictionary):
+            items = dictionary.items(copy_state=False)
+        else:
+            raise MisconfigurationException(
+                f"log_dict was given a {type(dictionary).__name__}. Give a dict of names and values, or use self.log."
+            )
+        for name, value in items:
+            self.log(name, value, *args, **options)

@@ -1,0 +1,340 @@
+"""The subscriber that turns calls of `self.log` into step values and epoch values."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.metrics import torchmetric
+from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, sums_from
+from stepwell.metrics.options import LogOptions
+from stepwell.metrics.routes import BAR, LOGGER, Place, Route, route
+from stepwell.metrics.torchmetric import MetricObjects, Snapshot
+from stepwell.metrics.values import Scalar, batch_size, batch_sizes, scalar
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Event, LogEvent, RunEvent, SchedulerEvent
+from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.subscription import Order
+
+_VERSION = 1
+_FIRST = Order.PLACE - 1
+_TRAINING_BATCH = ("train_epoch", "batch", None, False)
+
+#: What an epoch that was cut short had gathered, kept for the fit that finishes it.
+_Parked = tuple[dict[str, Sum], dict[str, Snapshot]]
+
+
+class Metrics:
+    """Gathers what is logged. It feeds plateau schedulers, and gives `validate` and `test` their results."""
+
+    def __init__(self) -> None:
+        self._trainer: Any = None
+        #: Training's ledger outlasts its run, since a later `fit` goes on from it. `_ledger` is the one in use.
+        self._ledger = self._fit_ledger = Ledger()
+        self._parked: _Parked | None = None
+        self._objects = MetricObjects()
+        self._before_sanity_check: dict[str, Snapshot] = {}
+        self._routes: dict[tuple[Any, ...], tuple[LogOptions, Route]] = {}
+        self._results: dict[str, tuple[Scalar, int | None]] = {}
+        self._loader_count = 0
+
+    def attach(self, runtime: Any) -> None:
+        self._trainer, self._train_batch = runtime, runtime.bus.machines["train_batch"]
+        on = partial(runtime.on, durable=True)
+        on("log", self._record, order=Order.PLACE)
+        on("run.ready", self._begin_run, order=_FIRST)
+        on("place.ready", self._find_objects, order=_FIRST)
+        on("train.ready", self._begin_training, order=_FIRST)
+        on("sanity_check.ready", self._begin_sanity_check, order=_FIRST)
+        for state in ("completed", "failed", "suspended"):
+            on(f"sanity_check.{state}", self._end_sanity_check, order=Order.REPORT + 1)
+        for scope in ("train_epoch", "validation", "test"):
+            on(f"{scope}.ready", self._begin_pass, order=_FIRST)
+            # After the end hooks, which may still use the Metric objects, and again for what is logged later.
+            on(f"{scope}.processed", self._end_pass, order=Order.DECIDE - 1)
+            on(f"{scope}.completed", self._end_pass, order=Order.DECIDE - 1)
+        on("train_epoch.started", self._unpark, order=Order.REPORT)
+        on("train_epoch.processed", self._park, order=_FIRST)
+        on("scheduler_step.ready", self._feed_scheduler, order=Order.PLACE)
+        on("teardown.completed", self._leave_device, order=Order.REPORT)
+        on("run.processed", self._give_results, order=Order.PLACE)
+
+    # Reading.
+
+    @property
+    def callback_metrics(self) -> dict[str, Tensor]:
+        """Every logged value as it is now. While a pass is open, its epoch values are those so far."""
+        return CallbackMetrics(self._as_tensors(self._current(0)), self._assign)
+
+    @property
+    def logged_metrics(self) -> dict[str, Tensor]:
+        """The latest of the values that are meant for the loggers."""
+        return self._as_tensors({key: value for key, (value, shown) in self._ledger.values.items() if shown & LOGGER})
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        """The values that were logged with `prog_bar=True`."""
+        return {key: float(value) for key, value in self._current(BAR).items()}
+
+    def take_line(self, training_step: bool = False) -> dict[str, float]:
+        """What the loggers have yet to get, from training steps or from anywhere else. Each value is given once."""
+        waiting = self._ledger.step_line if training_step else self._ledger.line
+        if not waiting:
+            return {}
+        line = {key: float(value) for key, value in waiting.items()}
+        waiting.clear()
+        return line
+
+    def _current(self, audience: int) -> dict[str, Scalar]:
+        values = {key: value for key, (value, shown) in self._ledger.values.items() if shown & audience == audience}
+        for way, total, weight, name in self._ledger.sums.values():
+            # A Metric can take minutes to compute, which is too long for a redraw.
+            if way.epoch_key is None or way.shown & audience != audience or (name and audience):
+                continue
+            if name is None:
+                value = _reduced(way, total, weight)
+            elif name in self._objects.by_name and (value := torchmetric.peek(self._objects.by_name[name])) is not None:
+                value = scalar(way.epoch_key, value)
+            else:
+                continue
+            values[way.epoch_key] = value
+            if way.alias and not audience and self._trainer.bus.machines[way.scope].state == "processed":
+                values[way.alias] = value
+        return values
+
+    def _as_tensors(self, values: dict[str, Scalar]) -> dict[str, Tensor]:
+        double = self._trainer is not None and getattr(self._trainer.module, "dtype", None) is torch.float64
+        dtype = torch.float64 if double else None
+        return {key: torch.tensor(each, dtype=dtype) if type(each) is float else each for key, each in values.items()}
+
+    def _assign(self, key: str, value: Any) -> None:
+        self._ledger.values[key] = (scalar(key, value), 0)
+
+    # Recording.
+
+    def _record(self, event: LogEvent) -> None:
+        key, value, options = event.key, event.value, event.log_options
+        place = _TRAINING_BATCH if self._train_batch.is_open else self._place(key)
+        known = self._routes.get((key, place)) if type(key) is str else None
+        way = known[1] if known is not None and known[0] is options else self._new_route(key, value, options, place)
+        if type(value) is not float:
+            if type(value) is not Tensor and torchmetric.is_metric(value):
+                self._record_metric(key, value, way)
+                return
+            value = scalar(key, value)
+        if way.step_key is not None:
+            self._record_step(way, self._synced(value, way.reduction) if way.sync else value)
+        if way.epoch_key is None:
+            return
+        if not way.scope:
+            self._ledger.settle(way, self._synced(value, way.reduction) if way.sync else value)
+        elif (weight := options.batch_size) is not None:
+            self._ledger.add(way, value, weight)
+        else:
+            self._ledger.add(way, value, batch_size(self._trainer.fields.batch) if place[1] == "batch" else 1)
+
+    def _record_step(self, way: Route, value: Scalar) -> None:
+        ledger, key = self._ledger, way.step_key
+        assert key is not None
+        ledger.values[key] = (value, way.shown)
+        if way.alias is not None:
+            ledger.values[way.alias] = (value, 0)
+        if way.shown & LOGGER:
+            (ledger.step_line if way.scope == "train_epoch" else ledger.line)[key] = value
+
+    def _record_metric(self, key: str, metric: Any, way: Route) -> None:
+        value = torchmetric.step_value(metric)
+        if not way.scope:
+            self._ledger.settle(way, scalar(key, metric.compute()))
+            return
+        self._ledger.sums[way.slot] = (way, 0.0, 0, self._objects.name(metric, way.slot))
+        if way.step_key is not None and value is not None:
+            self._record_step(way, scalar(key, value))
+        elif way.epoch_key is None:
+            warnings.warn(
+                f"The Metric logged as {key!r} has no value for this step. Call metric(...) instead of "
+                "metric.update(...), or log it with on_epoch=True.",
+                stacklevel=1,
+            )
+
+    def _place(self, key: str) -> tuple[Any, ...]:
+        """The fields of a `Place`, outside a training batch."""
+        trainer = self._trainer
+        machines = trainer.bus.machines
+        for scope, batch, loader in (
+            ("validation", "validation_batch", "validation_loader"),
+            ("test", "test_batch", "test_loader"),
+        ):
+            if machines[batch].is_open:
+                return scope, "batch", trainer.fields.dataloader_idx, self._loader_count > 1
+            if machines[loader].is_open:
+                return scope, "loader", machines[loader].fields.dataloader_idx, self._loader_count > 1
+            if machines[scope].is_open:
+                return scope, machines[scope].state, None, False
+        if machines["train_epoch"].is_open:
+            return "train_epoch", machines["train_epoch"].state, None, False
+        active = trainer.active_machines()
+        if trainer.state.fn is not TrainerFn.PREDICTING and any(
+            machine.resumable or machine.name == "sanity_check" for machine in active
+        ):
+            return "", "", None, False
+        where = "predict" if trainer.state.fn is TrainerFn.PREDICTING else active[-1].name if active else "a run's end"
+        raise MisconfigurationException(
+            f"self.log({key!r}) was called during {where}, and works only while training, validation or testing is "
+            "under way. Log from a step or an epoch's hook, or call self.logger.log_metrics."
+        )
+
+    def _new_route(self, key: str, value: Any, options: LogOptions, place: tuple[Any, ...]) -> Route:
+        way = route(key, options, Place(*place))
+        guessing = way.epoch_key and way.reduction == "mean" and options.batch_size is None and place[1] == "batch"
+        if guessing and (key, place) not in self._routes and not torchmetric.is_metric(value):
+            batch = self._trainer.fields.batch
+            sizes = list(dict.fromkeys(batch_sizes(batch)))
+            if len(sizes) > 1 or not (sizes or batch is None or isinstance(batch, int | float | str | Tensor)):
+                warnings.warn(
+                    f"The size of a batch is unclear (its parts have the lengths {sizes}), so the mean of {key!r} "
+                    f"takes it to be {batch_size(batch)}. Say which it is with self.log(..., batch_size=n).",
+                    stacklevel=1,
+                )
+        self._routes[key, place] = (options, way)
+        return way
+
+    def _synced(self, value: Scalar, reduction: str) -> Scalar:
+        if getattr(self._trainer, "world_size", 1) == 1:
+            return value
+        device = self._trainer.module.device
+        tensor = torch.as_tensor(value, dtype=torch.float64 if device.type == "cpu" else torch.float32, device=device)
+        return scalar("sync_dist", self._trainer.strategy.reduce(tensor.clone(), reduce_op=reduction))
+
+    # Passes.
+
+    def _begin_run(self, event: RunEvent) -> None:
+        self._routes, self._results = {}, {}
+        if event.options.fn is TrainerFn.FITTING:
+            self._ledger = self._fit_ledger
+        elif event.options.fn is not TrainerFn.PREDICTING:
+            self._ledger = Ledger()
+
+    def _find_objects(self, event: Event) -> None:
+        self._objects.find(self._trainer)
+
+    def _begin_training(self, event: Event) -> None:
+        if not (event.resumed or self._trainer.training_loop.epoch_progress.total.ready):
+            self._discard("train_epoch")
+            self._ledger = self._fit_ledger = Ledger()
+
+    def _begin_sanity_check(self, event: Event) -> None:
+        self._ledger, self._before_sanity_check = Ledger(), self._objects.snapshot()
+
+    def _end_sanity_check(self, event: Event) -> None:
+        self._discard("validation")
+        self._objects.restore(self._before_sanity_check)
+        self._ledger, self._before_sanity_check = self._fit_ledger, {}
+
+    def _begin_pass(self, event: Event) -> None:
+        if event.machine != "train_epoch":
+            self._loader_count = len(self._trainer.data.sizes(event.machine))
+        if not event.resumed:
+            self._discard(event.machine)  # What a pass that failed has left.
+
+    def _end_pass(self, event: Event) -> None:
+        ledger, settled = self._ledger, []
+        for way, total, weight, name in ledger.of(event.machine).values():
+            if way.epoch_key is None or not (name is None or name in self._objects.by_name):
+                continue
+            if name is not None:
+                settled.append((way, scalar(way.epoch_key, self._objects.by_name[name].compute())))
+            elif way.sync and way.reduction == "mean":
+                settled.append((way, _reduced(way, self._synced(total, "sum"), float(self._synced(weight, "sum")))))
+            else:
+                settled.append((way, self._synced(total, way.reduction) if way.sync else _reduced(way, total, weight)))
+        for way, value in settled:
+            ledger.settle(way, value)
+            if way.epoch_key is not None and ledger is not self._fit_ledger:
+                self._results[way.epoch_key] = (value, way.loader)
+        self._discard(event.machine)
+
+    def _discard(self, scope: str) -> None:
+        for *_, name in self._ledger.of(scope).values():
+            if name in self._objects.by_name:
+                torchmetric.reset(self._objects.by_name[name])
+        self._ledger.drop(scope)
+
+    def _park(self, event: Event) -> None:
+        if getattr(self._trainer.training_loop.epoch_loop, "cut_short", False):
+            self._parked = self._ledger.of("train_epoch"), self._objects.snapshot()
+
+    def _unpark(self, event: Event) -> None:
+        parked, self._parked = self._parked, None
+        if parked is not None and event.resumed:
+            self._ledger.drop("train_epoch")
+            self._ledger.sums.update(parked[0])
+            self._objects.restore(parked[1])
+
+    def _feed_scheduler(self, event: SchedulerEvent) -> None:
+        if event.monitor is not None:
+            value = self._current(0).get(event.monitor)
+            event.metric = None if value is None else self._as_tensors({"": value})[""]
+
+    def _leave_device(self, event: Event) -> None:
+        self._ledger.load_state_dict(self._ledger.state_dict())
+        if self._parked is not None:
+            self._parked = sums_from(plain_sums(self._parked[0])), torchmetric.on_cpu(self._parked[1])
+        self._results = {key: (float(value), loader) for key, (value, loader) in self._results.items()}
+        self._objects.find(self._trainer)
+
+    def _give_results(self, event: RunEvent) -> None:
+        evaluated = event.options.fn in (TrainerFn.VALIDATING, TrainerFn.TESTING)
+        if evaluated and isinstance(event.result, list) and all(each == {} for each in event.result):
+            event.result = [
+                {key: value for key, (value, loader) in self._results.items() if loader in (None, index)}
+                for index in range(len(event.result))
+            ]
+
+    # Saving.
+
+    def freeze_state(self) -> Callable[[], dict[str, Any]]:
+        ledger, objects = self._fit_ledger, self._objects
+        if self._ledger is not ledger and self._trainer.sanity_checking:
+            snapshots = self._before_sanity_check
+        else:
+            snapshots = objects.snapshot() if objects.by_name else objects.by_name.copy()
+        copies = ledger.values.copy(), ledger.sums.copy(), ledger.step_line.copy(), ledger.line.copy()
+        return partial(_state, copies, snapshots, self._parked)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.freeze_state()()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != _VERSION:
+            raise MisconfigurationException(
+                f"The saved metrics have format {state.get('version')!r}, and this release reads {_VERSION}. "
+                "Upgrade Stepwell."
+            )
+        if self._trainer is not None and self._trainer.state.fn not in (None, TrainerFn.FITTING):
+            return  # An evaluation wants the weights, not half an epoch of training's metrics.
+        self._fit_ledger.load_state_dict(state)
+        parked = state["parked"]
+        self._parked = parked and (sums_from(parked["sums"]), parked["objects"])
+        if self._trainer is not None:
+            self._objects.find(self._trainer)
+            self._objects.restore(state["objects"])
+
+
+def _reduced(way: Route, total: Scalar, weight: float) -> Scalar:
+    return total if way.reduction != "mean" else total / weight if weight else math.nan
+
+
+def _state(copies: tuple[Any, ...], objects: dict[str, Snapshot], parked: _Parked | None) -> dict[str, Any]:
+    return {
+        "version": _VERSION,
+        **Ledger(*copies).state_dict(),
+        "objects": torchmetric.on_cpu(objects),
+        "parked": parked and {"sums": plain_sums(parked[0]), "objects": torchmetric.on_cpu(parked[1])},
+    }

@@ -1,0 +1,134 @@
+"""All that depends on torchmetrics, which is never imported here: whoever has a `Metric` has imported it."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: The number of updates, and the states by name.
+Snapshot = tuple[int, dict[str, Any]]
+
+
+def is_metric(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
+
+
+def is_collection(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torchmetrics"), "MetricCollection", ()))
+
+
+def step_value(metric: Any) -> Any:
+    """What the last call of `metric(...)` returned, or `None`."""
+    if isinstance(metric._forward_cache, Tensor):
+        metric._forward_cache = metric._forward_cache.detach()  # It would keep the step's graph.
+    return metric._forward_cache
+
+
+def peek(metric: Any) -> Any:
+    """The value so far in this process, or `None` if there is none yet. Leaves the metric as it is."""
+    before = metric._to_sync, metric._computed
+    metric._to_sync = False
+    try:
+        return metric.compute() if metric.update_called or not metric.metric_state else None
+    except (ValueError, RuntimeError, IndexError):  # Too few samples. A lasting fault is raised at the epoch's end.
+        return None
+    finally:
+        metric._to_sync, metric._computed = before
+
+
+def reset(metric: Any) -> None:
+    # States made in inference mode couldn't be updated by a later fit.
+    with torch.inference_mode(False):
+        metric.reset()
+
+
+class MetricObjects:
+    """A run's `Metric` objects, under names that are the same in every process.
+
+    Their states are in no module's `state_dict`, so an exact resume has to find them here.
+    """
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._idle: dict[str, Snapshot] = {}
+
+    def find(self, trainer: Any) -> None:
+        """Collects those among the module's submodules and the callbacks' attributes."""
+        self._idle = {}
+        if "torchmetrics" not in sys.modules or trainer.module is None:
+            return
+        roots = {"module": trainer.module}
+        for callback in getattr(trainer, "callbacks", ()):
+            owner = getattr(callback, "state_key", type(callback).__name__)
+            held = getattr(callback, "__dict__", {}).items()
+            roots.update({f"{owner}.{name}": each for name, each in held if is_metric(each) or is_collection(each)})
+        self.by_name = {name: metric for name, metric in self.by_name.items() if name.startswith("logged ")}
+        for prefix, root in roots.items():
+            self.by_name.update({name: each for name, each in root.named_modules(prefix=prefix) if is_metric(each)})
+        self._names = {id(metric): name for name, metric in self.by_name.items()}
+
+    def name(self, metric: Any, key: str) -> str:
+        name = self._names.get(id(metric))
+        if name is None or self.by_name.get(name) is not metric:
+            name = f"logged {key}"
+            self._names.pop(id(self.by_name.get(name)), None)
+            self.by_name[name], self._names[id(metric)] = metric, name
+        return name
+
+    def snapshot(self) -> dict[str, Snapshot]:
+        taken = {}
+        for name, metric in self.by_name.items():
+            count = metric._update_count
+            # One that waits for its stage is copied once, not before every batch of another stage.
+            if count or (snapshot := self._idle.get(name)) is None:
+                snapshot = count, {key: _copy(state) for key, state in metric.metric_state.items()}
+                if count:
+                    self._idle.pop(name, None)
+                else:
+                    self._idle[name] = snapshot
+            taken[name] = snapshot
+        return taken
+
+    def restore(self, snapshots: dict[str, Snapshot]) -> None:
+        self._idle = {}
+        for name, (count, states) in snapshots.items():
+            metric = self.by_name.get(name)
+            if metric is None or set(states) != set(metric.metric_state):
+                if count:
+                    warnings.warn(
+                        f"The saved state of the Metric {name!r} has no object to go to, so its value for this epoch "
+                        "misses the batches before the interruption. Keep it in an attribute of the module.",
+                        stacklevel=1,
+                    )
+                continue
+            with torch.inference_mode(False):
+                for key, state in states.items():
+                    device = "cpu" if metric.compute_on_cpu and isinstance(state, list) else metric.device
+                    setattr(metric, key, _moved(state, device))
+            metric._update_count, metric._computed = count, None
+            if not count:
+                metric._forward_cache = None
+
+
+def on_cpu(snapshots: dict[str, Snapshot]) -> dict[str, Snapshot]:
+    return {name: (count, _moved(states, "cpu")) for name, (count, states) in snapshots.items()}
+
+
+def _copy(state: Any) -> Any:
+    # Tensors are updated in place, but a list's items never are.
+    return state.detach().clone() if isinstance(state, Tensor) else list(state) if isinstance(state, list) else state
+
+
+def _moved(state: Any, device: Any) -> Any:
+    if isinstance(state, Tensor):
+        return state.detach().to(device, copy=True)
+    if isinstance(state, dict):
+        return {key: _moved(each, device) for key, each in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(_moved(each, device) for each in state)
+    return state
