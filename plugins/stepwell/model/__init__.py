@@ -1,6 +1,8 @@
 """`Module` and `DataModule` as users subclass them."""
 
-from stepwell_runtime.datamodule import DataModule
-from stepwell_runtime.module import Module
+from stepwell.model.datamodule import DataModule
+from stepwell.model.hyperparameters import AttributeDict
+from stepwell.model.module import Module
+from stepwell.model.stored import Hyperparameters
 
-__all__ = ["DataModule", "Module"]
+__all__ = ["AttributeDict", "DataModule", "Hyperparameters", "Module"]

@@ -1,0 +1,231 @@
+"""The plugin that subscribes the hooks of the callbacks and the module, anew for each run."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from stepwell.checkpoints import CheckpointEvent, LoadEvent
+from stepwell.hooks import saving
+from stepwell.hooks.callback import Callback
+from stepwell.hooks.outputs import EvaluationOutputs, TrainingOutputs
+from stepwell.hooks.signature import Fitted, fit_hook
+from stepwell.hooks.skipping import EpochSkipper
+from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Event, ForwardEvent, RunEvent
+from stepwell_runtime.signatures import overridden, positional_names
+from stepwell_runtime.subscription import Order, Subscription
+
+log = logging.getLogger("stepwell")
+
+
+class Hooks:
+    """Calls the hooks of `callbacks`, in their order, and then the module's. Only overridden hooks are subscribed."""
+
+    def __init__(self, callbacks: Iterable[Callback] | Callback | None = None) -> None:
+        #: Changes to this list take effect when the next run begins.
+        self.callbacks = _as_callbacks(callbacks, "callbacks")
+        self._configured: list[Callback] = []
+        self._training_outputs = TrainingOutputs()
+        self._subscriptions: list[Subscription] = []
+
+    def attach(self, runtime: Any) -> None:
+        for callback in self.callbacks:
+            _greet(callback, runtime)
+        # A second adapter would call the module's hooks again, so this one takes the place of any other.
+        for other in [each for each in runtime.plugins if isinstance(each, Hooks) and each is not self]:
+            self.callbacks[:0] = other.callbacks
+            runtime.plugins.remove(other)
+            for subscription in other._subscriptions:
+                subscription.remove()
+        runtime.machine("checkpoint", CheckpointEvent)
+        runtime.bus.declare("checkpoint_loaded", LoadEvent)
+        # Checkpoints are also taken between runs.
+        self._subscriptions = [
+            runtime.on("run.ready", self._begin_run, durable=True),
+            runtime.on("checkpoint.processed", self._save, durable=True),
+            runtime.on("checkpoint_loaded", self._load, durable=True),
+        ]
+
+    @classmethod
+    def adopt(cls, callback: Callback, runtime: Any) -> None:
+        """Gives a callback that came as a plugin to the runtime's adapter, which is made if there is none."""
+        # Among the plugins, its state would be saved and loaded a second time.
+        runtime.plugins[:] = [each for each in runtime.plugins if each is not callback]
+        hooks = next((each for each in runtime.plugins if isinstance(each, Hooks)), None)
+        if hooks is None:
+            runtime.add_plugin(cls(callback))
+        else:
+            hooks.callbacks.append(callback)
+            _greet(callback, runtime)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The outputs that `training_epoch_end` is waiting for. Callbacks have their own key in a checkpoint."""
+        return self.freeze_state()()
+
+    def freeze_state(self) -> Callable[[], dict[str, Any]]:
+        return self._training_outputs.freeze_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._training_outputs.load_state_dict(state_dict)
+
+    def _save(self, event: CheckpointEvent) -> None:
+        saving.save(self.callbacks, event)
+
+    def _load(self, event: LoadEvent) -> None:
+        saving.load(self.callbacks, event)
+
+    def _begin_run(self, event: RunEvent) -> None:
+        runtime, options = event.trainer, event.options
+        module = event.module if options.module is None else options.module
+        self._configure_callbacks(module, options.fn)
+        callbacks = _as_callbacks(self.callbacks, "trainer.callbacks")
+        for callback in callbacks:
+            callback._logs_to = module
+        for way_out in ("completed", "failed", "suspended"):
+            runtime.on(f"run.{way_out}", partial(_release, callbacks), order=Order.REPORT + 1, this_run=True)
+        runtime.on("setup.completed", _share_data_pipeline, order=Order.PLACE, this_run=True)
+        for callback in callbacks:
+            callback.subscribe(runtime)
+        _RunHooks(runtime, module, callbacks, self._training_outputs).subscribe(options.fn)
+        _refuse_unsupported(module, callbacks)
+        saving.check(callbacks, module, options.datamodule)
+
+    def _configure_callbacks(self, module: Any, fn: str) -> None:
+        if not overridden(module, "configure_callbacks"):
+            return
+        given = _as_callbacks(module.configure_callbacks(), f"{type(module).__name__}.configure_callbacks()")
+        if fn != "fit":
+            # A new ModelCheckpoint wouldn't know which file the fit before this run had found best.
+            earlier = {
+                (type(each), each.state_key): each for each in self._configured if overridden(each, "state_dict")
+            }
+            given = [earlier.pop((type(each), each.state_key), each) for each in given]
+        kept = []
+        for old in self.callbacks:
+            if not any(new is old or (type(old) is not Callback and isinstance(new, type(old))) for new in given):
+                kept.append(old)
+            elif not any(old is each for each in self._configured):
+                log.info("The trainer's %s is replaced by the one from configure_callbacks.", type(old).__name__)
+        self.callbacks[:], self._configured = [*kept, *given], given
+
+
+class _RunHooks:
+    """The subscriptions of one run."""
+
+    def __init__(self, runtime: Any, module: Any, callbacks: list[Callback], training_outputs: TrainingOutputs) -> None:
+        self._runtime, self._module, self._callbacks = runtime, module, callbacks
+        self._training_outputs = training_outputs
+        self._readers: dict[str, Callable[[Event], list[Any]]] = {}
+        self._skipper: EpochSkipper | None = None
+
+    def subscribe(self, fn: str) -> None:
+        module = self._module
+        for hook in HOOKS:
+            if fn not in hook.during:
+                continue
+            for callback in () if hook.owner == "module" else self._callbacks:
+                if overridden(callback, hook.name):
+                    fitted = fit_hook(callback, hook.name, ("trainer", "module", *hook.arguments))
+                    self._on(hook, str(callback.state_key), self._handler(hook, fitted))
+            if hook.owner != "callback" and overridden(module, hook.name):
+                handler = self._handler(hook, fit_hook(module, hook.name, hook.arguments))
+                if hook.name == "on_train_batch_start":
+                    self._skipper = EpochSkipper(handler)
+                    handler = self._skipper.ask
+                self._on(hook, "module", handler)
+        ends = {
+            stage: fit_hook(module, name, ("output",)) for stage, name in STEP_ENDS.items() if overridden(module, name)
+        }
+        if ends:
+            # Outermost, since Lightning runs these outside autocast.
+            self._runtime.bus.around("forward", partial(_end_step, ends), order=Order.PLACE - 1, this_run=True)
+
+    def _on(self, hook: Hook, owner: str, handler: Callable[[Any], Any]) -> None:
+        for signal in hook.signals:
+            when = self._skipper.trained if self._skipper and signal == "train_batch.processed" else hook.when
+            self._runtime.on(signal, handler, name=f"{owner}.{hook.name}", when=when, this_run=True)
+
+    def _handler(self, hook: Hook, fitted: Fitted) -> Callable[[Any], Any]:
+        if hook.arguments != ("outputs",) or "outputs" not in fitted.names:
+            return fitted.handler()
+        machine = hook.signals[0].partition(".")[0]
+        if machine == "train_epoch":
+            self._training_outputs.subscribe(self._runtime)
+            return partial(_end_training_epoch, fitted, self._training_outputs.read)
+        if machine not in self._readers:
+            self._readers[machine] = EvaluationOutputs(self._runtime, machine).read
+        return partial(_call_with_outputs, fitted, self._readers[machine])
+
+
+def _call_with_outputs(fitted: Fitted, read: Callable[[Event], list[Any]], event: Event) -> Any:
+    return fitted.call(trainer=event.trainer, module=event.module, outputs=read(event))
+
+
+def _end_training_epoch(fitted: Fitted, read: Callable[[Event], list[Any]], event: Event) -> None:
+    if isinstance(returned := _call_with_outputs(fitted, read, event), dict):
+        raise MisconfigurationException(
+            f"training_epoch_end returned a dict with the keys {list(returned)}, which nothing would read. "
+            "Return None, and record values with self.log."
+        )
+
+
+def _end_step(ends: dict[str, Fitted], event: ForwardEvent, work: Callable[[], Any]) -> Any:
+    output = work()
+    replaced = ends[event.stage].call(output=output) if event.stage in ends else None
+    # A hook that is a mock returns another, which is callable.
+    return output if replaced is None or callable(replaced) else replaced
+
+
+def _share_data_pipeline(event: Event) -> None:
+    if (pipeline := getattr(event.trainer.datamodule, "data_pipeline", None)) is not None:
+        event.module.data_pipeline = pipeline
+
+
+def _release(callbacks: list[Callback], event: Event) -> None:
+    for callback in callbacks:
+        vars(callback).pop("_logs_to", None)
+
+
+def _greet(callback: Callback, runtime: Any) -> None:
+    for name in ("on_init_start", "on_init_end"):
+        if overridden(callback, name):
+            fit_hook(callback, name, ("trainer",)).call(trainer=runtime)
+
+
+def _as_callbacks(given: Any, source: str) -> list[Callback]:
+    several = isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "subscribe")
+    callbacks = list(given) if several else [] if given is None else [given]
+    for each in callbacks:
+        if isinstance(each, type):
+            raise MisconfigurationException(f"{source} holds the class {each.__name__}. Give {each.__name__}(...).")
+        if not callable(getattr(each, "subscribe", None)):
+            raise MisconfigurationException(
+                f"{source} holds {each!r}, which isn't a callback. Give an instance of a subclass of "
+                "stepwell.Callback, or subscribe a function with trainer.on(...)."
+            )
+    return callbacks
+
+
+def _refuse_unsupported(module: Any, callbacks: list[Callback]) -> None:
+    for owner in (*callbacks, module):
+        for name, instead in REFUSED.items():
+            # Looked up statically, since a mock claims to have every attribute.
+            if inspect.getattr_static(owner, name, None) is not None:
+                raise MisconfigurationException(
+                    f"{type(owner).__name__}.{name} is a hook of Lightning's that Stepwell never calls. {instead}."
+                )
+    if steps := getattr(module, "truncated_bptt_steps", 0):
+        raise MisconfigurationException(
+            f"truncated_bptt_steps={steps} isn't supported. {REFUSED['tbptt_split_batch']}."
+        )
+    for name in ("training_step", "validation_step", "test_step", "predict_step"):
+        if overridden(module, name) and "dataloader_iter" in positional_names(getattr(module, name))[0]:
+            raise MisconfigurationException(
+                f"{type(module).__name__}.{name} takes dataloader_iter, but a step is always given a batch. "
+                "Take (batch, batch_idx), and group the batches in the loader."
+            )

@@ -1,0 +1,108 @@
+"""The callbacks' part of a checkpoint, and the hooks that hear of saves and loads."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import Counter
+from typing import Any
+
+from stepwell.checkpoints import CheckpointEvent, LoadEvent
+from stepwell.hooks.callback import Callback
+from stepwell.hooks.signature import Fitted, fit_hook
+from stepwell_runtime.signatures import overridden, positional_names
+
+#: Added to the key of what `on_save_checkpoint` returns, if the callback's `state_dict` has the plain key.
+_RETURNED = ".on_save_checkpoint"
+
+
+def check(callbacks: list[Callback], *owners: Any) -> None:
+    """Refuses now a checkpoint hook that would fail at the first save."""
+    for name in ("on_save_checkpoint", "on_load_checkpoint"):
+        for callback in callbacks:
+            if overridden(callback, name):
+                _callback_hook(callback, name)
+        for owner in owners:
+            if overridden(owner, name):
+                fit_hook(owner, name, ("checkpoint",))
+
+
+def save(callbacks: list[Callback], event: CheckpointEvent) -> None:
+    checkpoint = event.checkpoint
+    if not event.weights_only:
+        states = checkpoint["callbacks"] = {}
+        keyed = by_key(callbacks)
+        for key, callback in keyed.items():
+            if overridden(callback, "state_dict") and _is_state(state := callback.state_dict()):
+                states[key] = state
+        for key, callback in keyed.items():
+            if overridden(callback, "on_save_checkpoint"):
+                returned = _tell(callback, "on_save_checkpoint", event, checkpoint)
+                # A hook of 2.x's kind may hand back the very checkpoint that it has changed.
+                if _is_state(returned) and returned is not checkpoint:
+                    states[_returned_key(key, callback)] = returned
+    _tell_module_and_data("on_save_checkpoint", event)
+
+
+def load(callbacks: list[Callback], event: LoadEvent) -> None:
+    _tell_module_and_data("on_load_checkpoint", event)
+    if not event.resuming:
+        return
+    states, keyed = event.checkpoint.get("callbacks") or {}, by_key(callbacks)
+    if missing := sorted({str(key).removesuffix(_RETURNED) for key in states} - keyed.keys()):
+        warnings.warn(
+            f"The checkpoint holds the state of {', '.join(missing)}, which this trainer doesn't have, so that state "
+            "is dropped. To keep it, pass the same callbacks, with the same settings, as the run that saved it.",
+            stacklevel=1,
+        )
+    for key, callback in keyed.items():
+        if overridden(callback, "on_load_checkpoint"):
+            if (returned_key := _returned_key(key, callback)) in states:
+                _tell(callback, "on_load_checkpoint", event, copy.deepcopy(states[returned_key]))
+            elif not _wants_own_state(callback):
+                _tell(callback, "on_load_checkpoint", event, event.checkpoint)
+            elif key in states:
+                _tell(callback, "on_load_checkpoint", event, copy.deepcopy(states[key]))
+        if key in states and overridden(callback, "load_state_dict"):
+            callback.load_state_dict(states[key])
+
+
+def by_key(callbacks: list[Callback]) -> dict[str, Callback]:
+    """Callbacks that share a `state_key` are numbered, so that none overwrites another's state."""
+    seen: Counter[str] = Counter()
+    keyed = {}
+    for callback in callbacks:
+        key = str(callback.state_key)
+        seen[key] += 1
+        keyed[key if seen[key] == 1 else f"{key}#{seen[key]}"] = callback
+    return keyed
+
+
+def _returned_key(key: str, callback: Callback) -> str:
+    return key + _RETURNED if overridden(callback, "state_dict") else key
+
+
+def _is_state(value: Any) -> bool:
+    # A hook that is a mock returns another, which is callable.
+    return not (value is None or callable(value) or (isinstance(value, dict) and not value))
+
+
+def _wants_own_state(callback: Callback) -> bool:
+    """Whether `on_load_checkpoint` has 1.5's form, which is for the callback's state and not the whole checkpoint."""
+    return not {"callback_state", "state"}.isdisjoint(positional_names(callback.on_load_checkpoint)[0])
+
+
+def _callback_hook(callback: Callback, name: str) -> Fitted:
+    names, takes_more = positional_names(getattr(callback, name))
+    alone = len(names) == 1 and not takes_more and names[0] != "trainer"
+    return fit_hook(callback, name, ("checkpoint",) if alone else ("trainer", "module", "checkpoint"))
+
+
+def _tell(callback: Callback, name: str, event: CheckpointEvent | LoadEvent, checkpoint: Any) -> Any:
+    return _callback_hook(callback, name).call(trainer=event.trainer, module=event.module, checkpoint=checkpoint)
+
+
+def _tell_module_and_data(name: str, event: CheckpointEvent | LoadEvent) -> None:
+    for owner in (event.trainer.datamodule, event.module):
+        if overridden(owner, name):
+            fit_hook(owner, name, ("checkpoint",)).call(checkpoint=event.checkpoint)
