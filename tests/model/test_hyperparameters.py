@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from omegaconf import DictConfig, OmegaConf
-from stepwell.loggers import save_hparams_to_tags_csv
 from torch import nn
 
 import stepwell as sw
+from stepwell.loggers import save_hparams_to_tags_csv
 from tests.hooks.helpers import quiet
 from tests.models import Regressor
 
@@ -164,9 +164,12 @@ def test_one_argument_that_holds_them_all_comes_back_as_it_was_with_the_override
     assert Holding.load_from_checkpoint("saved.ckpt", config={"z": 0}).hparams == {"z": 0}
 
 
-def test_an_omegaconf_keeps_its_interpolations():
-    path = saved(Holding(OmegaConf.create({"a": 1, "b": "${a}"})))
-    assert Holding.load_from_checkpoint(path, a=4).hparams.b == 4
+def test_interpolations_are_alive_in_hparams_and_are_stored_as_their_values():
+    whole = OmegaConf.create({"seed": 1, "model": {"seed": "${seed}"}})
+    module = Holding(whole.model)
+    whole.seed = 4
+    assert module.hparams.seed == 4
+    assert Holding.load_from_checkpoint(saved(module)).config == {"seed": 4}
 
 
 @pytest.mark.parametrize("value", [nn.ReLU(), lambda: 0, threading.Lock()], ids=["module", "function", "lock"])

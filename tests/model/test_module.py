@@ -49,6 +49,12 @@ def test_a_module_can_be_scripted_saved_and_loaded(module):
     assert torch.equal(torch.jit.load(file)(inputs), module(inputs))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_module_inside_another_can_be_scripted(module):
+    inputs = module.example_input_array
+    assert torch.equal(torch.jit.script(torch.nn.Sequential(module))(inputs), module(inputs))
+
+
 @pytest.mark.parametrize("runtime", [None, sw.Runtime])
 def test_without_a_trainer_a_module_is_the_only_process_and_has_no_logger(runtime, capsys):
     module = Regressor()

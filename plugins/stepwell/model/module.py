@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
         *core.Module.__jit_unused_properties__,
         *("hparams", "hparams_initial", "logger", "loggers", "global_rank", "local_rank", "on_gpu"),
     ]
+    __jit_ignored_attributes__ = ["trainer"]  # noqa: RUF012
 
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
@@ -35,6 +37,11 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
 
     #: Whether a checkpoint's weights must match the module's exactly, unless `strict=` says.
     strict_loading = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # torch.jit.script reads every property, and `trainer` may raise. It spares one only if it's the class's own.
+        cls.trainer = inspect.getattr_static(cls, "trainer")  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

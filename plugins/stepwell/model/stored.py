@@ -114,7 +114,7 @@ def _holder(saved: Mapping[str, Any], changes: dict[str, Any], namespace: bool) 
     if is_omegaconf(saved):
         from omegaconf import OmegaConf
 
-        return OmegaConf.merge(saved, changes) if changes else saved  # type: ignore[arg-type]
+        return OmegaConf.merge(saved, changes) if changes else saved
     values = {**saved, **changes}
     return Namespace(**values) if namespace else AttributeDict(values)
 
