@@ -1,0 +1,79 @@
+"""The docs' code runs, their links lead somewhere, and their generated parts are current."""
+
+import os
+import re
+import runpy
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<code>.*?)^(?P=indent)```$", re.DOTALL | re.MULTILINE)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
+
+
+def python_blocks(text):
+    """Each block, after as many empty lines as make a traceback show its place in the page."""
+    return [
+        "\n" * text.count("\n", 0, block.start("code")) + re.sub(f"(?m)^{block['indent']}", "", block["code"])
+        for block in FENCED.finditer(text)
+        if block["language"] == "python"
+    ]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", read(page)))
+    broken = []
+    for link in map(urlsplit, re.findall(r"\]\(([^)\s]+)", prose)):
+        target = page.parent / unquote(link.path) if link.path else page
+        if not link.scheme and (not target.exists() or (link.fragment and link.fragment not in anchors(target))):
+            broken.append(link.geturl())
+    return broken
+
+
+@each(page for page in PAGES if "```python" in read(page))
+def test_the_code_runs(page, monkeypatch):
+    # A real module, so that the page's classes can be pickled and be dataclasses.
+    module = types.ModuleType(f"page_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    blocks = python_blocks(read(page))
+    assert len(blocks) == read(page).count("```python")
+    with mock.patch.dict(os.environ):
+        for block in blocks:
+            exec(compile(block, str(page), "exec"), vars(module))
+
+
+@each(PAGES)
+def test_the_relative_links_lead_somewhere(page):
+    assert broken_links(page) == []
+
+
+def test_a_broken_link_is_noticed(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "## The `fit` call\n[a](#the-fit-call) [b](page.md#no) [`c`](gone.md) [d](https://example.org) `e[0](f)`"
+    )
+    assert broken_links(page) == ["page.md#no", "gone.md"]
+
+
+@each(page for page in PAGES if "<!-- generated:" in read(page))
+def test_the_generated_parts_are_current(page):
+    refreshed = runpy.run_path(str(ROOT / "docs" / "generate.py"))["refreshed"]
+    assert refreshed(read(page)) == read(page), "Run `python docs/generate.py`."
