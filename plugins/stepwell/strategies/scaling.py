@@ -26,7 +26,7 @@ class _State(NamedTuple):
     scale: float
     #: The batches with an update since the scale last grew or an overflow was seen.
     good_batches: int = 0
-    #: The optimizers, by index, that haven't stepped yet: those whose gradients are unscaled, and those that overflowed.
+    #: The optimizers, by index, that haven't stepped yet: those already unscaled, and those that overflowed.
     unscaled: tuple[int, ...] = ()
     overflowed: tuple[int, ...] = ()
     #: The optimizers whose gradients were checked in this batch, and whether any of them overflowed.

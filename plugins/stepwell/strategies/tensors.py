@@ -103,5 +103,5 @@ def move_module(module: nn.Module, device: torch.device, optimizers: Iterable[Op
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["params"][:] = [successors.get(old, old) for old in group["params"]]
-        for old in list(optimizer.state):
-            optimizer.state[successors.get(old, old)] = move_to_device(optimizer.state.pop(old), device)
+        for key in list(optimizer.state):
+            optimizer.state[successors.get(key, key)] = move_to_device(optimizer.state.pop(key), device)

@@ -179,7 +179,7 @@ class Accessors(Runtime):
 
     @contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Inside, new layers are made on the run's device and in its type. They are initialised, `empty_init` or not."""
+        """Inside, new layers are made on the run's device and in its type. They are always initialised."""
         device = self.strategy.root_device
         with nullcontext() if device.type == "cpu" else torch.device(device), self.precision_plugin.building():
             yield

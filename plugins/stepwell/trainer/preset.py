@@ -80,8 +80,11 @@ def add_timer(callbacks: list[Any], max_time: Any) -> None:
         return
     if any(isinstance(each, Timer) for each in callbacks):
         warnings.warn(f"{max_time=} gives way to the Timer among the callbacks. Give only one of them.", stacklevel=1)
-    else:
-        callbacks.append(Timer(dict(max_time) if isinstance(max_time, Mapping) else max_time))
+        return
+    try:
+        callbacks.append(Timer(max_time))
+    except MisconfigurationException as error:
+        raise MisconfigurationException(f"max_time is not allowed: {error}") from None
 
 
 def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:

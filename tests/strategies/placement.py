@@ -1,0 +1,194 @@
+"""What must hold on any accelerator. Run as a program, it checks all of it on the simulated device."""
+
+import copy
+import gc
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import stepwell as sw
+from tests.models import Boom, Regressor, boom, loader
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+BATCH_HOOKS = [
+    f"on_{stage}_batch_{edge}" for stage in ("train", "validation", "test", "predict") for edge in ("start", "end")
+]
+
+
+class Logged(Regressor):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_epoch=True, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+
+def on(kind, **flags):
+    return sw.Trainer(**{"accelerator": kind, "devices": 1, "max_epochs": 1, **QUIET, **flags})
+
+
+def every_batch_hook_sees_the_batch_on_the_device(kind):
+    seen, module, callback = set(), Regressor(), sw.Callback()
+
+    def watcher(owner, name):
+        def hook(*args):
+            batch = next(each for each in args if isinstance(each, list))
+            assert [each.device for each in batch] == [module.device] * 2
+            seen.add((owner, name, module.device.type))
+
+        return hook
+
+    for name in BATCH_HOOKS:
+        setattr(module, name, watcher("module", name))
+        setattr(callback, name, watcher("callback", name))
+    trainer = on(kind, callbacks=callback)
+    for run in (trainer.fit, trainer.test, trainer.predict):
+        run(module)
+    assert seen == {(owner, name, kind) for owner in ("module", "callback") for name in BATCH_HOOKS}
+
+
+def setup_comes_before_the_move_and_optimizers_after_it(kind):
+    seen, module = [], Regressor()
+    module.setup = lambda stage: seen.append(module.device.type)
+    trainer = on(kind)
+    trainer.on("configure_optimizers.ready", lambda event: seen.append(module.layer.weight.device.type))
+    trainer.fit(module)
+    assert seen == ["cpu", kind]
+
+
+def training_gives_the_weights_of_the_cpu(kind):
+    module = Logged()
+    twin = copy.deepcopy(module)
+    on(kind, max_epochs=2).fit(module)
+    on("cpu", max_epochs=2).fit(twin)
+    torch.testing.assert_close(module.state_dict(), twin.state_dict())
+
+
+def _assert_all_on_the_cpu(trainer, module):
+    (optimizer,) = trainer.optimizers
+    state = [each["momentum_buffer"] for each in optimizer.state.values()]
+    metrics = [*trainer.callback_metrics.values(), *trainer.logged_metrics.values()]
+    assert len(state) == 2 and metrics
+    assert {each.device.type for each in (module, *module.parameters(), *state, *metrics)} == {"cpu"}
+    assert set(optimizer.param_groups[0]["params"]) == set(optimizer.state) == set(module.parameters())
+    assert trainer.model is module
+
+
+def everything_is_on_the_cpu_after_a_run(kind):
+    trainer, module = on(kind), Logged()
+    trainer.fit(module)
+    _assert_all_on_the_cpu(trainer, module)
+
+
+def everything_is_on_the_cpu_after_a_failure(kind):
+    trainer, module = on(kind, max_epochs=2), Logged()
+    trainer.on("train_batch.ready", boom, every=6)
+    with pytest.raises(Boom):
+        trainer.fit(module)
+    _assert_all_on_the_cpu(trainer, module)
+
+
+def device_memory_is_given_back(kind):
+    def in_use():
+        gc.collect()
+        return torch.cuda.memory_allocated() if kind == "cuda" else len(sys.modules["tests.simulated_device"].allocated)
+
+    before, during = in_use(), []
+    trainer, module = on(kind), Logged()
+    trainer.on("train_epoch.completed", lambda event: during.append(in_use()))
+    trainer.fit(module)
+    predictions = trainer.predict(module)
+    assert during[0] > before == in_use()
+    torch.testing.assert_close(predictions, [module(inputs) for inputs, _ in loader(2)])
+
+
+def tied_weights_stay_tied(kind):
+    module = Regressor()
+    module.twin = nn.Linear(4, 2)
+    module.twin.weight = module.layer.weight
+    trainer, tied = on(kind), []
+    trainer.on("train.ready", lambda event: tied.append(module.twin.weight is module.layer.weight))
+    trainer.fit(module)
+    assert tied == [True] and module.twin.weight is module.layer.weight
+
+
+def transfer_hooks_stand_on_either_side_of_the_move(kind):
+    class Watching(Regressor):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            seen.append(batch[0].device.type)
+            return batch
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            seen.append(batch[0].device.type)
+            return batch
+
+    seen = []
+    on(kind, limit_test_batches=1).test(Watching())
+    assert seen == ["cpu", kind]
+
+
+def double_precision_reaches_the_device(kind):
+    assert [each.dtype for each in on(kind, precision=64).predict(Regressor())] == [torch.float64] * 2
+
+
+def init_module_builds_on_the_device(kind):
+    with on(kind, precision=64).init_module():
+        made = torch.empty(2)
+    assert (made.device.type, made.dtype) == (kind, torch.float64)
+    assert (torch.empty(2).device.type, torch.empty(2).dtype) == ("cpu", torch.float32)
+
+
+CHECKS = {
+    check.__name__: check
+    for check in (
+        every_batch_hook_sees_the_batch_on_the_device,
+        setup_comes_before_the_move_and_optimizers_after_it,
+        training_gives_the_weights_of_the_cpu,
+        everything_is_on_the_cpu_after_a_run,
+        everything_is_on_the_cpu_after_a_failure,
+        device_memory_is_given_back,
+        tied_weights_stay_tied,
+        transfer_hooks_stand_on_either_side_of_the_move,
+        double_precision_reaches_the_device,
+        init_module_builds_on_the_device,
+    )
+}
+
+
+def no_step_waits_for_the_device(kind):
+    traffic = sys.modules["tests.simulated_device"].traffic
+    trainer, seen = on(kind, limit_val_batches=0), []
+    trainer.on("train_batch.completed", lambda event: seen.append(traffic.copy()))
+    trainer.fit(Logged(), loader(6))
+    assert seen[-1] - seen[0] == {"non_blocking": 2 * 5}, seen
+
+
+SIMULATED_CHECKS = {**CHECKS, "no_step_waits_for_the_device": no_step_waits_for_the_device}
+
+
+def main(report):
+    import tests.simulated_device  # noqa: F401
+
+    torch.set_num_threads(1)
+    outcomes = {}
+    for name, check in SIMULATED_CHECKS.items():
+        try:
+            check("sim")
+            outcomes[name] = "passed"
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+    Path(report).write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,194 @@
+"""What every built-in plugin and callback promises: it pickles, it restores its state, and it can be left out."""
+
+import copy
+import importlib
+import inspect
+import pickle
+import pkgutil
+
+import pytest
+import torch
+
+import stepwell as sw
+from stepwell import callbacks
+from stepwell.loggers import CSVLogger
+from stepwell.strategies import LossScaling
+from tests.models import Regressor, loader
+
+
+class Model(Regressor):
+    def __init__(self, lr=0.1):
+        super().__init__()
+        self.save_hyperparameters()
+        with torch.no_grad():
+            self.layer.weight.copy_(torch.linspace(-1, 1, 8).view(2, 4))
+            self.layer.bias.zero_()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_epoch=True, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch))
+
+    def training_epoch_end(self, outputs):
+        pass
+
+
+class Writer(callbacks.BasePredictionWriter):
+    def write_on_batch_end(self, *args):
+        pass
+
+
+def ignore(*args):
+    pass
+
+
+def ordinary():
+    """All that leaves the arithmetic alone."""
+    return {
+        "profiler": "simple",
+        "detect_anomaly": True,
+        "benchmark": False,
+        "overfit_batches": 1.0,
+        "max_time": "01:00:00:00",
+        "callbacks": [
+            callbacks.EarlyStopping("val_loss", patience=9),
+            callbacks.ModelCheckpoint("saves", monitor="val_loss", save_top_k=2),
+            callbacks.LearningRateMonitor(),
+            callbacks.LambdaCallback(on_train_end=ignore),
+            Writer(),
+        ],
+    }
+
+
+SETUPS = (
+    ordinary,
+    lambda: {"precision": 16, "plugins": LossScaling(2.0**14, growth_interval=3)},
+    lambda: {"precision": 64},
+    lambda: {"callbacks": callbacks.GradientAccumulationScheduler({1: 2})},
+    lambda: {"callbacks": callbacks.WeightAveraging()},
+    lambda: {"callbacks": callbacks.EMAWeightAveraging(decay=0.5)},
+    lambda: {"profiler": "advanced"},
+    lambda: {"profiler": "pytorch"},
+)
+
+#: What can't do its job once another is left out, and so goes with it.
+NEEDED_BY = {
+    "Checkpoints": {"Recovery", "AutoSave", "ModelCheckpoint"},
+    "Metrics": {"EarlyStopping", "ModelCheckpoint"},
+    "MixedPrecision": {"LossScaling"},
+    "LossScaling": {"MixedPrecision"},
+}
+
+
+def built_in():
+    found = set()
+    for entry in pkgutil.walk_packages(sw.__path__, "stepwell."):
+        if entry.name.split(".")[1] in ("tuning", "testing"):
+            continue  # Theirs are attached to a trainer only while a search or a check lasts.
+        for name, each in inspect.getmembers(importlib.import_module(entry.name), inspect.isclass):
+            if each.__module__ == entry.name and hasattr(each, "attach") and not name.startswith("_"):
+                found.add(each)
+    return sorted(found, key=lambda each: each.__name__)
+
+
+class Selective(sw.Trainer):
+    def __init__(self, setup, without=(), **flags):
+        self.without = without
+        usual = {"accelerator": "cpu", "max_epochs": 2, "logger": CSVLogger("."), "log_every_n_steps": 1}
+        super().__init__(**{**usual, **setup(), **flags})
+        self.callbacks = [each for each in self.callbacks if self.wants(each)]
+
+    def wants(self, part):
+        return not any(kind.__name__ in self.without for kind in type(part).__mro__)
+
+    def add_plugin(self, plugin):
+        if self.wants(plugin):
+            super().add_plugin(plugin)
+
+
+def part_of(trainer, kind):
+    parts = [each for each in (*trainer.plugins, *trainer.callbacks) if isinstance(each, kind)]
+    return min(parts, key=lambda each: type(each).__mro__.index(kind), default=None)
+
+
+@pytest.fixture(params=[each for each in built_in() if each is not sw.Callback], ids=lambda each: each.__name__)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def setup(kind):
+    for each in SETUPS:
+        if part_of(Selective(each), kind) is not None:
+            return each
+    return pytest.fail(f"{kind.__name__} is new. Add a setup that has it to SETUPS.")
+
+
+def assert_same(first, second):
+    if isinstance(first, dict):
+        assert first.keys() == second.keys()
+        for key in first:
+            assert_same(first[key], second[key])
+    elif isinstance(first, list | tuple):
+        for one, other in zip(first, second, strict=True):
+            assert_same(one, other)
+    else:
+        assert torch.equal(first, second) if isinstance(first, torch.Tensor) else first == second
+
+
+def trained(trainer, **options):
+    module = Model()
+    trainer.fit(module, **options)
+    return module.state_dict()
+
+
+def state_of(part):
+    return part.state_dict() if hasattr(part, "state_dict") else {}
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("clone", [pickled, copy.deepcopy])
+@pytest.mark.parametrize("setup", SETUPS, ids=range(len(SETUPS)))
+def test_it_pickles_with_its_trainer_before_and_after_a_run(setup, clone):
+    trainer = Selective(setup)
+    early = clone(trainer)
+    assert_same(trained(trainer), trained(early))
+    trainer.predict(trainer.module)
+    late = clone(trainer)
+    for each in ("plugins", "callbacks"):
+        for original, twin in zip(getattr(trainer, each), getattr(late, each), strict=True):
+            assert twin is not original and type(twin) is type(original)
+            assert_same(state_of(twin), state_of(original))
+    assert late.validate(late.module, verbose=False) == trainer.validate(trainer.module, verbose=False)
+
+
+def test_a_new_one_takes_up_its_state_from_a_checkpoint(kind, setup):
+    def save(event):
+        unbroken.save_checkpoint("middle.ckpt")
+        saved.append(copy.deepcopy(state_of(part_of(unbroken, kind))))
+
+    unbroken, resumed = (Selective(setup, resume="strict", logger=CSVLogger(".", version="one")) for _ in range(2))
+    saved, loaded = [], []
+    unbroken.on("train_batch.completed", save, every=6, order=sw.Order.REPORT + 100, durable=True)
+    resumed.on("resumed", lambda event: loaded.append(copy.deepcopy(state_of(part_of(resumed, kind)))))
+    assert_same(trained(unbroken), trained(resumed, ckpt_path="middle.ckpt"))
+    assert len(saved) == len(loaded) == 1
+    if kind is callbacks.Timer:  # Its clock runs on.
+        in_the_file = sw.load_checkpoint("middle.ckpt")["callbacks"][part_of(resumed, kind).state_key]
+        assert loaded[0]["time_elapsed"]["train"] >= in_the_file["time_elapsed"]["train"] > 0
+    else:
+        assert_same(saved, loaded)
+
+
+def test_it_can_be_left_out(kind, setup):
+    trainer = Selective(setup, without={kind.__name__, *NEEDED_BY.get(kind.__name__, ())})
+    assert part_of(trainer, kind) is None
+    assert_same(trained(trainer), trained(sw.Runtime(max_epochs=2)))
+    assert len(trainer.test(trainer.module, verbose=False)) == 1
+    assert_same(trainer.predict(trainer.module), [trainer.module(inputs) for inputs, _ in loader(2)])
