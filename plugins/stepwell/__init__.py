@@ -35,7 +35,7 @@ _HOMES = {
     "rank_zero_only": "stepwell.strategies",
     "seed_everything": "stepwell.strategies",
 }
-_SUBPACKAGES = ("callbacks", "data", "events", "loggers", "loops", "profilers", "strategies", "testing")
+_SUBPACKAGES = ("callbacks", "checkpoints", "data", "events", "loggers", "loops", "profilers", "strategies", "testing")
 
 __all__ = [
     "Callback",

@@ -57,7 +57,8 @@ def _field(name: str, index: int) -> property:
 class Event:
     """A signal's message. A subclass declares its fields as annotations, and in `OPEN` those that can be assigned."""
 
-    __slots__ = ("_fields", "_module", "_signal", "_trainer", "_values", "exception", "resumed")
+    if not TYPE_CHECKING:  # mypy would take the open fields for missing slots.
+        __slots__ = ("_fields", "_module", "_signal", "_trainer", "_values", "exception", "resumed")
 
     #: For each field that a subscriber may assign, the states at which it may.
     OPEN: ClassVar[dict[str, tuple[str, ...]]] = {}
@@ -220,3 +221,10 @@ class RestorePointEvent(Event):
 
     __slots__ = ()
     unit: str
+
+
+class InexactEvent(Event):
+    """A resumed run has found that it can't be exact, for this `reason`."""
+
+    __slots__ = ()
+    reason: str

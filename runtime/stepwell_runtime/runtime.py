@@ -9,7 +9,7 @@ from stepwell_runtime import vocabulary
 from stepwell_runtime.bus import Bus
 from stepwell_runtime.data.run_data import RunData
 from stepwell_runtime.datamodule import DataModule
-from stepwell_runtime.errors import MisconfigurationException, Suspension
+from stepwell_runtime.errors import MisconfigurationException, Suspension, nearest
 from stepwell_runtime.events import Event, Fields
 from stepwell_runtime.facts import Facts
 from stepwell_runtime.generators import Generators
@@ -200,7 +200,13 @@ class Runtime(Facts):
             raise MisconfigurationException(f"{fn} was given both loaders and a data module. Pass one or the other.")
         if datamodule is None and not given and module in (None, self.module):
             datamodule = self.datamodule
+        for name in options.keys() - RunOptions.__dataclass_fields__.keys():
+            known = ["weights_only", "datamodule", "ckpt_path", "dataloaders", "train_dataloaders", "val_dataloaders"]
+            raise TypeError(f"{fn} has no parameter {name!r}.{nearest(name, known)}")
         run = Run(self, RunOptions(fn, module, given, datamodule, **options))
+        if fn is TrainerFn.FITTING and self._next_position and self.module not in (None, module):
+            # A position inside a batch means nothing to another module, so that one goes by the counters.
+            self._next_position, self.fit_loop.restarting = None, True
         self.use(self.module if module is None else module, datamodule)
         self._last_fn, self.should_stop = fn, False
         self._kept.pop(fn, None)
@@ -302,6 +308,8 @@ class Runtime(Facts):
         """Makes the loops go on from `position`: in this run if it is being set up, or else in the next `fit`."""
         self.tracker.seek(self.root_loop if self.running else self.fit_loop, position)
         self._next_position = None if self.running else position
+        if not self.running:
+            self._kept[TrainerFn.FITTING], self._last_fn = position, TrainerFn.FITTING
 
     def active_machines(self) -> list[Machine]:
         """The machines with an open pass, outermost first."""

@@ -67,4 +67,5 @@ def declare(bus: Bus, batch_fields: events.Fields) -> None:
         machine = bus.machine(word.name, word.event_type, batch_fields if shared else None)
         machine.resumable = word in STEPS
     bus.declare("log", events.LogEvent)
+    bus.declare("inexact", events.InexactEvent)
     bus.declare("clip", events.OptimizerEvent)

@@ -27,6 +27,9 @@ log = logging.getLogger("stepwell")
 
 _Path = str | os.PathLike[str]
 
+#: The machines whose passes tell which checkpoint is further. The first counts on even if a loop starts over.
+_PROGRESS = ("training_batch_loop", "train_batch", "train_epoch", "validation")
+
 
 class Checkpoints:
     """`trainer.checkpoint_connector`: saves when asked to, and loads what a run's `ckpt_path` names."""
@@ -146,14 +149,13 @@ class Checkpoints:
         if self._loaded is not None and runtime.state.fn is TrainerFn.FITTING:
             # The state that is being resumed is not all in place yet.
             checkpoint.update({key: value for key, value in self._loaded.checkpoint.items() if key in checkpoint})
-        passes = [runtime.bus.machines[name].total for name in ("train_batch", "train_epoch", "validation")]
         checkpoint[files.HEADER] = {
             "format": files.FORMAT,
             "version": __version__,
             "id": secrets.token_hex(8),
             "saved_at": time.time(),
             "experiment": self._experiment or contents.experiment_of(runtime),
-            "progress": (passes[0].processed, passes[1].processed, passes[2].processed),
+            "progress": tuple(runtime.bus.machines[name].total.processed for name in _PROGRESS),
         }
         return checkpoint
 

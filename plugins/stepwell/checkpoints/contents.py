@@ -124,6 +124,9 @@ def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) ->
     # A checkpoint from before the optimizers were made has none, and neither has a trainer that hasn't run.
     if checkpoint["optimizer_states"] and (runtime.running or runtime.optimizers):
         _restore_each("optimizer", runtime.optimizers, checkpoint["optimizer_states"], path)
+        for optimizer in runtime.optimizers:
+            # Or a scheduler that steps first in this process would warn that it has come before its optimizer.
+            optimizer._opt_called = True  # type: ignore[attr-defined]
         _restore_each("scheduler", schedulers, checkpoint.get("lr_schedulers", []), path)
     for key, plugin in stateful_plugins(runtime).items():
         if key in checkpoint.get("plugins", {}):

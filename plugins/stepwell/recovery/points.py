@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from stepwell.checkpoints.contents import stateful_plugins
+from stepwell.hooks import Hooks
+from stepwell.hooks.saving import by_key
 from stepwell.recovery.buffers import Buffers
 from stepwell.recovery.gradients import Gradients, ManualGradients, gradients_of
 from stepwell_runtime.events import Event, RestorePointEvent, SchedulerEvent
@@ -117,8 +119,9 @@ class Points:
         plugins = {key: freeze() for key, freeze in self._freezers}
         for key in self._plugins.keys() - plugins.keys():
             plugins[key] = partial(_outline, _outline(self._plugins[key].state_dict()))
-        callbacks = [each for each in getattr(runtime, "callbacks", ()) if overridden(each, "state_dict")]
-        states = {callback.state_key: _outline(callback.state_dict()) for callback in callbacks}
+        callbacks = by_key([each for hooks in runtime.plugins if isinstance(hooks, Hooks) for each in hooks.callbacks])
+        found = {key: each.state_dict() for key, each in callbacks.items() if overridden(each, "state_dict")}
+        states = {key: _outline(state) for key, state in found.items() if state}
         return Point(position, runtime.generators.read(), self.buffers.copy(), plugins, states)
 
     def _keep_schedulers(self, event: SchedulerEvent) -> None:

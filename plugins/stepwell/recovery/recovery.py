@@ -16,7 +16,7 @@ from stepwell.recovery import gradients
 from stepwell.recovery.points import Point, Points
 from stepwell.recovery.settings import changes, settings_of
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
+from stepwell_runtime.events import Event, InexactEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order
@@ -41,6 +41,7 @@ class Recovery:
         self._saved_settings: dict[str, str] = {}
         self._reasons: list[str] = []
         self._path = ""
+        self._may_complain = False
         #: Where the last `fit` ended, for checkpoints that are taken afterwards.
         self._last: Point | None = None
 
@@ -50,6 +51,7 @@ class Recovery:
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.processed", self._begin_fit)
         on("resumed", self._arrive)
+        on("inexact", self._hear_reason)
         on("checkpoint.processed", self._add_point, order=Order.PERSIST)
         on("teardown.ready", self._end_fit, order=Order.PLACE - 50)
 
@@ -86,6 +88,7 @@ class Recovery:
         if self._points is not None:
             self._last = _on_the_cpu(self._point())
         self._points = self._awaited = None
+        self._may_complain = False
         self._reasons, self._saved_settings = [], {}
 
     # Resuming.
@@ -117,17 +120,26 @@ class Recovery:
         reasons = [*self._reasons, *changes(self._saved_settings, self._settings)]
         if self._awaited is not None:
             reasons += dict.fromkeys(runtime.data.obstacles())
+        self._may_complain = self._awaited is not None or bool(reasons)
         if reasons:
-            message = f"Resuming from {self._path} can't give the same bits as an unbroken run: {'; '.join(reasons)}."
-            if self.resume == "strict":
-                raise MisconfigurationException(f"{message} To go on all the same, leave out resume='strict'.")
-            warnings.warn(message, stacklevel=1)
+            self._complain("; ".join(reasons))
         self._points = points = Points(runtime)
         if self._awaited is not None:
             # The start hooks on the way in may change these, so they are put back once more on arrival.
             self._awaited.buffers = points.buffers.copy()
             states = {key: copy.deepcopy(plugin.state_dict()) for key, plugin in points.changing_plugins.items()}
             self._awaited.plugins = {key: partial(copy.deepcopy, state) for key, state in states.items()}
+
+    def _hear_reason(self, event: InexactEvent) -> None:
+        self._complain(event.reason)
+
+    def _complain(self, reasons: str) -> None:
+        if self._may_complain:
+            self._may_complain = False
+            message = f"Resuming from {self._path} can't give the same bits as an unbroken run: {reasons}."
+            if self.resume == "strict":
+                raise MisconfigurationException(f"{message} To go on all the same, leave out resume='strict'.")
+            warnings.warn(message, stacklevel=1)
 
     def _arrive(self, event: Event) -> None:
         runtime, point, points = self._runtime, self._awaited, self._points

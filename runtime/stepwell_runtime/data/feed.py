@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from stepwell_runtime.data import workers
@@ -21,9 +22,9 @@ class Feed:
     length isn't: that would change the results wherever loading and dropout share a generator.
     """
 
-    def __init__(self, loader: Any, generators: Generators) -> None:
+    def __init__(self, loader: Any, generators: Generators, report_inexact: Callable[[str], None]) -> None:
         self.loader = loader
-        self._generators = generators
+        self._generators, self._report_inexact = generators, report_inexact
         self._sources = [Source(each, generators) for each in flatten(loader)]
         self._combined = self._sources[0].loader is not loader
         positions = iter(range(len(self._sources)))
@@ -142,7 +143,11 @@ class Feed:
         within_pass = self._continuing
         with self._generators.untouched():
             for source, place in zip(self._sources, position["places"], strict=True):
-                source.seek(Place(*place), within_pass)
+                if not source.seek(Place(*place), within_pass):
+                    self._report_inexact(
+                        f"the {type(source.loader).__name__} didn't give the batch that it gave before, so its order "
+                        "rests on something unsaved (give the loader state_dict and load_state_dict)"
+                    )
         self._pulled = position["pulled"] if within_pass else 0
         self._script = deque(position["generators"] if within_pass or not position["pulled"] else [])
         if self.length is None and self._pulled and len(self._script) == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -13,10 +14,13 @@ from stepwell_runtime.data import workers
 from stepwell_runtime.data.feed import Feed
 from stepwell_runtime.data.structure import check_loader, flatten, is_collection, map_loaders
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Fields
 from stepwell_runtime.signatures import overridden
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
+
+log = logging.getLogger("stepwell")
 
 #: Each stage's short name, as in `val_dataloader` and `limit_val_batches`.
 SHORT = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
@@ -69,6 +73,12 @@ class RunData:
             self._replace(stage, [loader if at == index else feed.loader for at, feed in enumerate(feeds)])
         return self.feeds[stage][index]
 
+    def reload(self) -> None:
+        """Asks for this run's loaders again, as a loop does that changes the data: for a new fold, or new labels."""
+        self._reload = None
+        for stage in sorted(self._loaded):
+            self._ask(stage)
+
     def reload_for(self, epoch: int) -> None:
         """Asks for the training and validation loaders again, if `reload_dataloaders_every_n_epochs` says so."""
         runtime, every = self._runtime, self._runtime.reload_dataloaders_every_n_epochs
@@ -86,6 +96,16 @@ class RunData:
                     self._ask(stage)
             finally:
                 runtime.current_epoch = epoch
+
+    def check_not_shared(self) -> None:
+        """Refuses a loader that a validation in mid-epoch would start over, under the feet of training."""
+        training = [loader for feed in self.feeds["train"] for loader in feed.loaders]
+        for loader in (loader for feed in self.feeds["validation"] for loader in feed.loaders):
+            if workers.is_persistent(loader) and any(loader is each for each in training):
+                raise MisconfigurationException(
+                    "One DataLoader with persistent workers serves both training and a validation in mid-epoch, "
+                    "and it has only one iterator. Give validation a DataLoader of its own."
+                )
 
     def close(self) -> None:
         self._given = {}
@@ -147,19 +167,21 @@ class RunData:
     def _replace(self, stage: str, loaders: list[Any]) -> None:
         runtime, old = self._runtime, self.feeds.get(stage, [])
         name = f"limit_{SHORT[stage]}_batches"
-        feeds = []
+        limit, feeds = getattr(runtime, name), []
         for index, loader in enumerate(loaders):
             before = old[index] if index < len(old) else None
             if before is not None and _same_loaders(before.loader, loader) and before.is_current():
                 feed = before
             else:
-                feed = Feed(loader, runtime.generators)
+                feed = Feed(loader, runtime.generators, self._report_inexact)
                 if before is not None:
                     feed.sought = before.sought
                     before.close()
-            feed.size = limits.batches_within(name, getattr(runtime, name), feed.length)
+            feed.size = limits.batches_within(name, limit, feed.length)
             if feed.length == 0:
                 warnings.warn(f"The {stage} loader is empty, so it is skipped. Check its data.", stacklevel=1)
+            elif feed.length and not feed.size:
+                log.warning("%s=%s leaves none of %d batches, so they are skipped.", name, limit, feed.length)
             own = [generator for each in feed.loaders for generator in workers.generators_of(each)]
             for number, generator in enumerate(own):
                 runtime.generators.add(f"{stage}.{index}.{number}", generator)
@@ -168,6 +190,11 @@ class RunData:
             feed.close()
         self.feeds[stage] = feeds
         self._hand_over(stage)
+
+    def _report_inexact(self, reason: str) -> None:
+        fields = Fields()
+        fields.reason = reason
+        self._runtime.bus.signal("inexact").announce(fields)
 
     def _hand_over(self, stage: str) -> None:
         for feed, position in zip(self.feeds[stage], self._sought.pop(stage, []), strict=False):

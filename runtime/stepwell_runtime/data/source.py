@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from stepwell_runtime.data import workers
-from stepwell_runtime.data.structure import length_of
+from stepwell_runtime.data.structure import digest, length_of
 from stepwell_runtime.generators import Generators, GeneratorStates
 
 log = logging.getLogger("stepwell")
@@ -35,6 +35,8 @@ class Place(NamedTuple):
     #: The passes that are over, in all and within the current epoch.
     passes: int = 0
     cycles: int = 0
+    #: A digest of how the pass began, by which a replay can tell that it's the same pass.
+    beginning: int | None = None
 
 
 class Source:
@@ -54,6 +56,7 @@ class Source:
         self._resting_state: Any = None
         self._passes = 0
         self._epoch = 0
+        self._beginning: int | None = None
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -64,7 +67,7 @@ class Source:
     def take(self) -> Any:
         """The next batch, or `END`. The call after the end of a pass begins another."""
         iterator = self._open() if self._iterator is None else self._iterator
-        batch = next(iterator, END)
+        batch = next(iterator, END) if self._taken else self._take_first(iterator, load=True)
         if batch is END:
             self.cycles += 1
             self.end_pass()
@@ -91,10 +94,14 @@ class Source:
     def place(self, with_state: bool) -> tuple[Any, ...]:
         """The fields of a `Place`. A plain tuple is quicker to make, and can be saved."""
         state = self._own_state() if with_state and self._stateful and self._iterator is not None else None
-        return self._opened_with, self._taken, state, self._resting_state, self._passes, self.cycles
+        return self._opened_with, self._taken, state, self._resting_state, self._passes, self.cycles, self._beginning
 
-    def seek(self, place: Place, within_pass: bool) -> None:
-        """Goes to `place`, or else to the start of the next pass, by the cheapest exact way. Moves the generators."""
+    def seek(self, place: Place, within_pass: bool) -> bool:
+        """Goes to `place`, or else to the start of the next pass, by the cheapest exact way. Moves the generators.
+
+        Returns false if the loader turns out not to repeat itself.
+        """
+        self._beginning = place.beginning
         self.drop_pass()
         self._passes, self.cycles, self._resting_state = place.passes, place.cycles, place.resting_state
         if place.opened_with is None or not (within_pass or self._single_pass):
@@ -108,6 +115,7 @@ class Source:
                 self._generators.write(place.opened_with)
                 self._open()
             self._pass_over(place.taken)
+        return place.beginning in (None, self._beginning)
 
     def obstacle(self, place: Place) -> str | None:
         """Why the batches from `place` on can't be the same as before, if so."""
@@ -145,7 +153,16 @@ class Source:
         self._iterator = iterator
         return iterator
 
+    def _take_first(self, iterator: Iterator[Any], load: bool) -> Any:
+        indices = workers.peek_indices(iterator)
+        batch = next(iterator if load or indices is None else workers.indices_of(iterator) or iterator, END)
+        self._beginning = digest(batch if indices is None else indices)
+        return batch
+
     def _pass_over(self, count: int) -> None:
+        assert self._iterator is not None
+        if count and not self._taken:
+            self._taken += self._take_first(self._iterator, load=False) is not END
         indices = workers.indices_of(self._iterator)
         skipped: Any = self._iterator if indices is None else indices
         report_at = monotonic() + _REPORT_SECONDS

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -57,6 +57,16 @@ def indices_of(iterator: Any) -> Iterator[Any] | None:
         indices: Iterator[Any] = iterator._sampler_iter
         return indices
     return None
+
+
+def peek_indices(iterator: Any) -> list[Any] | None:
+    """The indices of the next batch, if `indices_of` knows them. They are still to come."""
+    indices = indices_of(iterator)
+    if indices is None:
+        return None
+    first = list(islice(indices, 1))
+    iterator._sampler_iter = chain(first, indices)
+    return first
 
 
 class _Probe(IterableDataset[bool]):

@@ -111,6 +111,7 @@ class TrainingEpochLoop(LoaderLoop):
             return None
         if not any(runtime.num_val_batches) or not size:
             return None
+        runtime.data.check_not_shared()
         if isinstance(interval, int):
             if interval > size and runtime.check_val_every_n_epoch is not None:
                 raise MisconfigurationException(

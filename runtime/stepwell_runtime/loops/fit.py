@@ -25,12 +25,27 @@ class FitLoop(Loop):
 
     def __init__(self, min_epochs: int | None = None, max_epochs: int | None = None) -> None:
         super().__init__()
-        self.min_epochs = limits.minimum("min_epochs", min_epochs)
-        self.max_epochs = limits.maximum("max_epochs", max_epochs)
+        self.min_epochs, self.max_epochs = min_epochs, max_epochs
         self.epoch_progress = Progress()
         self.epoch_loop = TrainingEpochLoop()
         self._stop_waiting = False
         self._ran_dry = False
+
+    @property
+    def min_epochs(self) -> int | None:
+        return self._min_epochs
+
+    @min_epochs.setter
+    def min_epochs(self, value: int | None) -> None:
+        self._min_epochs = limits.minimum("min_epochs", value)
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self._max_epochs
+
+    @max_epochs.setter
+    def max_epochs(self, value: int | None) -> None:
+        self._max_epochs = limits.maximum("max_epochs", value)
 
     @property
     def min_steps(self) -> int | None:

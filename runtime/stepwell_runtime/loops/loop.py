@@ -25,6 +25,14 @@ class _ClassName:
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", owner.__name__).lower()
 
 
+def _set_and_attach(loop: Loop, name: str, value: Any) -> None:
+    """Sets an attribute. A child that is assigned during a run can't wait for the next to be attached."""
+    object.__setattr__(loop, name, value)
+    if isinstance(value, Loop) and loop._trainer is not None and loop._trainer.running:
+        value.trainer = loop._trainer
+        loop._trainer.attach_loops()
+
+
 class Loop(ABC):
     """Advances until it is done. One `run` is one pass of its `machine`.
 
@@ -45,6 +53,12 @@ class Loop(ABC):
     _result: Any
     #: A method for work that must come after the end hooks, between `processed` and `completed`.
     _conclude: Any = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # The built-in loops assign no child during a run, and would pay for this on every batch.
+        if not cls.__module__.startswith("stepwell_runtime.") and cls.__setattr__ is object.__setattr__:
+            cls.__setattr__ = _set_and_attach  # type: ignore[method-assign, assignment]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here, so that a subclass works even if it doesn't call __init__.
@@ -239,7 +253,7 @@ class Loop(ABC):
         bound = before.bind(old, *old._arguments[0], **old._arguments[1])
         bound.apply_defaults()
         # A limit may have been changed since the loop was built.
-        bound.arguments.update({key: value for key, value in vars(old).items() if key in bound.arguments})
+        bound.arguments.update({key: getattr(old, key) for key in bound.arguments if hasattr(old, key)})
         return given(*bound.args[1:], **bound.kwargs)
 
     # Saving.

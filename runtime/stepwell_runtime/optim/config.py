@@ -57,6 +57,11 @@ def read(returned: Any) -> tuple[list[Optimizer], list[SchedulerConfig], list[in
             schedulers.append((entry["lr_scheduler"], entry.get("monitor")))
         if entry.get("frequency") is not None:
             frequencies.append(whole_number("An optimizer's frequency", entry["frequency"], 1))
+    if not optimizers:
+        raise MisconfigurationException(
+            f"configure_optimizers returned {returned!r}, which holds no optimizer. "
+            "Return at least one, or None to run without."
+        )
     if frequencies and len(frequencies) != len(optimizers):
         raise MisconfigurationException(
             f"Only {len(frequencies)} of {len(optimizers)} optimizers have a frequency. Give one to all, or to none."

@@ -52,7 +52,19 @@ class Optimization:
                     f"{type(each.scheduler).__name__} needs a metric to watch. Return it as "
                     "{'scheduler': scheduler, 'monitor': 'val_loss'}, with the name of a value that you log."
                 )
+        if self.frequencies:
+            self._check_frequencies()
         self._calls = ModuleCalls(module, len(self.optimizers))
+
+    def _check_frequencies(self) -> None:
+        schedule = self._runtime.accumulate_grad_batches
+        for window in schedule.values() if isinstance(schedule, dict) else [schedule]:
+            stepping = {self.turns(window * count - 1)[0] for count in range(1, sum(self.frequencies) + 1)}
+            if len(stepping) < len(self.optimizers):
+                raise MisconfigurationException(
+                    f"With accumulate_grad_batches={window} and the frequencies {self.frequencies}, no window ends "
+                    "in some optimizer's turn, so it would never step. Make the frequencies multiples of the window."
+                )
 
     @property
     def calls(self) -> ModuleCalls:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
 
 TORN_UPDATE = "an optimizer was in the middle of its update"
+_TORN_MANUAL_STEP = "a manual step was cut short after one of its optimizers had stepped"
 
 
 class Veto(BaseException):
@@ -38,7 +39,7 @@ class TrackedOptimizer(Optimizer):
         result = machine.begin(self._step_manually, runtime, closure, kwargs)
         if not runtime.fields.skip_update:
             runtime.global_step += 1
-            runtime.tracker.torn = "a manual step was cut short after one of its optimizers had stepped"
+            runtime.tracker.torn = _TORN_MANUAL_STEP if runtime.bus.machines["forward"].is_open else None
         machine.finish()
         return result
 
