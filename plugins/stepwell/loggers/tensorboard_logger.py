@@ -80,9 +80,8 @@ class TensorBoardLogger(FolderLogger):
         """Adds hyperparameters. `metrics` names, with first values, those to show beside them."""
         from torch.utils.tensorboard.summary import hparams
 
-        if all(key in self.hparams and self.hparams[key] == value for key, value in as_dict(params).items()):
-            if metrics is None:
-                return
+        if metrics is None and as_dict(params).items() <= self.hparams.items():
+            return  # Each run logs them, and a second placeholder would show as a second point.
         super().log_hyperparams(params)
         if metrics is None:
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
