@@ -27,21 +27,9 @@ class LearningRateMonitor(Callback):
         check_choice("logging_interval", logging_interval, "step", "epoch", None)
         self.logging_interval = logging_interval
         self.log_momentum, self.log_weight_decay = log_momentum, log_weight_decay
-        #: Each rate that was logged, by name.
+        #: Each rate that the present or the last `fit` logged, by name.
         self.lrs: dict[str, list[float]] = {}
-        #: The step and the epoch that were logged last, since a resume may begin either again.
-        self._logged: dict[str, int] = {}
-        self._loaded = False
-
-    @property
-    def state_key(self) -> str:
-        return self._generate_state_key(logging_interval=self.logging_interval)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": 1, "lrs": _copied(self.lrs), "logged": dict(self._logged)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.lrs, self._logged, self._loaded = _copied(state_dict["lrs"]), dict(state_dict["logged"]), True
+        self._logged_step: int | None = None
 
     def subscribe(self, trainer: Any) -> None:
         if not moments.fitting(trainer) or trainer.fast_dev_run:
@@ -59,26 +47,24 @@ class LearningRateMonitor(Callback):
         moments.listen(trainer, Order.REPORT, handlers)
 
     def _begin(self, event: Event) -> None:
-        if not self._loaded and event.trainer.global_step == 0:
-            self.lrs, self._logged = {}, {}
-        self._loaded = False
+        self.lrs, self._logged_step = {}, None
 
     def _before_epoch(self, event: Event) -> None:
-        self._log(event.trainer, "epoch", event.trainer.current_epoch)
+        self._log(event.trainer, "epoch")
 
     def _before_batch(self, event: Event) -> None:
         trainer = event.trainer
-        # A batch that is taken up again may have stepped already. It was logged, if at all, the first time.
-        if (trainer.global_step + 1) % trainer.log_every_n_steps == 0 and not self._has_stepped(event):
-            self._log(trainer, "step", trainer.global_step)
-
-    @staticmethod
-    def _has_stepped(event: Event) -> bool:
-        return event.resumed and event.trainer.tracker.target is not None
-
-    def _log(self, trainer: Any, interval: str, count: int) -> None:
-        if self._logged.get(interval) == count:
+        step = trainer.global_step
+        if (step + 1) % trainer.log_every_n_steps or step == self._logged_step or trainer.optimization.accumulating:
             return
+        self._log(trainer, "step")
+
+    def _log(self, trainer: Any, interval: str) -> None:
+        # On the way back to a saved place, the logs have this start already. One that is repeated, they have dropped.
+        if trainer.tracker.target is not None:
+            return
+        if interval == "step":
+            self._logged_step = trainer.global_step
         rates, extras = {}, {}
         for name, group in self._groups(trainer, interval):
             if group.get("lr") is not None:
@@ -91,7 +77,6 @@ class LearningRateMonitor(Callback):
             logger.log_metrics(metrics={**rates, **extras}, step=trainer.global_step)
         for name, rate in rates.items():
             self.lrs.setdefault(name, []).append(rate)
-        self._logged[interval] = count
 
     def _groups(self, trainer: Any, interval: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """The parameter groups to log now. They are named each time, because fine-tuning adds groups as it goes."""
@@ -112,7 +97,3 @@ class LearningRateMonitor(Callback):
 def _numbered(name: str, seen: Counter[str]) -> str:
     seen[name] += 1
     return name if seen[name] == 1 else f"{name}-{seen[name] - 1}"
-
-
-def _copied(rates: dict[str, list[float]]) -> dict[str, list[float]]:
-    return {name: list(values) for name, values in rates.items()}

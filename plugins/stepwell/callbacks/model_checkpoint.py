@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import logging
 import math
 import os
-import re
 import uuid
 import warnings
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.callbacks import filenames, moments, scores
+from stepwell.callbacks import filenames, folders, moments, scores
 from stepwell.callbacks.shelf import OnShelf, Shelf
-from stepwell.checkpoints import LoadEvent, SearchEvent, load_checkpoint, storage
+from stepwell.checkpoints import LoadEvent, SearchEvent, storage
 from stepwell.hooks import Callback
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
@@ -26,8 +26,6 @@ from stepwell_runtime.limits import switch, whole_number
 from stepwell_runtime.subscription import Order
 
 log = logging.getLogger("stepwell")
-
-_IN_A_VERSION = re.compile(r"(.*)[/\\]version_\d+[/\\]checkpoints")
 
 
 class ModelCheckpoint(Callback):
@@ -99,8 +97,8 @@ class ModelCheckpoint(Callback):
         self._shelf = Shelf()
         self._default_dirpath: str | None = None
         self._loaded = self._searched = False
-        #: The file that the user named to resume from, and so may want again.
-        self._spared: str | None = None
+        #: The file that the user named to resume from.
+        self._named: str | None = None
         self._due = math.inf
 
     @property
@@ -125,7 +123,7 @@ class ModelCheckpoint(Callback):
         return name if self.dirpath is None else storage.join(self.dirpath, name)
 
     def subscribe(self, trainer: Any) -> None:
-        self._searched, self._spared = False, None
+        self._searched, self._named = False, None
         moments.listen(trainer, Order.PERSIST, {"checkpoint_search": self._offer})
         if not moments.fitting(trainer) or trainer.fast_dev_run:
             return
@@ -156,22 +154,26 @@ class ModelCheckpoint(Callback):
             return
         self._searched = True
         self._choose_folder(event)
-        folders = [self.dirpath]
-        if self.dirpath == self._default_dirpath and (match := _IN_A_VERSION.fullmatch(self.dirpath)):
-            others = (storage.join(version, "checkpoints") for version in storage.folders_in(match[1]))
-            folders += [each for each in others if each != self.dirpath and _IN_A_VERSION.fullmatch(each)]
-        for folder in folders:
+        for folder in self._own_folders():
             event.paths.extend(path for path in storage.files_in(folder) if path.endswith(self.FILE_EXTENSION))
+
+    def _own_folders(self) -> list[str]:
+        """Where this run's files may be. A logger gives a resumed run a new version."""
+        return [self.dirpath, *(folders.other_versions(self.dirpath) if self.dirpath == self._default_dirpath else [])]
 
     def _note_source(self, event: LoadEvent) -> None:
         if not self._searched:
-            self._spared = storage.normalize(event.path)
+            self._named = storage.normalize(event.path)
 
     def _begin(self, event: Event) -> None:
-        self._choose_folder(event)  # Again, since a logger that was resumed may have gone back to its old folder.
         if not self._loaded and event.trainer.global_step == 0:
             self._shelf = Shelf()
-        self._shelf.run_id = self._shelf.run_id or uuid.uuid4().hex
+        shelf = self._shelf
+        shelf.run_id = shelf.run_id or uuid.uuid4().hex
+        if self._named is not None:
+            known = [*shelf.best_k_models, shelf.best_model_path, shelf.last_model_path, *(shelf.displaced or ())[:1]]
+            elsewhere = [path for path in known if path and not folders.holds(self.dirpath, path)]
+            shelf.borrowed = tuple(dict.fromkeys([*shelf.borrowed, self._named, *elsewhere]))
         self._take_stock(event.trainer)
         self._loaded = False
         self._wind_clock()
@@ -182,7 +184,7 @@ class ModelCheckpoint(Callback):
         kept = shelf.best_k_models if self.monitor else dict.fromkeys(filter(None, [shelf.best_model_path]))
         found = {path: score for path, score in kept.items() if storage.exists(path)}
         displaced, shelf.displaced = shelf.displaced, None
-        if displaced is not None and self._wrote(displaced[0]):
+        if displaced is not None and shelf.wrote(displaced[0]):
             if len(found) < len(kept):
                 found = {displaced[0]: displaced[1], **found}
             else:
@@ -194,14 +196,6 @@ class ModelCheckpoint(Callback):
             shelf.best_model_path = next(iter(found), "")
         if shelf.last_model_path and not storage.exists(shelf.last_model_path):
             shelf.last_model_path, shelf.last_at = "", None
-
-    def _wrote(self, path: str) -> bool:
-        """Whether the file is this run's. Once it has been pruned, another run is free to take its name."""
-        try:
-            states = load_checkpoint(path, map_location="cpu")["callbacks"].values()
-        except Exception:
-            return False
-        return any(isinstance(state, dict) and state.get("run_id") == self._shelf.run_id for state in states)
 
     # Deciding when.
 
@@ -265,25 +259,36 @@ class ModelCheckpoint(Callback):
         if not (judge or last):
             return
         metrics = _metrics_of(trainer)
+        earlier_last = shelf.last_model_path, shelf.last_at
         # A run that resumes from the first file won't hear this signal again, so that file must know of both.
         try:
             path = self._admit(trainer, metrics) if judge else None
             if last:
-                if not self._in_dirpath(shelf.last_model_path):
+                if not folders.holds(self.dirpath, shelf.last_model_path):
                     shelf.last_model_path = self._free_path(trainer, metrics, self.CHECKPOINT_NAME_LAST, taken=path)
                 shelf.last_at = step
-            if path is not None:
-                self._save_checkpoint(trainer, path)
-            written, before = before, copy.copy(shelf)
-            before.last_model_path, before.last_at = written.last_model_path, written.last_at
-            if path is not None and shelf.displaced is not None:
-                self._prune(trainer, shelf.displaced[0])
-            if last and shelf.last_model_path != path:
-                self._save_checkpoint(trainer, shelf.last_model_path)
         except BaseException:
             self._shelf = before
             raise
+        without_last = dataclasses.replace(shelf, last_model_path=earlier_last[0], last_at=earlier_last[1])
+        if path is not None:
+            self._write(trainer, path, before, without_last)
+            if shelf.displaced is not None:
+                self._prune(trainer, shelf.displaced[0])
+        if last and shelf.last_model_path != path:
+            self._write(trainer, shelf.last_model_path, without_last, shelf)
+            self._prune(trainer, earlier_last[0])
         self._wind_clock()
+
+    def _write(self, trainer: Any, path: str, without_it: Shelf, with_it: Shelf) -> None:
+        """Saves. If that raises, the state becomes the one that matches the disk."""
+        taken = trainer.machine("checkpoint").total
+        completed = taken.completed
+        try:
+            self._save_checkpoint(trainer, path)
+        except BaseException:
+            self._shelf = without_it if taken.completed == completed else with_it
+            raise
 
     def _admit(self, trainer: Any, metrics: dict[str, Any]) -> str | None:
         """Enters the present weights in the state, if they are to be kept, and returns their path."""
@@ -329,11 +334,10 @@ class ModelCheckpoint(Callback):
             path, version = self.format_checkpoint_name(metrics, template, version), version + 1
         return path
 
-    def _in_dirpath(self, path: str) -> bool:
-        return bool(path) and path == storage.join(self.dirpath, storage.split(path)[1])
-
     def _prune(self, trainer: Any, path: str) -> None:
-        if self._in_dirpath(path) and path not in (self._spared, self.last_model_path):
+        if path in ("", self.last_model_path, *self._shelf.borrowed):
+            return
+        if folders.holds(self.dirpath, path) or any(folders.holds(each, path) for each in self._own_folders()):
             self._remove_checkpoint(trainer, path)
 
     def _save_checkpoint(self, trainer: Any, filepath: str) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepwell_runtime.state import TrainerFn
 
 
-def listen(trainer: Any, order: int, handlers: dict[str, Callable[[Any], None]]) -> None:
+def listen(trainer: Any, order: int, handlers: Mapping[str, Callable[[Any], None]]) -> None:
     """Subscribes, for this run, handlers whose state is all in checkpoints."""
     for pattern, handler in handlers.items():
         trainer.on(pattern, handler, order=order, durable=True, this_run=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwell.callbacks.scores import improves
+from stepwell.checkpoints import load_checkpoint
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Shelf:
     last_model_path: str = ""
     #: The file that the newest one pushed out, with its score. A kill may have come before it was removed.
     displaced: tuple[str, Tensor | None] | None = None
+    #: Files that rank here but are never removed, since the run that this one was branched from may need them.
+    borrowed: tuple[str, ...] = ()
     #: The `global_step` at which a score was last judged, and at which the last checkpoint was written.
     judged_at: int | None = None
     last_at: int | None = None
@@ -45,6 +48,14 @@ class Shelf:
 
     def admits(self, score: Tensor, mode: str) -> bool:
         return improves(score, torch.nan if self.kth_value is None else self.kth_value, mode)
+
+    def wrote(self, path: str) -> bool:
+        """Whether the file is this run's. Once it has been pruned, another run is free to take its name."""
+        try:
+            states = load_checkpoint(path, map_location="cpu")["callbacks"].values()
+        except Exception:
+            return False
+        return any(isinstance(state, dict) and state.get("run_id") == self.run_id for state in states)
 
     def state_dict(self) -> dict[str, Any]:
         return {**vars(self), "best_k_models": dict(self.best_k_models)}

@@ -75,7 +75,7 @@ class RangeTest:
         self._threshold = threshold
         #: The loss of each batch since the last step, by index. A closure that runs again doesn't count again.
         self._losses: dict[int, float] = {}
-        self._smoothed, self._best = 0.0, math.inf
+        self._smoothed, self._best, self._step = 0.0, math.inf, 0
 
     def attach(self, runtime: Any) -> None:
         runtime.on("configure_optimizers.completed", self._take_over)
@@ -103,7 +103,8 @@ class RangeTest:
 
     def _record(self, event: Event) -> None:
         rates, losses = self.finder.results["lr"], self.finder.results["loss"]
-        if not (self._losses and event.trainer.optimization.stepped):
+        before, self._step = self._step, event.trainer.global_step
+        if not self._losses or self._step == before:
             return
         loss, self._losses = sum(self._losses.values()) / len(self._losses), {}
         self._smoothed = _SMOOTHING * self._smoothed + (1 - _SMOOTHING) * loss
