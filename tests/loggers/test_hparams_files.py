@@ -46,6 +46,7 @@ def test_any_text_comes_back_from_both_formats(text):
     "content",
     [
         "\ufeffkey,value\r\nlr,0.001\r\n\r\nname,café\r\n,\r\ndeep,True\r\n",
+        "```\nkey,value,note\nlr,0.001,tuned\nname,café\ndeep,True,\n```\n",
         "sep=;\nKey;Value;\nlr;0,001;\nname;café;\ndeep;TRUE;",
         "My run\n\nvalue, key\n1E-03, lr\ncafé, name\ntrue, deep\n".encode("cp1252"),
         "key\tvalue\nlr\t0.001\nname\tcafé\ndeep\tTrue\n".encode("utf-16"),

@@ -15,6 +15,7 @@ from typing import Any
 from stepwell_runtime.errors import MisconfigurationException
 
 _LARGEST_ARRAY = 1000
+_SCALARS: Any = ((str, str), (numbers.Integral, int), (numbers.Real, float), (os.PathLike, os.fspath))
 
 
 def as_dict(params: Any) -> dict[Any, Any]:
@@ -31,7 +32,7 @@ def plain(value: Any, around: tuple[int, ...] = ()) -> Any:
         return plain(value.value if isinstance(value.value, str) else value.name)
     if value is None or isinstance(value, bool | PurePath):
         return value
-    for kind, convert in ((str, str), (numbers.Integral, int), (numbers.Real, float), (os.PathLike, os.fspath)):
+    for kind, convert in _SCALARS:
         if isinstance(value, kind):
             return convert(value)
     if id(value) in around:

@@ -55,15 +55,17 @@ def _table(text: str, name: str) -> tuple[str, list[tuple[int, list[str]]]]:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         rows: list[tuple[int, list[str]]] = []
         columns: list[int] | None = None
+        named: list[int] = []
         try:
             for row in reader:
                 cells = [cell.strip() for cell in row]
                 names = [cell.lower() for cell in cells]
-                if sorted(filter(None, names)) == _HEADER:
+                if all(each in names for each in _HEADER):
                     columns = [names.index(each) for each in _HEADER]
-                elif columns is not None and any(cells):
+                    named = [at for at, each in enumerate(names) if each]  # Such as a column of notes.
+                elif columns is not None and any(cells) and cells != ["```"]:
                     cells += [""] * (max(columns) + 1 - len(cells))
-                    more = [cell for at, cell in enumerate(cells) if cell and at not in columns]
+                    more = [cell for at, cell in enumerate(cells) if cell and at not in named]
                     rows.append((reader.line_num, [*(cells[at] for at in columns), *more]))
         except csv.Error as error:
             if columns is not None:

@@ -37,7 +37,7 @@ def load_hparams_from_yaml(path: PathLike) -> dict[str, Any]:
             f"{os.fspath(path)} can't be read as hyperparameters: {error}\n"
             "Keep to `name: value` lines, indented with spaces, of numbers, text, lists and dicts."
         ) from None
-    found = documents[0] if len(documents) == 1 else documents or {}
+    found: Any = documents[0] if len(documents) == 1 else documents or {}
     found = vars(found) if isinstance(found, Namespace) else found
     if not isinstance(found, dict):
         raise ValueError(f"{os.fspath(path)} holds {found!r:.80}. Hyperparameters are one set of `name: value` lines.")
@@ -62,7 +62,7 @@ def _dialect() -> tuple[Any, Any]:
         pass
 
     for side in (Loader, Dumper):
-        side.add_implicit_resolver(_TAG + "float", _EXPONENT, list("-+.0123456789"))  # type: ignore[no-untyped-call]
+        side.add_implicit_resolver(_TAG + "float", _EXPONENT, list("-+.0123456789"))
     Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(str(path)))
     builders: dict[str, Any] = {
         "tuple": lambda loader, node: tuple(loader.construct_sequence(node, deep=True)),

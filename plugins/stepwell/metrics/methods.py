@@ -23,7 +23,7 @@ def _never_compiled(function: _Function) -> _Function:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     except AttributeError:  # Before torch 2.7.
-        return cast(_Function, torch._disable_dynamo(function))
+        return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
     function.__dict__["_torchdynamo_disable"] = True
     return function
 
