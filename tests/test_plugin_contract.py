@@ -13,24 +13,17 @@ import stepwell as sw
 from stepwell import callbacks
 from stepwell.loggers import CSVLogger
 from stepwell.strategies import LossScaling
-from tests.models import Regressor, loader
+from tests.models import loader
+from tests.strategies.placement import Logged
 
 
-class Model(Regressor):
+class Model(Logged):
     def __init__(self, lr=0.1):
         super().__init__()
         self.save_hyperparameters()
         with torch.no_grad():
             self.layer.weight.copy_(torch.linspace(-1, 1, 8).view(2, 4))
             self.layer.bias.zero_()
-
-    def training_step(self, batch, batch_idx):
-        loss = self.loss(batch)
-        self.log("loss", loss, on_epoch=True, prog_bar=True)
-        return loss
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val_loss", self.loss(batch))
 
     def training_epoch_end(self, outputs):
         pass
