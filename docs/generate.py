@@ -21,6 +21,7 @@ PLAIN_SIGNALS = {
     "clip": "an optimizer's gradients are about to be clipped, so loss scaling has to unscale them",
     "restore_point": "a unit of work begins, which an interruption would repeat from here",
     "resumed": "a resumed run has arrived at its saved place",
+    "inexact": "a resumed run has found that its loader doesn't repeat itself",
     "checkpoint_loaded": "a checkpoint has been read: after `setup`, and before the weights are loaded",
     "checkpoint_search": '`ckpt_path` is `"best"`, `"last"` or `"auto"`, and candidate files are wanted',
 }

@@ -18,17 +18,17 @@ from stepwell.callbacks import EarlyStopping, ModelCheckpoint
 
 
 class Digits(sw.DataModule):
-    """scikit-learn's 1,797 images of 8×8 pixels: 60% to train on, 20% to validate, and 20% held out for the test."""
+    """scikit-learn's 1,797 images of 8×8 pixels: 50% to train on, 20% to validate, and 30% held out for the test."""
 
     def setup(self, stage):
         digits = load_digits()
         images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
         dataset = TensorDataset(images, torch.tensor(digits.target))
         # A generator of its own gives the same split in every stage and with every seed.
-        self.train, self.val, self.test = random_split(dataset, [0.6, 0.2, 0.2], torch.Generator().manual_seed(0))
+        self.train, self.val, self.test = random_split(dataset, [0.5, 0.2, 0.3], torch.Generator().manual_seed(0))
 
     def train_dataloader(self):
-        return DataLoader(self.train, batch_size=16, shuffle=True)
+        return DataLoader(self.train, batch_size=32, shuffle=True)
 
     def val_dataloader(self):
         return DataLoader(self.val, batch_size=128)
@@ -48,7 +48,7 @@ def convolution(inputs, outputs):
 
 
 class Classifier(sw.Module):
-    def __init__(self, width=32, lr=2e-3):
+    def __init__(self, width=24, lr=3e-3):
         super().__init__()
         self.save_hyperparameters()
         self.net = nn.Sequential(
@@ -80,13 +80,13 @@ class Classifier(sw.Module):
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.95)]
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.93)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=70, help="at most this many; it stops early if it stalls")
-    parser.add_argument("--width", type=int, default=32, help="channels of the first convolution")
+    parser.add_argument("--epochs", type=int, default=45, help="at most this many; it stops early if it stalls")
+    parser.add_argument("--width", type=int, default=24, help="channels of the first convolution")
     parser.add_argument("--root", default="runs/digits", help="the folder for logs and checkpoints")
     args = parser.parse_args()
 
@@ -97,7 +97,7 @@ def main():
         max_epochs=args.epochs,
         accelerator="cpu",
         default_root_dir=args.root,
-        callbacks=[EarlyStopping("val_loss", patience=25), ModelCheckpoint(monitor="val_loss", save_last=True)],
+        callbacks=[EarlyStopping("val_loss", patience=15), ModelCheckpoint(monitor="val_loss", save_last=True)],
     )
 
     # Any function can listen to any signal.

@@ -1,12 +1,14 @@
 """The examples, at a small size."""
 
 import importlib.util
+import os
 import re
 import signal
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -29,7 +31,8 @@ def example(name):
 def run(monkeypatch, capsys):
     def run(name, flags):
         monkeypatch.setattr(sys, "argv", [name, *flags.split()])
-        example(name).main()
+        with mock.patch.dict(os.environ):
+            example(name).main()
         return capsys.readouterr().out
 
     return run
@@ -40,9 +43,11 @@ def figure(pattern, output):
 
 
 def test_the_demo_continues_after_ctrl_c_and_ends_like_an_unbroken_run(run):
-    def start(root):
+    size = "--epochs=14 --width=12"
+
+    def start():
         return subprocess.Popen(
-            [sys.executable, "-u", EXAMPLES / "digits.py", "--epochs=12", "--width=8", f"--root={root}"],
+            [sys.executable, "-u", EXAMPLES / "digits.py", *size.split()],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -50,7 +55,7 @@ def test_the_demo_continues_after_ctrl_c_and_ends_like_an_unbroken_run(run):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
-    with start("broken") as process:
+    with start() as process:
         assert any("after 5 epochs" in line for line in process.stdout)
         process.send_signal(signal.SIGINT)
         interrupted = process.stdout.read()
@@ -58,15 +63,14 @@ def test_the_demo_continues_after_ctrl_c_and_ends_like_an_unbroken_run(run):
     assert "again to continue" in interrupted
     assert "Traceback" not in interrupted and "test accuracy" not in interrupted
 
-    with start("broken") as process:
+    with start() as process:
         resumed = process.stdout.read()
-    with start("unbroken") as process:
-        unbroken = process.stdout.read()
+    unbroken = run("digits", f"{size} --root=unbroken")
     assert re.search(r"Continuing from .*epoch \d+", " ".join(resumed.split()))
     assert "Warning" not in resumed
     assert resumed.splitlines()[-1] == unbroken.splitlines()[-1]
     assert figure("test accuracy #", unbroken) >= 0.95
-    (first,), (second,) = (Path(root).rglob("last.ckpt") for root in ("broken", "unbroken"))
+    first, second = (max(Path(root).rglob("last.ckpt")) for root in ("runs/digits", "unbroken"))
     assert_same_bits(sw.load_checkpoint(first)["state_dict"], sw.load_checkpoint(second)["state_dict"])
 
 
