@@ -61,3 +61,15 @@ class Boom(Exception):
 
 def boom(*_):
     raise Boom
+
+
+def quiet_trainer(**flags):
+    """A `Trainer` that prints nothing and logs nothing."""
+    defaults = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "max_epochs": 2}
+    return sw.Trainer(**{**defaults, **flags})
+
+
+def fail_at(trainer, step, signal="forward.started"):
+    """Makes the trainer's next `fit` raise `Boom` at `signal`, when it has done `step` steps."""
+    trainer.on(signal, boom, when=lambda _: trainer.training and trainer.global_step == step, once=True)
+    return trainer

@@ -182,7 +182,7 @@ class Bus:
         if isinstance(every, bool) or not isinstance(every, int) or every < 1:
             raise MisconfigurationException(f"every={every!r} isn't a number of passes. Give a whole number from 1.")
         with self.lock:
-            signals = [self.signal(each) for each in self.namespace if _matches(each, pattern)]
+            signals = self._matching(pattern)
             if not signals:
                 raise MisconfigurationException(f"No signal matches {pattern!r}.{self._suggest(pattern)}")
             if every > 1 and not signals[0].state:
@@ -220,9 +220,8 @@ class Bus:
         with self.lock:
             if subscription in self._handlers:
                 self._handlers.remove(subscription)
-                for name, signal in self.namespace.items():
-                    if _matches(name, subscription.pattern):
-                        signal.disconnect(subscription)
+                for signal in self._matching(subscription.pattern):
+                    signal.disconnect(subscription)
             elif subscription in self._wrappers:
                 self._wrappers.remove(subscription)
                 self._resolve_wrappers()
@@ -255,6 +254,10 @@ class Bus:
         name = name or name_of(function)
         kind.append(Subscription(self, pattern, function, name, order, self.next_serial(), this_run=this_run))
         return kind[-1]
+
+    def _matching(self, pattern: str) -> list[Signal]:
+        names = [pattern] if pattern in self.namespace else [name for name in self.namespace if _matches(name, pattern)]
+        return [self.signal(name) for name in names]
 
     def _connect(self, subscription: Subscription, signals: list[Signal]) -> None:
         for signal in signals:

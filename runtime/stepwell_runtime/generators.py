@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import random
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ import torch
 
 GeneratorStates = dict[str, Any]
 
-_TWISTER_BYTES = 625 * 4  # 624 words and a position
+#: A Mersenne Twister's 624 words and its position. As bytes they load far quicker than as a list.
+_WORDS = struct.Struct("<625I")
 
 
 class _Python:
@@ -23,7 +25,7 @@ class _Python:
         self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
         self._memory: Any = None
         size = random.Random.__base__.__basicsize__ - object.__basicsize__  # type: ignore[union-attr]
-        if sys.implementation.name == "cpython" and size >= _TWISTER_BYTES:
+        if sys.implementation.name == "cpython" and size >= _WORDS.size:
             self._memory = (ctypes.c_char * size).from_address(id(self._generator) + object.__basicsize__)
         self._seen: Any = None
         self._state: Any = None
@@ -31,15 +33,16 @@ class _Python:
     def get_state(self) -> Any:
         now = None if self._memory is None else (self._memory.raw, self._generator.gauss_next)
         if now is None or now != self._seen:
-            self._seen, self._state = now, self._generator.getstate()
+            version, words, gaussian = self._generator.getstate()
+            self._seen, self._state = now, (version, _WORDS.pack(*words), gaussian)
         return self._state
 
     def set_state(self, state: Any) -> None:
-        self._generator.setstate((state[0], tuple(state[1]), state[2]))
+        self._generator.setstate((state[0], _WORDS.unpack(state[1]), state[2]))
 
 
 class _NumPy:
-    """NumPy's global generator, watched in the same way. Its state is given without NumPy's types."""
+    """NumPy's global generator, watched in the same way."""
 
     def __init__(self) -> None:
         import numpy.random
@@ -55,22 +58,22 @@ class _NumPy:
         if bits is not self._bits:
             self._bits, self._memory = bits, None
             if isinstance(bits, self._random.MT19937):
-                self._memory = (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
+                self._memory = (ctypes.c_char * _WORDS.size).from_address(bits.ctypes.state_address)
         now = None if self._memory is None else self._memory.raw
         # A spare Gaussian is kept outside that memory, and is used up without changing it.
         if now is None or now != self._seen or self._state["has_gauss"]:
             state = self._random.get_state(legacy=False)
-            state["state"] = {key: _as_list(value) for key, value in state["state"].items()}
+            if self._memory is not None:
+                state["state"]["key"] = state["state"]["key"].astype("<u4").tobytes()
             self._seen, self._state = now, state
         return self._state
 
     def set_state(self, state: Any) -> None:
-        self._random.set_state(state)
+        inner = dict(state["state"])
+        if isinstance(inner.get("key"), bytes):
+            inner["key"] = sys.modules["numpy"].frombuffer(inner["key"], "<u4")
+        self._random.set_state({**state, "state": inner})
         self._seen = None
-
-
-def _as_list(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class _Device:

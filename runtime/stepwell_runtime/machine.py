@@ -13,15 +13,17 @@ A move sets the state and its time, counts, and sends the signal "<machine>.<sta
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-import transitions
-
 from stepwell_runtime.errors import Suspension, add_note
 from stepwell_runtime.progress import COUNTED, Progress
+
+with warnings.catch_warnings():  # Importing it adds a warning filter to the whole process.
+    import transitions
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus, Signal
@@ -189,7 +191,10 @@ class Machine:
     ) -> None:
         """A pass for cleaning up after `exception`, if any: nothing that raises keeps the rest from running."""
         errors: list[BaseException] = []
-        steps: dict[str, Callable[[], Any]] = {"started": partial(self._wrapped, work, ()), "processed": between}
+        steps: dict[str, Callable[[], Any]] = {
+            "started": partial(self._wrapped, work, ()) if self.wrappers else work,
+            "processed": between,
+        }
         for move in (_READY, _START, _PROCESS, _COMPLETE):
             self._move(move)
             errors += self._send_to_all(self._signals[self.state], exception)

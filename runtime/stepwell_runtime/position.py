@@ -89,7 +89,7 @@ class Tracker:
         finally:
             for name, described in held["machines"].items():
                 machine = self._runtime.bus.machines[name]
-                if machine.resumable:
+                if machine.resumable and not machine.is_open:
                     machine.seek({**described, "state": machine.state, "reached": machine.reached}, None)
             self._seek_loops(root, held)
         # After a failure the position stays held, since nothing that counts has happened since.

@@ -279,7 +279,7 @@ class Runtime(Facts):
                 `completed`. A resume then has less to repeat.
             this_run: unsubscribe when the present run, or else the next, has ended.
         """
-        for name in () if self.running else LOOPS.values():
+        for name in () if self.running or str(pattern) in self.bus.namespace else LOOPS.values():
             for _, loop in getattr(self, name).walk():
                 self.bus.machine(loop.name)  # A loop that was only connected has signals too.
         if handler is not None:

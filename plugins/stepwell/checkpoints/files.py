@@ -104,7 +104,7 @@ def _read(file: BinaryIO, name: str, map_location: Any, weights_only: bool, veri
     start = file.read(len(_ZIP_MAGIC))
     if not start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
         found = "it is empty" if not start else "it doesn't begin as a file from torch.save does"
-        raise CheckpointError(f"{name} is not a checkpoint, or is damaged: {found}.")
+        raise CheckpointError(f"{name} is damaged, or not a checkpoint: {found}.")
     if verify and start == _ZIP_MAGIC:
         _verify(file, name)
     file.seek(0)
@@ -117,7 +117,7 @@ def _read(file: BinaryIO, name: str, map_location: Any, weights_only: bool, veri
                 "If you trust it, pass weights_only=False."
             ) from error
         reason = str(error).partition("\n")[0]
-        raise CheckpointError(f"{name} is not a checkpoint, or is damaged: {type(error).__name__}: {reason}") from error
+        raise CheckpointError(f"{name} is damaged, or not a checkpoint: {type(error).__name__}: {reason}") from error
     if not isinstance(stored, dict) or "state_dict" not in stored:
         raise CheckpointError(
             f"{name} is a torch file, but not a checkpoint: it has no 'state_dict'. "

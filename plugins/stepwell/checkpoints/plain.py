@@ -136,7 +136,7 @@ class Encoder:
         kind = type(value)
         if kind is int and abs(value) >= _LARGEST_INT:
             return {TAG: "int", "value": hex(value)}
-        if kind in _PRIMITIVE:
+        if kind in _PRIMITIVE or (kind is bytes and value):
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
@@ -151,7 +151,7 @@ class Encoder:
     def _container(self, value: Any, where: str) -> Any:
         kind = type(value)
         if kind in (list, tuple):
-            if _PRIMITIVE.issuperset(map(type, value)) and len(value) > 64:  # such as a generator's state
+            if _PRIMITIVE.issuperset(map(type, value)) and len(value) > 64:
                 return kind(value)
             items = (self.encode(each, f"{where}[{index}]") for index, each in enumerate(value))
             return kind(None if each is _LEFT_OUT else each for each in items)

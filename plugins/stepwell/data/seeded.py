@@ -48,11 +48,12 @@ class _Shuffled:
     """A random order of `range(size)` in which any place can be looked up alone, so that none has to be listed.
 
     It's a Feistel network on the smallest even number of bits that holds `size`, applied until the result fits.
+    With fewer than eight bits, some orders would be likelier than others.
     """
 
     def __init__(self, size: int, seed: int) -> None:
         self._size = size
-        self._half = max(2, ((size - 1).bit_length() + 1) // 2)
+        self._half = max(4, ((size - 1).bit_length() + 1) // 2)
         self._keys = [_mix(seed, each) for each in range(_ROUNDS)]
 
     def __getitem__(self, place: int) -> int:

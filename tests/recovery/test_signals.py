@@ -1,0 +1,163 @@
+"""Real signals, in this process and in others."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import stepwell as sw
+from stepwell.recovery import Signals
+from tests.models import Regressor, quiet_trainer
+from tests.recovery.runs import Setup, differences
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _usual_handlers():
+    """A test run in the background ignores SIGINT, and so would its children."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """The variables of a Slurm job, and an `scontrol` that notes its arguments."""
+    program = tmp_path / "scontrol"
+    program.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/asked\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    return program
+
+
+def child(*arguments):
+    command, environment = [sys.executable, "-m", "tests.recovery.child", *arguments], {"PYTHONPATH": str(ROOT)}
+    return subprocess.run(command, env={**os.environ, **environment}, start_new_session=True, capture_output=True)
+
+
+def signalled(*numbers, at="backward.started", step=2, then=lambda: None, **flags):
+    trainer = quiet_trainer(**flags)
+
+    def send(event):
+        for number in numbers:
+            signal.raise_signal(number)
+        then()
+
+    trainer.on(at, send, when=lambda _: trainer.global_step == step, once=True)
+    return trainer
+
+
+def saved_step():
+    return sw.load_checkpoint(".pl_auto_save.ckpt")["global_step"]
+
+
+@pytest.mark.parametrize(("name", "data", "code"), [("SIGINT", "workers", -signal.SIGINT), ("SIGTERM", "stream", 143)])
+def test_a_signalled_process_saves_and_exits_and_a_new_one_ends_on_the_same_bits(name, data, code):
+    first = child(name, data)
+    assert first.returncode == code, first.stderr.decode()
+    assert not Path("outcome.pt").exists()
+    second = child("none", data)
+    assert second.returncode == 0, second.stderr.decode()
+    expected = Setup(data=data, flags={"accumulate_grad_batches": 2}).unbroken()[0]
+    assert differences(expected, torch.load("outcome.pt")) == []
+
+
+def test_ctrl_c_finishes_the_batch_saves_and_raises():
+    heard = []
+
+    class Listener(sw.Callback):
+        def on_keyboard_interrupt(self, trainer, module):
+            heard.append(sys.exc_info()[0])
+
+        def on_exception(self, trainer, module, exception):
+            heard.append(type(exception))
+
+        def on_train_epoch_end(self, trainer, module):
+            heard.append("end")
+
+    trainer = signalled(signal.SIGINT, callbacks=Listener())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(Regressor())
+    assert (saved_step(), trainer.interrupted, heard) == (3, True, [KeyboardInterrupt] * 2)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_second_ctrl_c_interrupts_at_once():
+    with pytest.raises(KeyboardInterrupt):
+        signalled(signal.SIGINT, signal.SIGINT).fit(Regressor())
+    assert saved_step() == 2
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_step_that_outlasts_the_grace_period_is_interrupted(number, raised):
+    threads = threading.active_count()
+    trainer = signalled(number, then=lambda: time.sleep(1000))
+    next(plugin for plugin in trainer.plugins if isinstance(plugin, Signals)).grace_period = 0.05
+    with pytest.raises(raised):
+        trainer.fit(Regressor())
+    assert (saved_step(), threading.active_count()) == (2, threads)
+
+
+def test_a_repeated_sigterm_does_not_cut_the_batch_short():
+    with pytest.raises(SystemExit) as caught:
+        signalled(signal.SIGTERM, signal.SIGTERM).fit(Regressor())
+    assert (caught.value.code, saved_step()) == (143, 3)
+
+
+def test_sigterm_goes_to_the_hosts_handler_after_the_save():
+    seen = []
+
+    def host(number, frame):
+        seen.append((number, saved_step()))
+
+    signal.signal(signal.SIGTERM, host)
+    signalled(signal.SIGTERM).fit(Regressor())
+    assert (seen, signal.getsignal(signal.SIGTERM)) == ([(signal.SIGTERM, 3)], host)
+
+
+@pytest.mark.parametrize("at", ["train.processed", "teardown.processed", "run.processed"])
+def test_a_ctrl_c_after_the_last_batch_still_ends_the_script(at):
+    with pytest.raises(KeyboardInterrupt):
+        signalled(signal.SIGINT, at=at, step=8).fit(Regressor())
+
+
+def test_a_ctrl_c_ends_an_evaluation_too():
+    with pytest.raises(KeyboardInterrupt):
+        signalled(signal.SIGINT, at="test_batch.started", step=0).test(Regressor())
+
+
+def test_no_handler_is_installed_off_the_main_thread():
+    trainer, seen = quiet_trainer(), []
+    trainer.on("train.started", lambda _: seen.append(signal.getsignal(signal.SIGINT)))
+    thread = threading.Thread(target=trainer.fit, args=(Regressor(),))
+    thread.start()
+    thread.join()
+    assert (seen, trainer.state.finished) == ([signal.default_int_handler], True)
+
+
+def test_under_slurm_sigusr1_saves_a_cluster_checkpoint_for_that_job_alone_and_requeues(slurm, monkeypatch):
+    with pytest.raises(SystemExit) as caught:
+        signalled(signal.SIGUSR1, auto_save=False).fit(Regressor())
+    assert (caught.value.code, Path("asked").read_text()) == (0, "requeue 77\n")
+    for job, path in (("78", None), ("77", str(Path("hpc_ckpt_1.ckpt").resolve()))):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        trainer = quiet_trainer()
+        trainer.fit(Regressor())
+        assert (trainer.ckpt_path, trainer.global_step) == (path, 8)
+
+
+def test_a_requeue_that_fails_is_an_error_that_keeps_the_checkpoint(slurm):
+    slurm.write_text("#!/bin/sh\necho 'Requested operation is presently disabled' >&2; exit 1\n")
+    with pytest.raises(RuntimeError, match="Job 77 could not be requeued: Requested operation"):
+        signalled(signal.SIGUSR1).fit(Regressor())
+    assert sw.load_checkpoint("hpc_ckpt_1.ckpt")["global_step"] == 3
