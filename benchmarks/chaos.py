@@ -115,17 +115,17 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    chance, epochs, sent = random.Random(options.seed), 2 * options.kills, collections.Counter()
+    chance, epochs, sent = random.Random(options.seed), 4 * options.kills, collections.Counter()
     with tempfile.TemporaryDirectory() as calm, tempfile.TemporaryDirectory() as stormy:
         calm, stormy = Path(calm), Path(stormy)
         run(Path(tempfile.mkdtemp(dir=calm)), 1)  # Starts the server, whose imports aren't to be timed.
         started = time.monotonic()
         run(calm, epochs)
-        # A life lasts this long on average, so that the kills are spread over about the first half of the run.
+        # A life lasts up to this long, so that the kills are spread over about the first half of the run.
         lifetime = (time.monotonic() - started) / options.kills
         while sum(sent.values()) < options.kills:
             number = chance.choice(SIGNALS)
-            if run(stormy, epochs, (number, chance.uniform(0, 2 * lifetime))) == 0:
+            if run(stormy, epochs, (number, chance.uniform(0, lifetime))) == 0:
                 sys.exit(f"The run finished after only {sum(sent.values())} kills. Try again on a quieter machine.")
             sent[number.name] += 1
             if damaged := unreadable(stormy):

@@ -272,6 +272,11 @@ class Machine:
             progress.current.set(progress.current.completed)
 
     @property
+    def seconds(self) -> float:
+        """How long the machine has been in its state."""
+        return -self.since + perf_counter()
+
+    @property
     def is_open(self) -> bool:
         return self.state in ACTIVE or (self.state == "completed" and self._hearing is not None)
 

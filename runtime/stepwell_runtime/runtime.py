@@ -311,6 +311,18 @@ class Runtime(Facts):
         if not self.running:
             self._kept[TrainerFn.FITTING], self._last_fn = position, TrainerFn.FITTING
 
+    def snapshot(self) -> dict[str, Any]:
+        """Where the run is, as plain data. Safe in any thread, and never waits for the training thread."""
+        machines, handler = list(self.bus.machines.values()), self.bus.current
+        return {
+            "machines": {each.name: {**each.describe(), "seconds": each.seconds} for each in machines},
+            "active": [each.name for each in active(machines)],
+            "handler": None if handler is None else handler.name,
+            "epoch": self.current_epoch,
+            "global_step": self.global_step,
+            **{name: value and value.value for name, value in list(vars(self.state).items())},
+        }
+
     def active_machines(self) -> list[Machine]:
         """The machines with an open pass, outermost first."""
         return active(self.bus.machines.values())

@@ -101,8 +101,7 @@ def test_a_second_ctrl_c_interrupts_at_once():
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_step_that_outlasts_the_grace_period_is_interrupted(number, raised):
     threads = threading.active_count()
-    trainer = signalled(number, then=lambda: time.sleep(1000))
-    next(plugin for plugin in trainer.plugins if isinstance(plugin, Signals)).grace_period = 0.05
+    trainer = signalled(number, then=lambda: time.sleep(1000), plugins=Signals(grace_period=0.05))
     with pytest.raises(raised):
         trainer.fit(Regressor())
     assert (saved_step(), threading.active_count()) == (2, threads)

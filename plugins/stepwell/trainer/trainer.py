@@ -208,7 +208,7 @@ class Trainer(Accessors):
             self.checkpoint_connector,
             Recovery(self.resume),
             AutoSave(root) if self.auto_save else None,
-            Signals(),
+            None if any(isinstance(each, Signals) for each in own) else Signals(),
             self._metrics,
             Hyperparameters(),
             self._logging,

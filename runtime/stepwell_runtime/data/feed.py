@@ -89,8 +89,8 @@ class Feed:
         """Ends the pass for good, whether or not the loader has run out."""
         if self.sought is not None:
             # The saved pass is over without a batch being fetched, so the loader was never opened here.
-            places = [_closed(Place(*place)) for place in self.sought["places"]]
-            self.sought = {"pulled": 0, "generators": [], "places": places}
+            places = [_closed(Place(*place)) for place in self.sought["latest"]]
+            self.sought = {"pulled": 0, "generators": [], "places": places, "latest": places}
         for source in self._sources:
             source.end_pass()
         self._restart()
@@ -111,8 +111,10 @@ class Feed:
         if self.sought is not None:
             return self.sought
         bookmarks = list(self._bookmarks)[self._in_hand and batch_done :]
-        _, pulled, places = bookmarks[0] if bookmarks else self._bookmark(True)
-        return {"pulled": pulled, "places": places, "generators": [bookmark[0] for bookmark in bookmarks]}
+        latest = self._bookmark(True)
+        _, pulled, places = bookmarks[0] if bookmarks else latest
+        generators = [bookmark[0] for bookmark in bookmarks]
+        return {"pulled": pulled, "places": places, "latest": latest[2], "generators": generators}
 
     def obstacles(self) -> list[str]:
         """Why the batches from the sought position on can't be those of the unbroken run."""
@@ -134,8 +136,8 @@ class Feed:
     def _by_count(self, done: int) -> dict[str, Any]:
         """A position for when only the number of batches is known."""
         now = self._generators.read()
-        places = [Place(now, done % each.length if each.length else done) for each in self._sources]
-        return {"pulled": done, "places": [tuple(place) for place in places], "generators": []}
+        places = [tuple(Place(now, done % each.length if each.length else done)) for each in self._sources]
+        return {"pulled": done, "places": places, "latest": places, "generators": []}
 
     def _seek(self, position: dict[str, Any]) -> None:
         if len(position["places"]) != len(self._sources):

@@ -7,6 +7,7 @@ from typing import Any
 
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.generators import GeneratorStates
 from stepwell_runtime.loops.batch import TrainingBatchLoop
 from stepwell_runtime.loops.evaluation import EvaluationLoop
 from stepwell_runtime.loops.loader import LoaderLoop
@@ -36,6 +37,7 @@ class TrainingEpochLoop(LoaderLoop):
         self._stepped_at: dict[int, int] = {}
         self._validate_every: int | None = None
         self._validating = False
+        self._reopened_with: GeneratorStates | None = None
 
     @property
     def done(self) -> bool:
@@ -60,9 +62,19 @@ class TrainingEpochLoop(LoaderLoop):
             if isinstance(loop, OptimizerLoop):
                 loop.begin_epoch(afresh=not self.restarting)
 
+    def reopen(self) -> None:
+        """Makes the next `run` take up the epoch that was cut short, as if it had been interrupted there."""
+        self.cut_short, self.restarting = False, True
+        self._reopened_with = self._runtime.generators.read()
+        self.machine.seek(None, {"machine": self.machine.name, "reached": "started", "missed": None, "durable": True})
+
     def on_run_start(self) -> None:
         super().on_run_start()
         runtime = self._runtime
+        if self._reopened_with is not None:
+            # The start hooks have been heard a second time, which an unbroken run's weren't.
+            runtime.generators.write(self._reopened_with)
+            self._reopened_with = None
         runtime.optimization.window = limits.accumulation_at(runtime.accumulate_grad_batches, runtime.current_epoch)
         self._validate_every = self.validation_interval()
         every = runtime.check_val_every_n_epoch
@@ -139,9 +151,10 @@ class TrainingEpochLoop(LoaderLoop):
 
     def position(self) -> dict[str, Any]:
         own = {"cut_short": self.cut_short, "optimized": self._optimized, "stepped_at": dict(self._stepped_at)}
-        return {**super().position(), **own}
+        return {**super().position(), **own, "reopened_with": self._reopened_with}
 
     def seek(self, position: dict[str, Any]) -> None:
         super().seek(position)
         self.cut_short, self._optimized = position["cut_short"], position["optimized"]
         self._stepped_at = dict(position["stepped_at"])
+        self._reopened_with = position["reopened_with"]

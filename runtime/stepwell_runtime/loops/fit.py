@@ -179,12 +179,9 @@ class FitLoop(Loop):
                 runtime.bus.machines["sanity_check"].run(val_loop.run)
 
     def _reopen_epoch(self) -> None:
-        """Takes up an epoch that a limit or a stop had ended early, as if it had been interrupted there."""
         for tally in (self.epoch_progress.total, self.epoch_progress.current):
             tally.load_state_dict({name: count - 1 for name, count in tally.state_dict().items()})
-        self.epoch_loop.cut_short, self.epoch_loop.restarting = False, True
-        epochs = self.epoch_loop.machine
-        epochs.seek(None, {"machine": epochs.name, "reached": "started", "missed": None, "durable": True})
+        self.epoch_loop.reopen()
 
     def _resume_from_counters(self) -> None:
         """Without a position, goes on from what the counters prove: whole epochs, and whole batches of the next."""
