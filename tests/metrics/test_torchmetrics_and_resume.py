@@ -1,12 +1,14 @@
 import copy
 import pickle
+import tracemalloc
 
 import pytest
 import torch
 from torchmetrics import CatMetric, MeanAbsoluteError, MeanMetric, MeanSquaredError, MetricCollection, SumMetric
 
+from stepwell.metrics import Metrics
 from tests.metrics.scripted import Scripted, floats, quiet_trainer
-from tests.models import Boom, Regressor, boom, loader
+from tests.models import Boom, Regressor, boom, fail_at, loader
 
 
 def test_a_metric_gives_step_values_and_is_reset_after_the_end_hooks():
@@ -136,3 +138,42 @@ def test_a_trainer_that_has_logged_can_be_copied():
     trainer.fit(Measured())
     for twin in (copy.deepcopy(trainer), pickle.loads(pickle.dumps(trainer))):
         assert twin.callback_metrics == trainer.callback_metrics != {}
+
+
+def test_a_restore_point_does_not_copy_a_metrics_growing_list():
+    module, trainer, costs = Scripted(train=lambda m, b, i: m.seen.update(float(i))), quiet_trainer(), []
+    module.seen = CatMetric()
+    (metrics,) = (each for each in trainer.plugins if isinstance(each, Metrics))
+
+    @trainer.on("train_batch.completed", every=300)
+    def measure(event):
+        tracemalloc.start()
+        metrics.freeze_state()
+        costs.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+
+    trainer.fit(module, loader(900))
+    # A copy would take 8 bytes for each item. One reading may catch the list as it grows.
+    assert min(costs[1:]) < costs[0] + 300 * 8 / 2
+
+
+@pytest.mark.parametrize("change", ["update", "forward", "reset", "replace"])
+def test_a_list_state_goes_back_to_the_start_of_the_failed_batch(change):
+    def step(module, batch, index):
+        if change == "reset" and index == 2:
+            module.seen.reset()
+        (module.seen if change == "forward" else module.seen.update)(torch.tensor([float(index)]))
+        if change == "replace" and index >= 3:
+            module.seen.value[1] = module.seen.value.pop()
+
+    def build():
+        module = Scripted(train=step)
+        module.seen = CatMetric()
+        return module
+
+    quiet_trainer().fit(unbroken := build(), loader(7))
+    for failing in (2, 3, 5):
+        with pytest.raises(Boom):
+            fail_at(quiet_trainer(auto_save=True), failing, "backward.ready").fit(build(), loader(7))
+        quiet_trainer().fit(resumed := build(), loader(7), ckpt_path=".pl_auto_save.ckpt")
+        assert resumed.seen.compute().tolist() == unbroken.seen.compute().tolist()

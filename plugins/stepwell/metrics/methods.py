@@ -15,6 +15,25 @@ from stepwell_runtime.events import Fields
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+#: Lightning's options that we lack. Each is accepted at its default, which asks for nothing.
+_UNSUPPORTED = {
+    "enable_graph": "A logged value keeps no graph. Leave it out.",
+    "sync_dist_group": "A value is reduced over all processes or none. Leave it out.",
+    "sync_dist_op": "Give reduce_fx instead.",
+    "tbptt_reduce_fx": "Batches are never split. Leave it out.",
+    "tbptt_pad_token": "Batches are never split. Leave it out.",
+}
+
+
+def _refuse(key: str, /, **options: Any) -> None:
+    for option, value in options.items():
+        if option not in _UNSUPPORTED:
+            raise TypeError(f"self.log() got an unexpected keyword argument {option!r}.")
+        if value is not None:
+            raise MisconfigurationException(
+                f"self.log({key!r}) was given {option}={value!r}, which isn't supported. {_UNSUPPORTED[option]}"
+            )
+
 
 def _never_compiled(function: _Function) -> _Function:
     """Like `torch.compiler.disable`, which would import the compiler and add a wrapper to every eager call."""
@@ -48,6 +67,7 @@ class LogMethods:
         batch_size: int | None = None,
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
+        **unsupported: Any,
     ) -> None:
         """Records a number, a tensor of one element, or a torchmetrics `Metric`.
 
@@ -63,11 +83,8 @@ class LogMethods:
             metric_attribute: never needed, since a `Metric` is found wherever the module keeps it.
             rank_zero_only: only one process logs this value, so it is never reduced over processes.
         """
-        if enable_graph or sync_dist_group is not None:
-            raise MisconfigurationException(
-                f"self.log({name!r}) was given {'enable_graph' if enable_graph else 'sync_dist_group'}, which isn't "
-                "supported: a logged value keeps no graph, and is reduced over all processes or none. Leave it out."
-            )
+        if enable_graph or sync_dist_group is not None or unsupported:
+            _refuse(name, enable_graph=enable_graph or None, sync_dist_group=sync_dist_group, **unsupported)
         if batch_size is not None and type(batch_size) is not int:
             batch_size = checked_batch_size(batch_size)
         sync_dist = sync_dist and not rank_zero_only

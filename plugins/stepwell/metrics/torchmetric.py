@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,26 @@ def reset(metric: Any) -> None:
         metric.reset()
 
 
+class _Prefix(NamedTuple):
+    """A list as it was: the first `length` of `items`, which only ever grows."""
+
+    items: list[Any]
+    length: int
+    updates: int
+
+    def followed_by(self, state: list[Any], updates: int) -> _Prefix:
+        """`state` now, at the cost of its new items. The metric's own list won't do: `reset` empties it in place."""
+        items, length = self.items, self.length
+        grown = len(state) > length if updates > self.updates else (len(state), updates) == (length, self.updates)
+        if not (grown and length and state[0] is items[0] and state[length - 1] is items[-1]):
+            items, length = [], 0
+        items.extend(state[length:])
+        return _Prefix(items, len(items), updates)
+
+
+_EMPTY = _Prefix([], 0, 0)
+
+
 class MetricObjects:
     """A run's `Metric` objects, under names that are the same in every process.
 
@@ -56,10 +76,11 @@ class MetricObjects:
         self.by_name: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._idle: dict[str, Snapshot] = {}
+        self._lists: dict[tuple[str, str], _Prefix] = {}
 
     def find(self, trainer: Any) -> None:
         """Collects those among the module's submodules and the callbacks' attributes."""
-        self._idle = {}
+        self._idle, self._lists = {}, {}
         if "torchmetrics" not in sys.modules or trainer.module is None:
             return
         roots = {"module": trainer.module}
@@ -86,13 +107,23 @@ class MetricObjects:
             count = metric._update_count
             # One that waits for its stage is copied once, not before every batch of another stage.
             if count or (snapshot := self._idle.get(name)) is None:
-                snapshot = count, {key: _copy(state) for key, state in metric.metric_state.items()}
+                snapshot = (
+                    count,
+                    {key: self._copy(name, key, state, count) for key, state in metric.metric_state.items()},
+                )
                 if count:
                     self._idle.pop(name, None)
                 else:
                     self._idle[name] = snapshot
             taken[name] = snapshot
         return taken
+
+    def _copy(self, name: str, key: str, state: Any, updates: int) -> Any:
+        # Tensors are updated in place, but a list's items never are.
+        if not isinstance(state, list):
+            return state.detach().clone() if isinstance(state, Tensor) else state
+        prefix = self._lists[name, key] = self._lists.get((name, key), _EMPTY).followed_by(state, updates)
+        return prefix
 
     def restore(self, snapshots: dict[str, Snapshot]) -> None:
         self._idle = {}
@@ -108,7 +139,7 @@ class MetricObjects:
                 continue
             with torch.inference_mode(False):
                 for key, state in states.items():
-                    device = "cpu" if metric.compute_on_cpu and isinstance(state, list) else metric.device
+                    device = "cpu" if metric.compute_on_cpu and isinstance(state, list | _Prefix) else metric.device
                     setattr(metric, key, _moved(state, device))
             metric._update_count, metric._computed = count, None
             if not count:
@@ -119,14 +150,11 @@ def on_cpu(snapshots: dict[str, Snapshot]) -> dict[str, Snapshot]:
     return {name: (count, _moved(states, "cpu")) for name, (count, states) in snapshots.items()}
 
 
-def _copy(state: Any) -> Any:
-    # Tensors are updated in place, but a list's items never are.
-    return state.detach().clone() if isinstance(state, Tensor) else list(state) if isinstance(state, list) else state
-
-
 def _moved(state: Any, device: Any) -> Any:
     if isinstance(state, Tensor):
         return state.detach().to(device, copy=True)
+    if isinstance(state, _Prefix):
+        return _moved(state.items[: state.length], device)
     if isinstance(state, dict):
         return {key: _moved(each, device) for key, each in state.items()}
     if type(state) in (list, tuple):
