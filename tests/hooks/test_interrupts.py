@@ -5,7 +5,7 @@ import pytest
 
 import stepwell as sw
 from tests.hooks.helpers import quiet
-from tests.models import Regressor
+from tests.models import Boom, Regressor, boom, quiet_trainer
 
 
 class Witness(sw.Callback):
@@ -47,3 +47,19 @@ def test_a_real_ctrl_c_is_heard_while_it_is_handled_and_then_raised():
     finally:
         signal.signal(signal.SIGINT, previous)
     assert witness.heard == BOTH and trainer.interrupted
+
+
+@pytest.mark.parametrize("source", ["configure_callbacks", "subscribe", "plugin", "on_train_start"])
+def test_an_error_as_the_run_begins_reaches_on_exception_once(source):
+    witness, module, heard = Witness(), Regressor(), []
+    module.on_exception = heard.append
+    trainer = quiet_trainer(callbacks=witness)
+    trainer.validate(module, verbose=False)
+    if source == "plugin":
+        trainer.on("run.ready", boom, order=sw.Order.PLACE)
+    else:
+        setattr(module if source == "configure_callbacks" else witness, source, boom)
+    for runs in (1, 2):
+        with pytest.raises(Boom):
+            trainer.fit(module)
+        assert witness.heard == [("on_exception", Boom)] * runs and len(heard) == runs and trainer.interrupted

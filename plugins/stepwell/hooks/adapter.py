@@ -32,6 +32,8 @@ class Hooks:
         self._configured: list[Callback] = []
         self._training_outputs = TrainingOutputs()
         self._subscriptions: list[Subscription] = []
+        #: Whether the present run has got as far as subscribing its hooks.
+        self._listening = False
 
     def attach(self, runtime: Any) -> None:
         for callback in self.callbacks:
@@ -47,6 +49,7 @@ class Hooks:
         # Checkpoints are also taken between runs.
         self._subscriptions = [
             runtime.on("run.ready", self._begin_run, durable=True),
+            runtime.on("run.failed", self._fail_early, durable=True),
             runtime.on("checkpoint.processed", self._save, durable=True),
             runtime.on("checkpoint_loaded", self._load, durable=True),
         ]
@@ -87,13 +90,29 @@ class Hooks:
         for callback in callbacks:
             callback._logs_to = module
         for way_out in ("completed", "failed", "suspended"):
-            runtime.on(f"run.{way_out}", partial(_release, callbacks), order=Order.REPORT + 1, this_run=True)
+            runtime.on(f"run.{way_out}", partial(self._release, callbacks), order=Order.REPORT + 1, this_run=True)
         runtime.on("setup.completed", _share_data_pipeline, order=Order.PLACE, this_run=True)
         for callback in callbacks:
             callback.subscribe(runtime)
+        self._listening = True
         _RunHooks(runtime, module, callbacks, self._training_outputs).subscribe(options.fn)
         _refuse_unsupported(module, callbacks)
         saving.check(callbacks, module, options.datamodule)
+
+    def _release(self, callbacks: list[Callback], event: Event) -> None:
+        self._listening = False
+        for callback in callbacks:
+            vars(callback).pop("_logs_to", None)
+
+    def _fail_early(self, event: Event) -> None:
+        """Calls the hooks of a failure that came before they could be subscribed."""
+        for hook in () if self._listening else HOOKS:
+            if event.name not in hook.signals or (hook.when is not None and not hook.when(event)):
+                continue
+            for owner in (*self.callbacks, event.module):
+                if overridden(owner, hook.name) and not isinstance(owner, type):
+                    leading = () if owner is event.module else ("trainer", "module")
+                    fit_hook(owner, hook.name, (*leading, *hook.arguments)).handler()(event)
 
     def _configure_callbacks(self, module: Any, fn: str) -> None:
         if not overridden(module, "configure_callbacks"):
@@ -184,11 +203,6 @@ def _end_step(ends: dict[str, Fitted], event: ForwardEvent, work: Callable[[], A
 def _share_data_pipeline(event: Event) -> None:
     if (pipeline := getattr(event.trainer.datamodule, "data_pipeline", None)) is not None:
         event.module.data_pipeline = pipeline
-
-
-def _release(callbacks: list[Callback], event: Event) -> None:
-    for callback in callbacks:
-        vars(callback).pop("_logs_to", None)
 
 
 def _greet(callback: Callback, runtime: Any) -> None:
