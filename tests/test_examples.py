@@ -70,7 +70,8 @@ def test_the_demo_continues_after_ctrl_c_and_ends_like_an_unbroken_run(run):
     assert "Warning" not in resumed
     assert resumed.splitlines()[-1] == unbroken.splitlines()[-1]
     assert figure("test accuracy #", unbroken) >= 0.95
-    first, second = (max(Path(root).rglob("last.ckpt")) for root in ("runs/digits", "unbroken"))
+    assert os.listdir("runs/digits/lightning_logs") == ["version_0"]
+    (first,), (second,) = (Path(root).rglob("last*.ckpt") for root in ("runs/digits", "unbroken"))
     assert_same_bits(sw.load_checkpoint(first)["state_dict"], sw.load_checkpoint(second)["state_dict"])
 
 

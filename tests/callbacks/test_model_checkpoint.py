@@ -355,16 +355,23 @@ def test_a_resume_finds_an_earlier_log_version_and_keeps_its_best(wanted):
     assert weights(second.last_model_path) == weights(module)
 
 
-def in_new_version(epochs, ckpt_path):
-    run = trainer(ModelCheckpoint(save_last=True), max_epochs=epochs, logger=CSVLogger("logs", name=""))
+def in_new_version(epochs, ckpt_path, version=None):
+    run = trainer(ModelCheckpoint(save_last=True), max_epochs=epochs, logger=CSVLogger("logs", "", version))
     run.fit(Regressor(), ckpt_path=ckpt_path)
     return sorted(f"{path.parts[1]}/{path.name}" for path in Path("logs").rglob("*.ckpt"))
 
 
-def test_a_run_that_continues_in_new_log_versions_leaves_no_trail_of_files():
+def test_a_run_that_continues_stays_in_its_log_version():
     in_new_version(1, "auto")
-    in_new_version(2, "auto")
-    assert in_new_version(3, "auto") == ["version_2/epoch=2-step=11.ckpt", "version_2/last.ckpt"]
+    in_new_version(2, "last")
+    assert in_new_version(3, "auto") == ["version_0/epoch=2-step=11.ckpt", "version_0/last.ckpt"]
+    assert names("logs") == ["version_0"]
+
+
+def test_a_run_that_continues_in_new_log_versions_leaves_no_trail_of_files():
+    in_new_version(1, "auto", 0)
+    in_new_version(2, "auto", 1)
+    assert in_new_version(3, "auto", 2) == ["version_2/epoch=2-step=11.ckpt", "version_2/last.ckpt"]
 
 
 def test_a_run_that_is_branched_from_a_named_file_leaves_the_files_of_the_other():

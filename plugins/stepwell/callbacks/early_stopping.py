@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from stepwell.callbacks import moments, scores
-from stepwell.hooks import Callback
+from stepwell.callbacks.gated import Gated, deciding_hook
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import whole_number
@@ -20,7 +20,7 @@ from stepwell_runtime.subscription import Order
 log = logging.getLogger("stepwell")
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(Gated):
     """Asks for a stop once `monitor` has failed to improve by more than `min_delta` in `patience` checks in a row.
 
     It checks after each validation, or at the end of each epoch if `check_on_train_epoch_end` says so or there is
@@ -70,6 +70,7 @@ class EarlyStopping(Callback):
             "score": self._score,
             "checked_at": self._checked_at,
             "validated_at": self._validated_at,
+            "passed": dict(self._passed),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -84,6 +85,7 @@ class EarlyStopping(Callback):
         #: The training batches that had been done at the latest check, and at the latest validation.
         self._checked_at: int | None = state.get("checked_at")
         self._validated_at: int | None = state.get("validated_at")
+        self._passed = dict(state.get("passed", {}))
 
     def subscribe(self, trainer: Any) -> None:
         if moments.fitting(trainer) and not trainer.fast_dev_run:
@@ -121,8 +123,13 @@ class EarlyStopping(Callback):
             self._check(trainer)
 
     def _check(self, trainer: Any) -> None:
+        if self._may_act(trainer, deciding_hook(trainer, self.check_on_train_epoch_end)):
+            self._run_early_stopping_check(trainer)
+
+    def _run_early_stopping_check(self, trainer: Any) -> None:
+        """Subclasses written for Lightning call it by this name, to check at a moment of their own."""
         done, metrics = moments.batches_done(trainer), trainer.callback_metrics
-        if done == self._checked_at:
+        if done == self._checked_at or trainer.sanity_checking:
             return
         score = scores.read_score(metrics, self.monitor)
         if score is None and self.strict:

@@ -16,19 +16,20 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.callbacks import filenames, folders, moments, scores
+from stepwell.callbacks import filenames, folders, moments, saving_options, scores
+from stepwell.callbacks.gated import Gated, deciding_hook
 from stepwell.callbacks.shelf import OnShelf, Shelf
 from stepwell.checkpoints import LoadEvent, SearchEvent, storage
-from stepwell.hooks import Callback
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import switch, whole_number
+from stepwell_runtime.signatures import overridden
 from stepwell_runtime.subscription import Order
 
 log = logging.getLogger("stepwell")
 
 
-class ModelCheckpoint(Callback):
+class ModelCheckpoint(Gated):
     """Saves after each validation or epoch, and keeps the latest file or the `save_top_k` best by `monitor`.
 
     docs/checkpoints.md describes the arguments.
@@ -66,8 +67,10 @@ class ModelCheckpoint(Callback):
         every_n_epochs: int | None = None,
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
+        **unsupported: Any,
     ) -> None:
         super().__init__()
+        saving_options.refuse_others(unsupported)
         scores.check_choice("mode", mode, "min", "max")
         scores.check_choice("save_last", save_last, True, False, None, "link")
         scores.check_choice("save_on_train_epoch_end", save_on_train_epoch_end, True, False, None)
@@ -83,7 +86,7 @@ class ModelCheckpoint(Callback):
             )
         if not isinstance(dirpath, str | os.PathLike | None):
             raise MisconfigurationException(f"dirpath={dirpath!r} isn't a path. Give a folder, or a URL of fsspec.")
-        _check_intervals(every_n_train_steps, every_n_epochs, train_time_interval)
+        saving_options.check_intervals(every_n_train_steps, every_n_epochs, train_time_interval)
         self._no_interval = every_n_train_steps is None and every_n_epochs is None and train_time_interval is None
         self.every_n_train_steps = every_n_train_steps or 0
         self.every_n_epochs = 1 if self._no_interval else every_n_epochs or 0
@@ -107,10 +110,12 @@ class ModelCheckpoint(Callback):
         return self._generate_state_key(**{name: getattr(self, name) for name in names})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": 1, "monitor": self.monitor, "dirpath": self.dirpath, **self._shelf.state_dict()}
+        own = {"version": 1, "monitor": self.monitor, "dirpath": self.dirpath, "passed": dict(self._passed)}
+        return {**own, **self._shelf.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._shelf, self._loaded = Shelf.from_state_dict(state_dict), True
+        self._passed = dict(state_dict.get("passed", {}))
 
     def format_checkpoint_name(
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None
@@ -158,16 +163,18 @@ class ModelCheckpoint(Callback):
             event.paths.extend(path for path in storage.files_in(folder) if path.endswith(self.FILE_EXTENSION))
 
     def _own_folders(self) -> list[str]:
-        """Where this run's files may be. A logger gives a resumed run a new version."""
+        """Where this run's files may be. A logger begins in a new version, before the checkpoint is found."""
         return [self.dirpath, *(folders.other_versions(self.dirpath) if self.dirpath == self._default_dirpath else [])]
 
     def _note_source(self, event: LoadEvent) -> None:
-        if not self._searched:
+        if self._searched:
+            self._choose_folder(event)  # The logger may have gone back to the checkpoint's version.
+        else:
             self._named = storage.normalize(event.path)
 
     def _begin(self, event: Event) -> None:
         if not self._loaded and event.trainer.global_step == 0:
-            self._shelf = Shelf()
+            self._shelf, self._passed = Shelf(), {}
         shelf = self._shelf
         shelf.run_id = shelf.run_id or uuid.uuid4().hex
         if self._named is not None:
@@ -207,9 +214,9 @@ class ModelCheckpoint(Callback):
     def _after_batch(self, event: Event) -> None:
         if self.every_n_train_steps:
             step = event.trainer.global_step
-            if step and step % self.every_n_train_steps == 0:
+            if step and step % self.every_n_train_steps == 0 and self._may_act(event.trainer, "on_train_batch_end"):
                 self._save(event.trainer)
-        elif monotonic() >= self._due:
+        elif monotonic() >= self._due and self._may_act(event.trainer, "on_train_batch_end"):
             self._save(event.trainer)
             if self._no_interval:
                 # The save at the epoch's end is still wanted, even if it comes at this very step.
@@ -241,7 +248,8 @@ class ModelCheckpoint(Callback):
         self._save(event.trainer, judge=False)
 
     def _epoch_counts(self, trainer: Any) -> bool:
-        return self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
+        due = self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
+        return due and self._may_act(trainer, deciding_hook(trainer, self.save_on_train_epoch_end))
 
     def _has_new_score(self, trainer: Any) -> bool:
         """False if the score is still that of an earlier validation, and so of other weights."""
@@ -341,7 +349,10 @@ class ModelCheckpoint(Callback):
             self._remove_checkpoint(trainer, path)
 
     def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
-        trainer.checkpoint_connector.save(filepath, weights_only=self.save_weights_only, background=True)
+        if overridden(trainer, "save_checkpoint"):
+            trainer.save_checkpoint(filepath, self.save_weights_only)
+        else:
+            trainer.checkpoint_connector.save(filepath, weights_only=self.save_weights_only, background=True)
 
     def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
         trainer.checkpoint_connector.remove(filepath)
@@ -357,18 +368,3 @@ def _metrics_of(trainer: Any) -> dict[str, Any]:
     """What a name or `monitor` can refer to. Logged values are floats, but these two are counts."""
     metrics = {"epoch": trainer.current_epoch, "step": max(trainer.global_step - 1, 0), **trainer.callback_metrics}
     return {**metrics, **{name: int(metrics[name]) for name in ("epoch", "step") if math.isfinite(metrics[name])}}
-
-
-def _check_intervals(steps: Any, epochs: Any, time: Any) -> None:
-    for name, value in (("every_n_train_steps", steps), ("every_n_epochs", epochs)):
-        if value is not None:
-            whole_number(name, value, 0, ", where 0 means never")
-    if time is not None and not (isinstance(time, timedelta) and time >= timedelta()):
-        raise MisconfigurationException(
-            f"train_time_interval={time!r} isn't a length of time. Give one such as timedelta(minutes=10)."
-        )
-    if bool(steps) + bool(epochs) + (time is not None) > 1:
-        raise MisconfigurationException(
-            f"every_n_train_steps={steps}, every_n_epochs={epochs} and train_time_interval={time} exclude one another. "
-            "Give one, and add a second ModelCheckpoint for another."
-        )

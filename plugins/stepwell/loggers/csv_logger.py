@@ -8,7 +8,7 @@ from typing import Any
 
 from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
-from stepwell.loggers.table import START, Mark, Table
+from stepwell.loggers.table import START, Mark, Table, first_row
 from stepwell_runtime import limits
 
 _FLUSH_SECONDS = 30.0
@@ -55,6 +55,16 @@ class CSVLogger(FolderLogger):
         if len(table.waiting) >= self._most_waiting or monotonic() - self._saved_at > _FLUSH_SECONDS:
             table.flush()
             self._saved_at = monotonic()
+
+    def _first_entry(self, folder: str) -> str:
+        if self._table is not None:
+            self._table.flush()
+        return first_row(self._join(folder, self.NAME_METRICS_FILE))
+
+    def _close(self) -> None:
+        if self._table is not None:
+            self._table.flush()
+        self._table = None
 
     def mark(self) -> Mark:
         return START if self._table is None else self._table.mark

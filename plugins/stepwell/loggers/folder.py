@@ -7,6 +7,7 @@ import posixpath
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from stepwell.loggers.files import PathLike, locate
@@ -14,6 +15,8 @@ from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.hparams_yaml import save_hparams_to_yaml
 from stepwell.loggers.logger import Logger
 from stepwell_runtime.errors import MisconfigurationException
+
+_NO_HPARAMS = b"{}\n"
 
 
 class FolderLogger(Logger):
@@ -34,6 +37,9 @@ class FolderLogger(Logger):
         self._version, self._numbered, self._claimed = version, version is None, False
         self.hparams: dict[str, Any] = {}
         self._hparams_changed = False
+        self._first = ""
+        #: The folder that was claimed before the run turned out to continue an earlier version.
+        self._spare: str | None = None
 
     @property
     def name(self) -> str:
@@ -56,7 +62,7 @@ class FolderLogger(Logger):
 
     @property
     def log_dir(self) -> str:
-        return self._join(self.root_dir, self.version if isinstance(self.version, str) else f"version_{self.version}")
+        return self._folder_of(self.version)
 
     def claim(self) -> None:
         """Makes the folder, and settles the version for good."""
@@ -78,6 +84,52 @@ class FolderLogger(Logger):
         if self._hparams_changed:
             save_hparams_to_yaml(self._join(self.log_dir, self.NAME_HPARAMS_FILE), self.hparams)
             self._hparams_changed = False
+
+    def identity(self) -> dict[str, Any] | None:
+        """What `return_to` knows this version by, since a folder that was deleted leaves its number to another run."""
+        try:
+            self._first = self._first or self._first_entry(self.log_dir)
+        except OSError:
+            return None
+        return {"name": self._name, "version": self.version, "first": self._first}
+
+    def return_to(self, identity: Mapping[str, Any]) -> None:
+        """Goes on in an earlier version, if that is still there and this logger was given none."""
+        version = identity["version"]
+        if not (self._numbered and isinstance(version, int)) or version == self.version:
+            return
+        folder = self._folder_of(version)
+        system, inner = locate(folder)
+        if identity["name"] == self._name and system.isdir(inner) and self._first_entry(folder) == identity["first"]:
+            self._close()
+            self._spare, self._version, self._first = self.log_dir, version, ""
+            self._hparams_changed = bool(self.hparams)
+
+    def drop_spare(self) -> None:
+        """Removes the folder that `return_to` left, unless it's in use: a `setup` may have noted its path."""
+        spare, self._spare = self._spare, None
+        if spare is None:
+            return
+        system, inner = locate(spare)
+        claim = f"{inner}/{self.NAME_HPARAMS_FILE}"
+        with suppress(OSError):
+            system.invalidate_cache(inner)
+            if len(system.ls(inner, False)) == 1 and system.cat_file(claim) == _NO_HPARAMS:
+                system.rm_file(claim)
+                while len(inner) > len(locate(self.root_dir)[1]):  # With a `sub_dir`, there are several.
+                    system.rmdir(inner)
+                    inner = posixpath.dirname(inner)
+
+    def _folder_of(self, version: int | str) -> str:
+        return self._join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
+
+    @abstractmethod
+    def _first_entry(self, folder: str) -> str:
+        """Names the first thing that was logged in `folder`. Empty if nothing was."""
+
+    @abstractmethod
+    def _close(self) -> None:
+        """Writes out what waits for the present folder, and lets go of its files."""
 
     @abstractmethod
     def mark(self) -> Any:
@@ -107,9 +159,9 @@ def _create(system: Any, path: str) -> bool:
         return False
     try:
         with system.open(path, "xb") as file:
-            file.write(b"{}\n")
+            file.write(_NO_HPARAMS)
     except FileExistsError:
         return False
     except (ValueError, NotImplementedError):  # This file system can't create a file exclusively.
-        system.pipe_file(path, b"{}\n")
+        system.pipe_file(path, _NO_HPARAMS)
     return True

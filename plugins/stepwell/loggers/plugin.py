@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from stepwell.checkpoints import LoadEvent, SearchEvent
 from stepwell.loggers.csv_logger import CSVLogger
 from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
@@ -61,6 +62,7 @@ class Logging:
         self._active: list[Any] = []
         self._own: list[FolderLogger] = []
         self._loaded: dict[str, Any] | None = None
+        self._searched = False
 
     def attach(self, runtime: Any) -> None:
         self._trainer = runtime
@@ -78,14 +80,30 @@ class Logging:
 
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
+        on = partial(trainer.on, durable=True, this_run=True)
         self._active = list(self.loggers) if getattr(trainer, "is_global_zero", True) else []
         self._own = [logger for logger in self._active if FolderLogger in type(logger).__mro__]
         for logger in self._own:
             logger.claim()
         if self._active and "checkpoint" in trainer.bus.machines:
-            trainer.on("checkpoint.ready", self._save_for_checkpoint, order=Order.REPORT, durable=True, this_run=True)
+            on("checkpoint.ready", self._save_for_checkpoint, order=Order.REPORT)
+        if self._own and "checkpoint_search" in trainer.bus.namespace:
+            self._searched = False
+            on("checkpoint_search", self._note_search)
+            on("checkpoint_loaded", self._return_to_versions, order=Order.PLACE)
         if self._loaded is not None and event.options.fn is TrainerFn.FITTING:
             self.load_state_dict(self._loaded)
+
+    def _note_search(self, event: SearchEvent) -> None:
+        self._searched = event.wanted != "best"
+
+    def _return_to_versions(self, event: LoadEvent) -> None:
+        """A run that found its own checkpoint goes on in its folders. One from a named file is a branch."""
+        if event.resuming and self._searched:
+            state = event.checkpoint.get("plugins", {}).get(type(self).__name__, {})
+            for logger, entry in self._with_entries(state):
+                if entry.get("identity"):
+                    logger.return_to(entry["identity"])
 
     def _log_module(self, event: Event) -> None:
         hparams: dict[str, Any] = {}
@@ -145,6 +163,8 @@ class Logging:
     def _finalize(self, event: Event) -> None:
         active, self._active = self._active, []
         with ExitStack() as stack:  # One that fails doesn't keep the others open.
+            for own in self._own:
+                stack.callback(own.drop_spare)
             for logger in reversed(active):
                 stack.callback(_call, logger, "finalize", _STATUS[event.state])
 
@@ -157,17 +177,26 @@ class Logging:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         fn = None if self._trainer is None else self._trainer.state.fn
         self._loaded = state if fn is None else None
-        if fn is TrainerFn.FITTING and state.get("version") == _VERSION:
-            saved = list(state["loggers"])
-            for logger in self._own:
-                if entry := next((each for each in saved if each["kind"] == type(logger).__name__), None):
-                    saved.remove(entry)
-                    logger.rewind(entry["mark"], os.path.basename(entry["folder"]))
+        if fn is TrainerFn.FITTING:
+            for logger, entry in self._with_entries(state):
+                logger.rewind(entry["mark"], os.path.basename(entry["folder"]))
+
+    def _with_entries(self, state: dict[str, Any]) -> Iterator[tuple[FolderLogger, dict[str, Any]]]:
+        saved = list(state["loggers"]) if state.get("version") == _VERSION else []
+        for logger in self._own:
+            if entry := next((each for each in saved if each["kind"] == type(logger).__name__), None):
+                saved.remove(entry)
+                yield logger, entry
 
 
 def _state(loggers: list[FolderLogger], marks: list[Any]) -> dict[str, Any]:
     entries = [
-        {"kind": type(logger).__name__, "folder": os.path.basename(logger.log_dir), "mark": mark}
+        {
+            "kind": type(logger).__name__,
+            "folder": os.path.basename(logger.log_dir),
+            "mark": mark,
+            "identity": logger.identity(),
+        }
         for logger, mark in zip(loggers, marks, strict=True)
     ]
     return {"version": _VERSION, "loggers": entries}

@@ -147,6 +147,12 @@ class _Reader:
                 self.torn = True
 
 
+def first_row(path: str) -> str:
+    """A checksum of the file's first row, which stays the same when columns are added. Empty if there is none."""
+    rows, checksum = _after(START, _Reader(path).first(1))
+    return str(checksum) if rows else ""
+
+
 def _size(system: Any, path: str) -> int:
     system.invalidate_cache(posixpath.dirname(path))
     try:

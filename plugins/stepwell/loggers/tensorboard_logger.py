@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from stepwell.loggers.files import PathLike
+from stepwell.loggers.files import PathLike, locate
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.hparams import as_dict
 
@@ -44,9 +45,8 @@ class TensorBoardLogger(FolderLogger):
         self._writer: Any = None
         self._next_step = 0
 
-    @property
-    def log_dir(self) -> str:
-        return self._join(super().log_dir, self.sub_dir or "")
+    def _folder_of(self, version: int | str) -> str:
+        return self._join(super()._folder_of(version), self.sub_dir or "")
 
     @property
     def experiment(self) -> Any:
@@ -115,9 +115,18 @@ class TensorBoardLogger(FolderLogger):
         try:
             self.save()
         finally:
-            writer, self._writer = self._writer, None
-            if writer is not None:
-                writer.close()
+            self._close()
+
+    def _close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+
+    def _first_entry(self, folder: str) -> str:
+        system, inner = locate(folder)
+        system.invalidate_cache(inner)
+        names: list[str] = [posixpath.basename(each) for each in system.ls(inner, False)]
+        return min((name for name in names if name.startswith("events.out.tfevents.")), default="")
 
     def mark(self) -> int:
         return self._next_step

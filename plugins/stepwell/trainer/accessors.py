@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -15,7 +16,9 @@ from stepwell.loggers import Logging
 from stepwell.metrics import Metrics
 from stepwell.strategies import Precision, Strategy
 from stepwell.trainer.preset import listed
+from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.signatures import placeholder
 from stepwell_runtime.state import TrainerFn
 
 
@@ -107,13 +110,19 @@ class Accessors(Runtime):
     @property
     def log_dir(self) -> str:
         """The first logger's folder, or without one `default_root_dir`."""
-        return str(getattr(self.logger, "log_dir", None) or self.default_root_dir)
+        folder = getattr(self.logger, "log_dir", None)
+        # A mock has a log_dir, and may even pass for a path.
+        is_path = isinstance(folder, str | os.PathLike) and not callable(folder)
+        return str(folder if is_path and folder else self.default_root_dir)
 
     # Checkpoints.
 
-    def save_checkpoint(self, filepath: Any, weights_only: bool = False) -> None:
+    @placeholder  # ModelCheckpoint goes through an override, and otherwise saves in the background.
+    def save_checkpoint(self, filepath: Any, weights_only: bool | None = False, storage_options: Any = None) -> None:
         """Returns once the file is on disk. With `weights_only` it holds no training state."""
-        self.checkpoint_connector.save(filepath, weights_only=weights_only)
+        if storage_options:
+            raise MisconfigurationException("storage_options isn't supported. Set them in fsspec's configuration.")
+        self.checkpoint_connector.save(filepath, weights_only=bool(weights_only))
 
     @property
     def ckpt_path(self) -> str | None:

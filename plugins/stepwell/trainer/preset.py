@@ -22,7 +22,9 @@ def listed(value: Any) -> list[Any]:
     """One thing, several or `None`, as a new list."""
     if value is None:
         return []
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    # A MagicMock is iterable, but unlike a collection it is also callable.
+    several = isinstance(value, Iterable) and not (isinstance(value, str | Mapping) or callable(value))
+    return list(value) if several else [value]
 
 
 def switch(name: str, value: Any, default: bool) -> bool:
