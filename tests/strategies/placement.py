@@ -5,6 +5,7 @@ import gc
 import json
 import sys
 import traceback
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import stepwell as sw
+from stepwell.callbacks import WeightAveraging
 from tests.models import Boom, Regressor, boom, loader
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -148,6 +150,39 @@ def init_module_builds_on_the_device(kind):
     assert (torch.empty(2).device.type, torch.empty(2).dtype) == ("cpu", torch.float32)
 
 
+def logged_tensors_give_the_values_of_the_cpu(kind):
+    class Reducing(Regressor):
+        def validation_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            for reduction in ("mean", "sum", "max", "min"):
+                self.log(reduction, loss, reduce_fx=reduction)
+            self.log("mixed", loss if batch_idx else 0.5, reduce_fx="max")
+            self.log("count", (batch[0] > 0).sum().reshape(1), reduce_fx="sum")
+            loss.zero_()
+
+    module, data = Reducing(), loader(3)
+    losses = [module.loss(batch).item() for batch in data]
+    expected = {"mean": sum(losses) / 3, "sum": sum(losses), "max": max(losses), "min": min(losses)}
+    expected.update(mixed=max(0.5, *losses[1:]), count=sum(int((inputs > 0).sum()) for inputs, _ in data))
+    assert on(kind).validate(module, data, verbose=False) == [pytest.approx(expected)]
+
+
+def weights_are_averaged_as_on_the_cpu(kind):
+    for options in ({"decay": 0.5}, {}, {"decay": 0.5, "device": "cpu"}):
+        module, averaging = Logged(), WeightAveraging(**options)
+        twin, plain = copy.deepcopy(module), copy.deepcopy(module)
+        trainer = on(kind, max_epochs=2, callbacks=averaging)
+        reference = on("cpu", max_epochs=2, callbacks=WeightAveraging(**options))
+        trainer.fit(module)
+        reference.fit(twin)
+        on("cpu", max_epochs=2).fit(plain)
+        torch.testing.assert_close(module.state_dict(), twin.state_dict())
+        torch.testing.assert_close(trainer.callback_metrics, reference.callback_metrics)
+        assert not torch.allclose(module.layer.weight, plain.layer.weight)
+        state = averaging.state_dict()
+        assert {each.device.type for part in ("average", "trained") for each in state[part].values()} == {"cpu"}
+
+
 CHECKS = {
     check.__name__: check
     for check in (
@@ -161,6 +196,8 @@ CHECKS = {
         transfer_hooks_stand_on_either_side_of_the_move,
         double_precision_reaches_the_device,
         init_module_builds_on_the_device,
+        logged_tensors_give_the_values_of_the_cpu,
+        weights_are_averaged_as_on_the_cpu,
     )
 }
 
@@ -173,7 +210,25 @@ def no_step_waits_for_the_device(kind):
     assert seen[-1] - seen[0] == {"non_blocking": 2 * 5}, seen
 
 
-SIMULATED_CHECKS = {**CHECKS, "no_step_waits_for_the_device": no_step_waits_for_the_device}
+def only_a_step_that_writes_a_line_reads_from_the_device(kind):
+    traffic, reads = sys.modules["tests.simulated_device"].traffic, []
+    callbacks = [WeightAveraging(decay=0.5), sw.callbacks.LearningRateMonitor("step")]
+    logger = sw.loggers.CSVLogger("logs")
+    usual = {"enable_checkpointing": True, "enable_progress_bar": True}
+    trainer = on(kind, logger=logger, log_every_n_steps=3, callbacks=callbacks, gradient_clip_val=1, **usual)
+    trainer.on("train_epoch.started", lambda event: reads.append(traffic["reads"]), order=sw.Order.REPORT + 1)
+    trainer.on("train_batch.completed", lambda event: reads.append(traffic["reads"]), order=sw.Order.REPORT + 1)
+    trainer.fit(Logged(), loader(7))
+    assert [after - before for before, after in pairwise(reads)] == [0, 0, 1, 0, 0, 1, 0], reads
+
+
+SIMULATED_CHECKS = {
+    **CHECKS,
+    **{
+        each.__name__: each
+        for each in (no_step_waits_for_the_device, only_a_step_that_writes_a_line_reads_from_the_device)
+    },
+}
 
 
 def main(report):
