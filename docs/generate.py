@@ -4,10 +4,16 @@ Such a part stands between `<!-- generated: name -->` and `<!-- end -->`, where 
 """
 
 import inspect
+import pkgutil
 import re
+import textwrap
+from enum import Enum
+from importlib import import_module
 from pathlib import Path
 
 import stepwell as sw
+from stepwell.events import Event
+from stepwell.hooks.table import HOOKS
 from stepwell_runtime import vocabulary
 from stepwell_runtime.machine import TABLE
 
@@ -94,7 +100,86 @@ def events():
     return "\n\n".join(event(event_type) for event_type in used if event_type.FIELDS)
 
 
+def packages():
+    """`stepwell`, and each part of it that exports names."""
+    parts = [import_module(f"stepwell.{each.name}") for each in pkgutil.iter_modules(sw.__path__)]
+    return [sw, *(each for each in parts if hasattr(each, "__all__"))]
+
+
+def ours(thing):
+    return thing.__module__.startswith("stepwell")
+
+
+def summary(thing):
+    """The first line of its own docstring. What torch and Python supply differs between their versions."""
+    line = (thing.__doc__ or "").strip().partition("\n")[0]
+    if line.startswith(f"{getattr(thing, '__name__', '')}("):  # What a dataclass without one gets.
+        return ""
+    return re.sub(r"(`[^`]*`)|<", lambda match: match[1] or "&lt;", line).replace("|", r"\|")
+
+
+def parameters(function, bound):
+    """Without annotations, whose text also differs between versions."""
+    given = list(inspect.signature(function).parameters.values())[bound:]
+    text = str(inspect.Signature([each.replace(annotation=each.empty) for each in given]))
+    return re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text)
+
+
+def members(kind, listed):
+    """The public methods and properties, but for those of a base that has an entry of its own."""
+    elsewhere = {each for base in kind.__mro__[1:] if base in listed for each in base.__mro__}
+    hooks = {each.name for each in HOOKS}
+    found = {}
+    for base in kind.__mro__:
+        for name, member in vars(base).items() if ours(base) and base not in elsewhere else ():
+            found.setdefault(name, member)
+    for name, member in sorted(found.items()):
+        function = getattr(member, "__func__", member)
+        if name.startswith("_") or name in hooks:
+            continue
+        if isinstance(member, property):
+            yield [code([name]), summary(member)]
+        elif inspect.isfunction(function):
+            yield [code([name + parameters(function, not isinstance(member, staticmethod))]), summary(function)]
+
+
+def entry(name, thing, listed):
+    is_class = isinstance(thing, type)
+    function = thing.__init__ if is_class else thing
+    parts = [f"### {name}"]
+    if inspect.isfunction(function) and ours(function) and not issubclass(thing if is_class else object, Event):
+        call = textwrap.fill(name + parameters(function, is_class), 116, subsequent_indent="    ")
+        parts.append(f"```text\n{call}\n```")
+    bases = [link(base) for base in thing.__mro__[1:] if base in listed] if is_class else []
+    parts.append(" ".join([summary(thing), *(f"Extends {base}." for base in bases[:1])]).strip())
+    if is_class and issubclass(thing, Enum):
+        parts.append(f"Values: {code(thing.__members__)}.")
+    rows = list(members(thing, listed)) if is_class else []
+    if described := [row for row in rows if row[1]]:
+        parts.append(table(["Member", "Meaning"], described))
+    if others := [member for member, meaning in rows if not meaning]:
+        parts.append(f"{'Also' if described else 'Members'}: {', '.join(others)}.")
+    return "\n\n".join(filter(None, parts))
+
+
+def api():
+    exported = {
+        package.__name__: {name: thing for name in package.__all__ if callable(thing := getattr(package, name))}
+        for package in packages()
+    }
+    listed, seen, sections = {thing for names in exported.values() for thing in names.values()}, set(), []
+    for package, names in exported.items():
+        new = {name: thing for name, thing in names.items() if thing not in seen}
+        if new:
+            again = ", ".join(link(thing) for thing in names.values() if thing in seen)
+            sections += [f"## {package}", *([f"Also exports {again}."] if again else [])]
+            sections += [entry(name, thing, listed) for name, thing in new.items()]
+        seen.update(new.values())
+    return "\n\n".join(sections)
+
+
 PARTS = {
+    "api": api,
     "diagram": diagram,
     "phases": lambda: machines(vocabulary.PHASES),
     "steps": lambda: machines(vocabulary.STEPS),

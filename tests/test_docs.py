@@ -1,5 +1,6 @@
 """The docs' code runs, their links lead somewhere, and their generated parts are current."""
 
+import importlib
 import os
 import re
 import runpy
@@ -77,3 +78,9 @@ def test_a_broken_link_is_noticed(tmp_path):
 def test_the_generated_parts_are_current(page):
     refreshed = runpy.run_path(str(ROOT / "docs" / "generate.py"))["refreshed"]
     assert refreshed(read(page)) == read(page), "Run `python docs/generate.py`."
+
+
+@pytest.mark.parametrize("package", ["", ".callbacks", ".loggers", ".loops", ".testing"])
+def test_the_reference_has_every_exported_name(package):
+    names = set(importlib.import_module(f"stepwell{package}").__all__) - {"__version__"}
+    assert names <= set(re.findall(r"^### (\w+)$", read(ROOT / "docs" / "api.md"), re.MULTILINE))
