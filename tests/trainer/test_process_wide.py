@@ -4,11 +4,14 @@ import subprocess
 import sys
 
 SCRIPT = """
-import gc, json, logging, multiprocessing, os, random, signal, sys, threading, warnings
+import gc, importlib.util, json, logging, multiprocessing, os, random, signal, sys, threading, warnings
 import numpy, torch
 
 # What torch does by itself, on the first use of an optimizer, is not ours.
 torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+# Nor are the warning filters that boto3 adds. TensorBoard imports it wherever it is installed.
+if importlib.util.find_spec("boto3"):
+    import boto3
 
 def state():
     root = logging.getLogger()
