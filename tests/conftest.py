@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 import torch
 
@@ -8,6 +10,14 @@ torch.set_num_threads(1)
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_sockets(monkeypatch):
+    # Not under tmp_path, whose name can exceed what a socket's address holds.
+    with tempfile.TemporaryDirectory(prefix="sw-") as folder:
+        monkeypatch.setenv("STEPWELL_RUNTIME_DIR", folder)
+        yield
 
 
 def pytest_runtest_setup(item):
