@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -69,7 +69,14 @@ def test_each_kind_of_data_in_workers(data):
     assert sweep(Setup(data=data), "raise", first=90, stride=131) == set()
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=25,
+    phases=[Phase.generate],  # Shrinking would take many minutes.
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(
     module=st.sampled_from([Net, Collecting]),
     optimizers=st.integers(1, 2),
@@ -90,6 +97,18 @@ def test_each_kind_of_data_in_workers(data):
 def test_any_configuration_interrupted_several_times(module, optimizers, data, flags, places, action):
     setup = Setup(module, optimizers, data, flags)
     assert differences(setup.unbroken()[0], setup.interrupted(*places, action=action)) == []
+
+
+def test_a_validation_that_begins_right_after_a_resume_can_be_repeated():
+    setup = Setup(Collecting, flags={"val_check_interval": 2})
+    expected, signals = setup.unbroken()
+    before_it = [place for place, name in enumerate(signals) if name == "train_batch.completed"][1]
+    assert differences(expected, setup.interrupted(before_it, 20, action="suspend")) == []
+
+
+def test_a_stream_is_resumed_just_before_its_limit():
+    setup = Setup(data="stream", flags={"limit_train_batches": 3, "max_epochs": 1})
+    assert sweep(setup, "raise", first=140, stride=9) == set()
 
 
 def resumed_after(setup, sabotage):

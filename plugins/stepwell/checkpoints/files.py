@@ -74,7 +74,8 @@ def describe_left_out(left_out: list[str]) -> str:
 
 def read(path: Any, map_location: Any = None, weights_only: bool = True) -> tuple[dict[str, Any], list[str]]:
     """The checkpoint, and the places in it that were left out because they are pickled."""
-    if hasattr(path, "read"):
+    weights_only = weights_only is not False  # None is Lightning's default, and must not run code.
+    if hasattr(path, "read") and not isinstance(path, os.PathLike):
         stored = _read(path, repr(path), map_location, weights_only, verify=True)
     else:
         stored = _read_path(path, map_location, weights_only, verify=True)
@@ -84,7 +85,7 @@ def read(path: Any, map_location: Any = None, weights_only: bool = True) -> tupl
 
 def peek(path: str, weights_only: bool = True) -> dict[str, Any]:
     """The checkpoint without its tensors' values, undecoded and unverified, which is quick even if it's large."""
-    return _read_path(path, "meta", weights_only, verify=False)
+    return _read_path(path, "meta", weights_only is not False, verify=False)
 
 
 def _read_path(path: Any, map_location: Any, weights_only: bool, verify: bool) -> dict[str, Any]:

@@ -61,6 +61,7 @@ class Points:
         on = partial(runtime.on, order=_FIRST, durable=True, this_run=True)
         on("restore_point", self._begin_unit)
         on("sanity_check.ready", self._take_near)
+        on("validation.completed", self._forget_validation)
         on("scheduler_step.started", self._keep_schedulers)
 
     def pick(self, position: Position) -> Point:
@@ -86,11 +87,9 @@ class Points:
         return point
 
     def arrived(self, position: Position, gradients: Gradients) -> None:
-        """A resume has got to `position`. The far points from before are gone, so this place stands in for them."""
+        """A resume has got to `position`. If that is inside a window, it stands in for the window's start."""
         if position["optimization"]["accumulating"]:
             self._keep_window(position).gradients = gradients
-        if any(entry["machine"] == "validation" for entry in position["open"]):
-            self._validation = None
 
     def _begin_unit(self, event: RestorePointEvent) -> None:
         runtime, unit = self._runtime, event.unit
@@ -104,6 +103,9 @@ class Points:
             if not runtime.optimization.accumulating:
                 self._keep_window(runtime.position())
         self._take_near(event)
+
+    def _forget_validation(self, event: Event) -> None:
+        self._validation = None
 
     def _take_near(self, event: Event) -> None:
         self._near = self._runtime.generators.read(), {key: freeze() for key, freeze in self._freezers}

@@ -30,7 +30,7 @@ def settings_of(runtime: Runtime) -> dict[str, str]:
     settings["the schedulers"] = [type(each.scheduler).__name__ for each in runtime.lr_scheduler_configs]
     for stage, words in (("train", "training"), ("validation", "validation")):
         loaders = [loader for feed in runtime.data.feeds.get(stage, []) for loader in feed.loaders]
-        described = {
+        described: dict[str, list[Any]] = {
             "the {} batch size": [getattr(each, "batch_size", None) for each in loaders],
             "the length of the {} data": [length_of(getattr(each, "dataset", each)) for each in loaders],
             "the number of {} batches": runtime.data.sizes(stage),

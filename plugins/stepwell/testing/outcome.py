@@ -68,7 +68,9 @@ def first_difference(expected: Any, found: Any, where: str = "") -> str | None:
             return f"{where} has the shape {tuple(found.shape)}, not {tuple(expected.shape)}"
         if ((expected == found) | (expected.isnan() & found.isnan())).all():
             return None
-        return f"{where} differs by up to {(expected.cdouble() - found.cdouble()).abs().max().item():.3g}"
+        return (
+            f"{where} differs by up to {(expected.to(torch.cdouble) - found.to(torch.cdouble)).abs().max().item():.3g}"
+        )
     both_nan = all(isinstance(each, float) and math.isnan(each) for each in (expected, found))
     same = both_nan or (type(expected) is type(found) and expected == found)
     return None if same else f"{where} is {found!r}, not {expected!r}"

@@ -164,7 +164,8 @@ class _Runs:
         trainer.on("*", note_place, durable=True, order=Order.USER + 1, name="check_resume")
         trainer.on("train_batch.started", note_batch, durable=True)
         trainer.on("teardown.ready", save, order=Order.PLACE)
-        trainer.fit(module, *(data if isinstance(data, tuple) else [data]), ckpt_path=path if resume else None)
+        training, validation = data if isinstance(data, tuple) else (data, None)
+        trainer.fit(module, training, validation, ckpt_path=path if resume else None)
         record.outcome = outcome_of(trainer)
 
     def _make_trainer(self, folder: str) -> Trainer:

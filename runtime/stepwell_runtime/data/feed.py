@@ -75,6 +75,7 @@ class Feed:
             return (batch := self._pull()), batch is END or self._pulled >= self.length
         batch = self._ahead.pop() if self._ahead else self._pull()
         if batch is END or self._pulled >= self.size:
+            self._mark()  # Nothing is read ahead, but a resume must leave the generators as this fetch found them.
             return batch, batch is END
         self._ahead.append(self._pull())
         return batch, self._ahead[0] is END
@@ -160,10 +161,13 @@ class Feed:
                 source.cycles = 0
         self.sought = None
 
-    def _pull(self) -> Any:
+    def _mark(self) -> None:
         if self._script and (generators := self._script.popleft()) is not None:
             self._generators.write(generators)
         self._bookmarks.append(self._bookmark(self._watched))
+
+    def _pull(self) -> Any:
+        self._mark()
         batch = self._pull_together() if self._combined else self._sources[0].take()
         self._pulled += batch is not END
         return batch

@@ -96,6 +96,7 @@ class TrainingEpochLoop(LoaderLoop):
 
     def on_advance_end(self) -> None:
         runtime = self._runtime
+        runtime.tracker.unit = None  # Even if this advance had no batch to train on.
         if runtime.suspension is not None:
             runtime.honour_suspension()
         ended = self.ended
