@@ -7,10 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 
-
-def printable(text: object) -> str:
-    """`text` with line breaks and escape codes spelled out, so that a name can't steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+from stepwell.remote.text import printable as printable
 
 
 def write(text: str) -> None:

@@ -43,6 +43,8 @@ class Metrics:
         self._routes: dict[tuple[Any, ...], tuple[LogOptions, Route]] = {}
         self._results: dict[str, tuple[Scalar, int | None]] = {}
         self._loader_count = 0
+        #: What was last fetched for a logger or a progress bar, and so is known without asking a device.
+        self._fetched: dict[str, float] = {}
 
     def attach(self, runtime: Any) -> None:
         self._trainer, self._train_batch = runtime, runtime.bus.machines["train_batch"]
@@ -80,7 +82,19 @@ class Metrics:
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
         """The values that were logged with `prog_bar=True`."""
-        return {key: float(value) for key, value in self._current(BAR).items()}
+        shown = {key: float(value) for key, value in self._current(BAR).items()}
+        self._fetched.update(shown)
+        return shown
+
+    def glance(self) -> dict[str, float]:
+        """The latest values that are known on the host. Safe in any thread: it computes nothing and never waits."""
+        ledger, fetched = self._ledger, self._fetched.copy()
+        values = {key: value for key, (value, _) in ledger.values.copy().items()}
+        for way, total, weight, name in ledger.sums.copy().values():
+            if way.epoch_key is not None and name is None:
+                values[way.epoch_key] = _reduced(way, total, weight) if type(total) is float else None
+        known = {key: value if type(value) is float else fetched.get(key) for key, value in values.items()}
+        return {key: value for key, value in known.items() if value is not None}
 
     def take_line(self, training_step: bool = False) -> dict[str, float]:
         """What the loggers have yet to get, from training steps or from anywhere else. Each value is given once."""
@@ -89,6 +103,7 @@ class Metrics:
             return {}
         line = {key: float(value) for key, value in waiting.items()}
         waiting.clear()
+        self._fetched.update(line)
         return line
 
     def _current(self, audience: int) -> dict[str, Scalar]:
@@ -215,7 +230,7 @@ class Metrics:
     # Passes.
 
     def _begin_run(self, event: RunEvent) -> None:
-        self._routes, self._results = {}, {}
+        self._routes, self._results, self._fetched = {}, {}, {}
         if event.options.fn is TrainerFn.FITTING:
             self._ledger = self._fit_ledger
         elif event.options.fn is not TrainerFn.PREDICTING:

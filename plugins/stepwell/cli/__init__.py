@@ -1,0 +1,1 @@
+"""The `stepwell` command. Nothing here imports torch."""

@@ -1,0 +1,40 @@
+"""The entry point, which gathers the subcommands and turns errors into exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from stepwell.cli import journal, look, steer, ui
+from stepwell.remote import NoAnswer, RemoteError, printable
+from stepwell_runtime.version import __version__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="stepwell", description="Look into a live training run, and steer it.")
+    parser.add_argument("--version", action="version", version=f"stepwell {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in (look, steer, ui, journal):
+        module.add_parser(subparsers)
+    args = parser.parse_args(argv)
+    if not hasattr(args, "run"):
+        parser.print_help()
+        return 2
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except RemoteError as error:
+        print(f"stepwell: {printable(error)}", file=sys.stderr)
+        return 3 if isinstance(error, NoAnswer) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # As after `| head`. Python flushes once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

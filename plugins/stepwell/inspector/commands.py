@@ -1,0 +1,186 @@
+"""The fixed set of things that a client can ask of a run."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import math
+import os
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from stepwell.checkpoints import Checkpoints
+from stepwell.control import Control
+from stepwell.inspector import rates, view
+from stepwell.inspector.server import Answer
+from stepwell.remote import RemoteError, RunAddress, printable
+from stepwell_runtime.errors import Suspension
+from stepwell_runtime.runtime import Runtime
+
+log = logging.getLogger("stepwell")
+
+_NAMES = ("snapshot", "pause", "step", "resume", "stop", "save", "set")
+#: A stuck run would otherwise gather saves without end, and do them all when it wakes.
+_MAX_WAITING = 16
+
+
+class Commands:
+    """One run's commands. Each returns at once, and leaves all work on the model to the training thread."""
+
+    def __init__(self, runtime: Runtime, control: Control, address: RunAddress) -> None:
+        self._runtime, self._control, self._address = runtime, control, address
+        self._thread, self._started_at = threading.get_ident(), time.time()
+        self._exception: str | None = None
+        self._changes: deque[str] = deque(maxlen=100)
+        self._waiting: list[Future[Any]] = []
+        self._saves = 0
+
+    def note(self, exception: BaseException) -> None:
+        cause = exception.exception if isinstance(exception, Suspension) else exception
+        if cause is not None:
+            self._exception = "".join(traceback.format_exception_only(cause)).strip()[:10_000]
+
+    def respond(self, command: str, arguments: dict[str, Any]) -> Answer:
+        if command not in _NAMES:
+            raise RemoteError(f"There is no command {command!r:.80}. Give one of: {', '.join(_NAMES)}.")
+        method: Callable[..., Answer] = getattr(self, f"_{command}")
+        if command != "snapshot" or arguments:
+            try:
+                inspect.signature(method).bind(**arguments)
+            except TypeError as error:
+                raise RemoteError(f"The arguments of {command} are wrong: {error!s:.200}.") from None
+        return method(**arguments)
+
+    def _snapshot(self) -> Answer:
+        return lambda: {
+            **view.describe(self._runtime, self._thread),
+            "pid": self._address.pid,
+            "id": self._address.id,
+            "started_at": self._started_at,
+            "paused": self._control.paused,
+            "pausing": self._control.pausing,
+            "exception": self._exception,
+            "changes": list(self._changes.copy()),
+        }
+
+    def _pause(self) -> Answer:
+        with suppress(TimeoutError):
+            self._control.pause(timeout=0)
+        self._record("pause")
+        return self._until_held
+
+    def _step(self, n: Any = 1) -> Answer:
+        if type(n) is not int or n < 1:
+            raise RemoteError(f"n={n!r:.80} isn't a number of batches. Give a whole number from 1.")
+        with suppress(TimeoutError):
+            self._control.step(n, timeout=0)
+        self._record(f"step {n}")
+        return self._until_held
+
+    def _resume(self) -> Answer:
+        self._control.resume()
+        self._record("resume")
+        return lambda: self._reply(True)
+
+    def _stop(self) -> Answer:
+        self._control.stop()
+        self._record("stop")
+        return self._until_stopped
+
+    def _save(self, path: Any = None) -> Answer:
+        saver = next((each for each in self._runtime.plugins if isinstance(each, Checkpoints)), None)
+        if saver is None:
+            raise RemoteError("This run has no Checkpoints plugin, so it can't save. Use a Trainer.")
+        if path is None:
+            self._saves += 1
+            path = os.path.join(saver.root_dir, f"saved-{self._address.id}-{self._saves}.ckpt")
+        if not (isinstance(path, str) and 0 < len(path) < 4096) or "\0" in path:
+            raise RemoteError(f"A checkpoint can't be saved to {path!r:.80}. Give the path of a file.")
+        future = self._call(f"save {path}", lambda: saver.save(path))
+        return lambda: self._reply(self._is_done(future), path=path)
+
+    def _set(self, name: Any, value: Any, optimizer: Any = None) -> Answer:
+        if name != "lr":
+            raise RemoteError(f"{name!r:.80} can't be set from outside. Only lr can.")
+        if type(value) not in (int, float) or not 0 <= value < math.inf:
+            raise RemoteError(f"lr={value!r:.80} isn't a learning rate. Give a finite number from 0, such as 1e-4.")
+        if optimizer is not None and type(optimizer) is not int:
+            raise RemoteError(f"optimizer={optimizer!r:.80} isn't an optimizer's index. Give a whole number from 0.")
+        runtime = self._runtime
+        if runtime.state.fn != "fit":
+            raise RemoteError(f"This run is a {runtime.state.fn}, and only a fit has a learning rate.")
+
+        def work() -> dict[str, float]:
+            rates.change(runtime, float(value), optimizer)
+            for logger in getattr(runtime, "loggers", ()) if getattr(runtime, "is_global_zero", True) else ():
+                try:
+                    logger.log_metrics(metrics={"outside/lr": float(value)}, step=runtime.global_step)
+                except Exception as error:  # The rate is set, and the reply must not say otherwise.
+                    log.warning("%s could not record the new learning rate: %s", type(logger).__name__, error)
+            return rates.current(runtime)
+
+        future = self._call(f"set lr {value:g}" + f" for optimizer {optimizer}" * (optimizer is not None), work)
+        return lambda: self._reply(True, rates=future.result()) if self._is_done(future) else self._reply(False)
+
+    def _call(self, what: str, work: Callable[[], Any]) -> Future[Any]:
+        """Has the training thread do `work` between two batches, and records how that went."""
+
+        def recorded(_: Runtime) -> Any:
+            try:
+                result = work()
+            except Exception as error:
+                self._record(f"{what} failed: {error}")
+                raise
+            self._record(what)
+            return result
+
+        self._waiting = [each for each in self._waiting if not each.done()]
+        if len(self._waiting) >= _MAX_WAITING:
+            raise RemoteError(f"{_MAX_WAITING} commands are waiting for the present batch to end. Ask again after it.")
+        self._waiting.append(future := self._control.call(recorded))
+        return future
+
+    def _until_held(self) -> dict[str, Any]:
+        pausing = self._control.pausing  # Read first, since it ends as the hold begins.
+        if self._control.paused:
+            return self._reply(True)
+        if self._ended():
+            raise RemoteError("The run ended before it could be held.")
+        if not pausing:
+            raise RemoteError("Somebody resumed the run before it was held.")
+        return self._reply(False)
+
+    def _until_stopped(self) -> dict[str, Any]:
+        if self._runtime.bus.machines["run"].state == "failed":
+            raise RemoteError("The run failed before it had stopped. See its own output.")
+        return self._reply(self._ended())
+
+    def _is_done(self, future: Future[Any]) -> bool:
+        ended = self._ended()
+        if not future.done():
+            if ended:
+                raise RemoteError("The run ended before it came to the command.")
+            return False
+        if (error := future.exception()) is not None:
+            raise RemoteError(str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {error}")
+        return True
+
+    def _ended(self) -> bool:
+        return self._control.training_thread is None
+
+    def _reply(self, done: bool, **more: Any) -> dict[str, Any]:
+        return {"done": done, "paused": self._control.paused, "global_step": self._runtime.global_step, **more}
+
+    def _record(self, what: str) -> None:
+        text = f"{printable(what[:1000])} (at step {self._runtime.global_step})"
+        self._changes.append(f"{time.strftime('%H:%M:%S')} {text}")
+        # The run may be stuck in a log handler or on a full pipe, and the server must not get stuck behind it.
+        scribe = threading.Thread(target=log.warning, args=("From outside: %s", text), name="stepwell-log", daemon=True)
+        scribe.start()
+        scribe.join(0.1)
