@@ -1,0 +1,200 @@
+"""The plugin that records every transition."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from stepwell.journal.format import BLOCK_BYTES
+from stepwell.journal.ring import Ring, Template, template
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.subscription import Order
+
+if TYPE_CHECKING:
+    from stepwell_runtime.events import Event
+    from stepwell_runtime.machine import Machine
+    from stepwell_runtime.runtime import Runtime
+
+log = logging.getLogger("stepwell")
+
+# Before all others, so that the file names the state in which a handler hangs.
+_FIRST = Order.PLACE - 1000
+_LAST = Order.REPORT + 3000
+_LEAST_BYTES = 4 * BLOCK_BYTES
+_MESSAGE_BYTES, _TRACEBACK_BYTES = 1500, 5000
+
+
+class Journal:
+    """Appends every transition to the file at `path`, which never grows beyond `max_bytes`.
+
+    The oldest transitions make room for new ones. If the file can't be written, the run goes on with a warning.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], max_bytes: int = 8 * 2**20) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in str(path):
+            raise MisconfigurationException(f"A journal can't be kept at {path!r}. Give the path of a local file.")
+        if isinstance(max_bytes, bool) or not isinstance(max_bytes, int) or max_bytes < _LEAST_BYTES:
+            raise MisconfigurationException(
+                f"max_bytes={max_bytes!r} is no size for a journal. Give a whole number from {_LEAST_BYTES}."
+            )
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.max_bytes = max_bytes
+
+    def attach(self, runtime: Runtime) -> None:
+        recorder = _Recorder(self, runtime)
+        on = partial(runtime.on, durable=True)
+        on("run.ready", recorder.open, order=_FIRST - 1, name="Journal.open")
+        on("*", recorder.record, order=_FIRST, name="Journal.record")
+        on("teardown.ready", recorder.note_teardown, order=_FIRST + 1, name="Journal.note_teardown")
+        for state in ("failed", "suspended"):
+            on(f"*.{state}", recorder.record_cut, order=_FIRST + 1, name="Journal.record_cut")
+        for state in ("completed", "failed", "suspended"):
+            on(f"run.{state}", recorder.close, order=_LAST, name="Journal.close")
+
+
+class _Recorder:
+    """One runtime's subscribers. None of them raises."""
+
+    def __init__(self, journal: Journal, runtime: Runtime) -> None:
+        self._journal, self._runtime = journal, runtime
+        self._ring: Ring | None = None
+        self._origin = 0.0
+        #: For each signal, what reads the number of its epoch, batch or loader, or else its record's template.
+        self._numbers: dict[str, Callable[[], Any]] = {}
+        self._templates: dict[str, Template] = {}
+        #: When the latest interruption began, whether it failed or suspended the run, and where.
+        self._cut: tuple[float, str, list[Any]] | None = None
+        self._tore_down_for: int | None = None
+
+    def open(self, event: Event) -> None:
+        run = {
+            "pid": os.getpid(),
+            "host": socket.gethostname(),
+            "fn": str(self._runtime.state.fn),
+            "module": type(event.module).__name__[:200],
+            "started_at": time.time(),
+        }
+        self._origin, self._cut, self._numbers = perf_counter(), None, {}
+        try:
+            self._ring = Ring(self._journal.path, self._journal.max_bytes, run, self._open_passes)
+        except Exception as error:
+            self._give_up(error)
+
+    def record(self, event: Event) -> None:
+        ring = self._ring
+        if ring is None:
+            return
+        name = event.name
+        try:
+            if (known := self._templates.get(name)) is not None:
+                ring.fill_in(known, perf_counter() - self._origin)
+                return
+            number = self._numbers.get(name) or self._meet(event)
+            ring.append((name, perf_counter() - self._origin, number and number()))
+        except Exception as error:
+            self._give_up(error)
+
+    def _meet(self, event: Event) -> Callable[[], Any] | None:
+        number = self._number_of(self._runtime.bus.machines[event.machine])
+        if number is None:
+            self._templates[event.name] = template(event.name)
+        else:
+            self._numbers[event.name] = number
+        return number
+
+    def record_cut(self, event: Event) -> None:
+        """Records an exception at the innermost machine, since the process may not live through its teardown."""
+        runtime = self._runtime
+        if self._ring is None or runtime.bus.interruption is None or runtime.bus.machines["teardown"].is_open:
+            return
+        began = runtime.bus.interruption[1]
+        # Before `run` fails, teardown has run, which may have had interruptions of its own.
+        from_inside = event.machine == "run" and self._tore_down_for == id(event.exception)
+        if self._cut is not None and self._cut[1] == event.state and (began == self._cut[0] or from_inside):
+            return
+        self._cut = began, event.state, [*self._open_passes(), self._describe(runtime.bus.machines[event.machine])]
+        if event.state == "failed":
+            self._append("error", self._cut[2], *_texts(event.exception))
+
+    def note_teardown(self, event: Event) -> None:
+        interruption = self._runtime.bus.interruption
+        known = interruption is not None and interruption[0] is event.exception
+        self._tore_down_for = id(event.exception) if known else None
+
+    def close(self, event: Event) -> None:
+        if self._ring is None:
+            return
+        outcome = "finished" if event.state == "completed" else event.state
+        path = [] if self._cut is None or outcome == "finished" else self._cut[2]
+        self._append("end", path, *_texts(event.exception), outcome, self._runtime.global_step)
+        self._release()
+
+    def _append(self, kind: str, *rest: Any) -> None:
+        try:
+            if self._ring is not None:
+                self._ring.append((kind, perf_counter() - self._origin, *rest))
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        reason = getattr(error, "strerror", None) or str(error)
+        log.warning("Can't keep a journal at %r: %s. The run goes on without one.", str(self._journal.path), reason)
+        if self._ring is not None:
+            with contextlib.suppress(Exception):
+                self._ring.give_up(reason)
+        self._release()
+
+    def _release(self) -> None:
+        ring, self._ring = self._ring, None
+        if ring is not None:
+            ring.close()
+
+    def _open_passes(self) -> list[Any]:
+        return [self._describe(machine) for machine in self._runtime.active_machines()]
+
+    def _describe(self, machine: Machine) -> tuple[str, str | None, Any]:
+        number = self._number_of(machine)
+        state = machine.reached if machine.state in ("failed", "suspended") else machine.state
+        return machine.name, state, number and number()
+
+    def _number_of(self, machine: Machine) -> Callable[[], Any] | None:
+        if machine.name == "train_epoch":
+            return partial(getattr, self._runtime, "current_epoch")
+        if machine.name == "fetch" or machine.name.endswith("_batch"):
+            return partial(getattr, machine.fields, "batch_idx")
+        return partial(getattr, machine.fields, "dataloader_idx") if machine.name.endswith("_loader") else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_ring": None, "_numbers": {}, "_templates": {}}
+
+
+def _texts(exception: BaseException | None) -> tuple[str | None, str | None]:
+    """The exception's type and message, and its traceback."""
+    if exception is None:
+        return None, None
+    try:
+        message = str(exception)
+    except Exception:
+        message = "(its message can't be read)"
+    summary = f"{type(exception).__name__}: {message}" if message else type(exception).__name__
+    stack = traceback.extract_tb(exception.__traceback__)
+    # The path of states stands for the loops' own frames, which would crowd out the user's.
+    shown = [frame for frame in stack[:-1] if "stepwell_runtime" not in Path(frame.filename).parts] + stack[-1:]
+    frames = "".join(traceback.format_list(shown))
+    return _shortened(summary, _MESSAGE_BYTES, 0.75), _shortened(frames, _TRACEBACK_BYTES, 0.0)
+
+
+def _shortened(text: str, size: int, share_of_head: float) -> str:
+    data, head = text.encode(errors="backslashreplace"), int(size * share_of_head)
+    if len(data) > size:
+        data = data[:head] + b" [...] " + data[head - size :]
+    return data.decode(errors="ignore")

@@ -1,0 +1,25 @@
+"""The open passes in one line: `run started › train_epoch 3 started › train_batch 41 started › backward started`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepwell_runtime.machine import Machine
+
+
+def path_of(machines: Iterable[Machine]) -> str:
+    return " › ".join(map(_describe, machines))
+
+
+def _describe(machine: Machine) -> str:
+    name, number = machine.name, None
+    if name == "train_epoch":
+        number = machine.bus.runtime.current_epoch
+    elif name == "fetch" or name.endswith("_batch"):
+        number = machine.fields.batch_idx
+    elif name.endswith("_loader"):
+        number = machine.fields.dataloader_idx
+    state = machine.reached if machine.state == "failed" else machine.state
+    return f"{name} {state}" if number is None else f"{name} {number} {state}"

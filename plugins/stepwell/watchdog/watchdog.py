@@ -1,0 +1,156 @@
+"""A thread that looks at the machines now and then, and reports when they have stopped moving."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from stepwell.control import Control
+from stepwell.watchdog.habits import Habits, Place
+from stepwell.watchdog.path import path_of
+from stepwell.watchdog.stall import Stall, all_stacks
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.subscription import Order, check_callable
+
+if TYPE_CHECKING:
+    from stepwell_runtime.events import Event
+    from stepwell_runtime.machine import Machine
+    from stepwell_runtime.runtime import Runtime
+
+log = logging.getLogger("stepwell")
+
+#: How long the end of a run waits for an `on_stall` that hasn't returned.
+_JOIN_SECONDS = 5.0
+
+
+class Watchdog:
+    """Reports a state that lasts too long, once, with all threads' stacks. It does nothing per batch.
+
+    Args:
+        limit: the seconds that any state may last. Without one, the next three arguments decide.
+        factor: how many times longer than usual a state may last.
+        floor: the seconds that a state may always last.
+        first_floor: the same for a machine's first pass, which may compile, download or start workers.
+        on_stall: called with the `Stall`, on the watchdog's thread, after the warning is logged.
+    """
+
+    def __init__(
+        self,
+        limit: float | None = None,
+        *,
+        factor: float = 10.0,
+        floor: float = 60.0,
+        first_floor: float = 600.0,
+        on_stall: Callable[[Stall], Any] | None = None,
+    ) -> None:
+        self.limit = None if limit is None else _above("limit", limit, 0)
+        self.factor = _above("factor", factor, 1)
+        self.floor = _above("floor", floor, 0)
+        self.first_floor = _above("first_floor", first_floor, 0)
+        if on_stall is not None:
+            check_callable(on_stall, "on_stall callback", "stall")
+        self.on_stall = on_stall
+        #: One for each runtime that is running, so that trainers can share a watchdog.
+        self._watches: dict[int, _Watch] = {}
+
+    def attach(self, runtime: Runtime) -> None:
+        runtime.on("run.ready", self._start, order=Order.PLACE - 80, durable=True)
+        runtime.on("restore.completed", self._count_from_here, order=Order.REPORT, durable=True)
+        for ending in ("completed", "failed", "suspended"):
+            runtime.on(f"run.{ending}", self._end, order=Order.REPORT + 2000, durable=True)
+
+    def _start(self, event: Event) -> None:
+        watch = self._watches[id(event.trainer)] = _Watch(self, event.trainer)
+        try:
+            watch.thread.start()
+        except RuntimeError as error:
+            log.warning("The watchdog can't start: %s. The run goes on without it.", error)
+
+    def _count_from_here(self, event: Event) -> None:
+        if (watch := self._watches.get(id(event.trainer))) is not None:
+            watch.habits.count_from_here()
+
+    def _end(self, event: Event) -> None:
+        if (watch := self._watches.pop(id(event.trainer), None)) is not None:
+            watch.over.set()
+            if watch.thread.is_alive():
+                watch.thread.join(_JOIN_SECONDS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_watches": {}}
+
+
+class _Watch:
+    """The sampling of one run. A *wait* is the time from one transition, of any machine, to the next."""
+
+    def __init__(self, watchdog: Watchdog, runtime: Runtime) -> None:
+        self._watchdog, self._runtime = watchdog, runtime
+        self._training_thread = threading.get_ident()
+        self._interval = min(1.0, max(0.002, (watchdog.limit or watchdog.floor) / 10))
+        self.habits = Habits(runtime)
+        self.over = threading.Event()
+        self.thread = threading.Thread(target=self._watch, name="stepwell-watchdog", daemon=True)
+        self._sampled_at = perf_counter()
+        self._began = self._waited = 0.0
+        self._place: Place | None = None
+        self._reported = self._was_paused = False
+
+    def _watch(self) -> None:
+        try:
+            while not self.over.wait(self._interval):
+                self._sample()
+        except Exception:
+            log.warning("The watchdog has failed. The run goes on without it.", exc_info=True)
+
+    def _last_move(self) -> float:
+        return max(machine.since for machine in list(self._runtime.bus.machines.values()))
+
+    def _sample(self) -> None:
+        runtime = self._runtime
+        began, active, now = self._last_move(), runtime.active_machines(), perf_counter()
+        # A process that was stopped as a whole, as by Ctrl-Z, hasn't stalled for that time.
+        elapsed, self._sampled_at = min(now - self._sampled_at, self._interval + 1.0), now
+        if began != self._began:
+            if self._place is not None:
+                self.habits.learn(self._place, self._waited)
+            self._began, self._waited, self._place, self._reported = began, min(now - began, elapsed), None, False
+        else:
+            self._waited += elapsed
+        was_paused = self._was_paused
+        self._was_paused = any(isinstance(plugin, Control) and plugin.paused for plugin in list(runtime.plugins))
+        if was_paused or self._was_paused or not active:
+            self._waited, self._place = 0.0, None
+            return
+        self._place = place = Place(active[-1].name, active[-1].state, runtime.state.stage)
+        if not self._reported and self._waited > (allowed := self._allowed(place, active)):
+            handler, stacks = runtime.bus.current, all_stacks(self._training_thread)
+            name = None if handler is None else handler.name
+            stall = Stall(place.machine, place.state, path_of(active), self._waited, allowed, name, stacks)
+            if self._last_move() == began:  # Or else the stacks are of another place.
+                self._reported = True
+                self._report(stall)
+
+    def _allowed(self, place: Place, active: list[Machine]) -> float:
+        watchdog = self._watchdog
+        if watchdog.limit is not None:
+            return watchdog.limit
+        usual = self.habits.usual(place, active)
+        return max(watchdog.floor, watchdog.first_floor if usual is None else watchdog.factor * usual)
+
+    def _report(self, stall: Stall) -> None:
+        log.warning("%s", str(stall))
+        if self._watchdog.on_stall is not None:
+            try:
+                self._watchdog.on_stall(stall)
+            except Exception:
+                log.warning("The watchdog's on_stall callback has failed.", exc_info=True)
+
+
+def _above(name: str, value: Any, least: int) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least < value < math.inf:
+        raise MisconfigurationException(f"The watchdog's {name} can't be {value!r}. Give a number above {least}.")
+    return float(value)
