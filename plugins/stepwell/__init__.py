@@ -10,6 +10,7 @@ from stepwell_runtime.version import __version__
 
 if TYPE_CHECKING:
     from stepwell.checkpoints import load_checkpoint
+    from stepwell.control import RunHandle
     from stepwell.hooks import Callback
     from stepwell.model import DataModule, Module
     from stepwell.strategies import rank_zero_only, seed_everything
@@ -27,6 +28,7 @@ _HOMES = {
     "MisconfigurationException": "stepwell_runtime.errors",
     "Module": "stepwell.model",
     "Order": "stepwell_runtime.subscription",
+    "RunHandle": "stepwell.control",
     "Runtime": "stepwell_runtime.runtime",
     "TrackedOptimizer": "stepwell_runtime.optim.tracked",
     "Trainer": "stepwell.trainer",
@@ -35,7 +37,21 @@ _HOMES = {
     "rank_zero_only": "stepwell.strategies",
     "seed_everything": "stepwell.strategies",
 }
-_SUBPACKAGES = ("callbacks", "checkpoints", "data", "events", "loggers", "loops", "profilers", "strategies", "testing")
+_SUBPACKAGES = (
+    "callbacks",
+    "checkpoints",
+    "control",
+    "data",
+    "events",
+    "inspector",
+    "journal",
+    "loggers",
+    "loops",
+    "profilers",
+    "strategies",
+    "testing",
+    "watchdog",
+)
 
 __all__ = [
     "Callback",
@@ -44,6 +60,7 @@ __all__ = [
     "MisconfigurationException",
     "Module",
     "Order",
+    "RunHandle",
     "Runtime",
     "TrackedOptimizer",
     "Trainer",

@@ -49,6 +49,8 @@ def test_the_manual_lists_exactly_the_flags(pytestconfig):
 
 
 GIVEN = {
+    "inspector": False,
+    "watchdog": 90.0,
     "max_epochs": 5,
     "min_epochs": 2,
     "max_steps": 9,

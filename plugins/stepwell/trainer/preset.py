@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from stepwell.callbacks import Timer
 from stepwell.hooks import Callback
@@ -16,6 +17,8 @@ from stepwell.strategies.precision import precision_for
 from stepwell.trainer.spellings import DeviceFlags
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
+
+_Plugin = TypeVar("_Plugin")
 
 
 def listed(value: Any) -> list[Any]:
@@ -33,6 +36,14 @@ def switch(name: str, value: Any, default: bool) -> bool:
 
 def switch_or_name(name: str, value: Any) -> bool | str:
     return value if isinstance(value, str) else limits.switch(name, value)
+
+
+def switch_or_seconds(name: str, value: Any, default: bool) -> bool | float:
+    if value is None or isinstance(value, bool):
+        return switch(name, value, default)
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise MisconfigurationException(f"{name}={value!r} is not allowed. Give True, False, or seconds above 0.")
+    return value
 
 
 def interval(name: str, value: Any) -> int | None:
@@ -75,6 +86,22 @@ def add_default(callbacks: list[Any], kind: type, make: Callable[[], Callback], 
         )
     if enabled and not given:
         callbacks.append(make())
+
+
+def own_or(plugins: list[Any], kind: type[_Plugin]) -> _Plugin:
+    """The user's plugin of this kind, or else a new one."""
+    return next((each for each in plugins if isinstance(each, kind)), None) or kind()
+
+
+def default_plugin(plugins: list[Any], kind: type, make: Callable[[], Any], flag: str, value: Any, usual: bool) -> Any:
+    """The built-in plugin that `flag` stands for. `None` if it's off, or if the user has given their own."""
+    if not any(isinstance(each, kind) for each in plugins):
+        return make() if (usual if value is None else value) else None
+    if value is not None and value is not True:
+        raise MisconfigurationException(
+            f"{flag}={value!r} contradicts the {kind.__name__} in plugins. Leave out one of them."
+        )
+    return None
 
 
 def add_timer(callbacks: list[Any], max_time: Any) -> None:

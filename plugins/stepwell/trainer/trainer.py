@@ -13,8 +13,10 @@ import torch
 
 from stepwell.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
 from stepwell.checkpoints import Checkpoints
+from stepwell.control import Control, RunHandle, start
 from stepwell.display import Console
 from stepwell.hooks import Callback, Hooks
+from stepwell.inspector import Inspector
 from stepwell.loggers import Logger, Logging
 from stepwell.metrics import Metrics
 from stepwell.model import Hyperparameters
@@ -26,6 +28,7 @@ from stepwell.trainer import preset, spellings
 from stepwell.trainer.accessors import Accessors
 from stepwell.trainer.overfitting import Unshuffled
 from stepwell.trainer.preset import switch
+from stepwell.watchdog import FailureNote, Watchdog
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.module import Module
@@ -89,6 +92,8 @@ class Trainer(Accessors):
         detect_anomaly: bool | None = None,
         terminate_on_nan: bool | None = None,
         profiler: str | Plugin | None = None,
+        inspector: bool | None = None,
+        watchdog: bool | float | None = None,
         barebones: bool | None = None,
         # Lightning 1.5's spellings.
         gpus: int | str | Sequence[int] | None = None,
@@ -127,6 +132,8 @@ class Trainer(Accessors):
                 fast_dev_run=fast_dev_run,
                 detect_anomaly=detect_anomaly,
                 profiler=profiler,
+                inspector=inspector,
+                watchdog=watchdog,
             )
         self.overfit_batches = limits.count_or_fraction("overfit_batches", overfit_batches or 0)
         super().__init__(
@@ -174,6 +181,8 @@ class Trainer(Accessors):
         saving = self.enable_checkpointing and not self.fast_dev_run
         self.auto_save = switch("auto_save", auto_save, saving or os.environ.get("PL_FAULT_TOLERANT_TRAINING") == "1")
         self.detect_anomaly = switch("detect_anomaly", detect_anomaly, False)
+        self.inspector = switch("inspector", inspector, usual)
+        self.watchdog = preset.switch_or_seconds("watchdog", watchdog, usual)
         self.gpus, self.auto_select_gpus = gpus, switch("auto_select_gpus", auto_select_gpus, False)
         self.weights_summary, self.progress_bar_refresh_rate = weights_summary, progress_bar_refresh_rate
         self.flush_logs_every_n_steps = flush_logs_every_n_steps
@@ -199,7 +208,10 @@ class Trainer(Accessors):
             preset.interval("log_every_n_steps", log_every_n_steps) or 50,
             preset.interval("flush_logs_every_n_steps", flush_logs_every_n_steps),
         )
+        limit = None if isinstance(self.watchdog, bool) else self.watchdog
+        self.control = preset.own_or(own, Control)
         for plugin in (
+            self.control,  # First, since other plugins look for it and would add their own.
             self.strategy,
             self.precision_plugin,
             preset.loss_scaling(self.precision_plugin, own),
@@ -215,12 +227,22 @@ class Trainer(Accessors):
             Console(),
             self.profiler,
             self._hooks,
-            *(each for each in own if each is not self.precision_plugin),
+            preset.default_plugin(own, Inspector, Inspector, "inspector", inspector, usual),
+            preset.default_plugin(own, Watchdog, partial(Watchdog, limit), "watchdog", watchdog, usual),
+            None if any(isinstance(each, FailureNote) for each in own) else FailureNote(),
+            *(each for each in own if each is not self.precision_plugin and each is not self.control),
             # Last, so that a trainer that is refused leaves torch's switches alone.
             None if deterministic is None and benchmark is None else Algorithms(deterministic, benchmark),
         ):
             if plugin is not None:
                 self.add_plugin(plugin)
+
+    def start(self, *args: Any, fn: str = "fit", paused: bool = False, **kwargs: Any) -> RunHandle:
+        """Begins `fit`, or the call that `fn` names, in a thread of its own. Takes that call's arguments.
+
+        With `paused`, the run is set up and then held before its first batch.
+        """
+        return start(self, *args, fn=fn, paused=paused, **kwargs)
 
     def tune(self, model: Module, *args: Any, **kwargs: Any) -> Any:
         """Runs the finders that `auto_scale_batch_size` and `auto_lr_find` ask for. Takes `fit`'s data arguments."""

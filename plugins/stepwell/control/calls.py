@@ -1,0 +1,39 @@
+"""Running a host's function on the training thread, so that training doesn't notice."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from stepwell_runtime.runtime import Runtime
+
+
+def serve(runtime: Runtime, fn: Callable[[Any], Any], future: Future[Any]) -> None:
+    """Gives `future` the outcome of `fn(runtime)`, unless it was cancelled."""
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        with _without_a_trace(runtime):
+            result = fn(runtime)
+    except BaseException as error:
+        future.set_exception(error)
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise  # A Ctrl-C is meant for the run, whatever it happened to be doing.
+    else:
+        future.set_result(result)
+
+
+@contextmanager
+def _without_a_trace(runtime: Runtime) -> Iterator[None]:
+    modes = [(each, each.training) for root in (runtime.model, runtime.module) for each in root.modules()]
+    try:
+        with runtime.generators.untouched(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        for each, training in modes:
+            each.training = training

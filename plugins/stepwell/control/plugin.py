@@ -1,0 +1,54 @@
+"""The plugin through which any run can be paused, stepped, stopped and called into."""
+
+from __future__ import annotations
+
+import threading
+
+from stepwell.control.commands import Commands
+from stepwell.control.session import GATE, Session
+from stepwell_runtime.events import Event
+from stepwell_runtime.runtime import Runtime
+
+_adding = threading.Lock()
+
+
+class Control(Commands):
+    """Commands whichever run its runtime is in, be it a plain `fit` on the main thread.
+
+    Between runs the commands do nothing, except for `break_at`, which is then meant for the next.
+    """
+
+    def attach(self, runtime: Runtime) -> None:
+        self._session = Session(runtime)
+        runtime.on("run.ready", self._begin, order=-GATE, durable=True)
+        for ending in ("completed", "failed", "suspended"):
+            runtime.on(f"run.{ending}", self._end, order=GATE + 2, durable=True)
+
+    @property
+    def training_thread(self) -> int | None:
+        """The ident of the thread that is in the run, or `None` between runs."""
+        return self._session.thread
+
+    def _begin(self, event: Event) -> None:
+        self._session.begin()
+
+    def _end(self, event: Event) -> None:
+        if self._session.thread is not None:
+            self._retire(self._session)
+
+    def _retire(self, session: Session) -> None:
+        if self._session is session:
+            self._session = Session(session.runtime)
+        if session.reserved:
+            session.end()
+        else:
+            session.close()
+
+
+def control_of(runtime: Runtime) -> Control:
+    """The runtime's `Control`. One is added if it has none."""
+    with _adding:
+        found = next((each for each in runtime.plugins if isinstance(each, Control)), None)
+        if found is None:
+            runtime.add_plugin(found := Control())
+        return found

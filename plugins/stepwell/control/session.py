@@ -1,0 +1,265 @@
+"""What has been asked of one run, and the subscribers that hold its thread to serve that.
+
+The *gate* stands between two batches, and is subscribed only while a pause, a step or a call is waiting for it.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from stepwell.control.calls import serve
+from stepwell_runtime import limits
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.events import Event
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.subscription import Subscription, check_callable
+
+log = logging.getLogger("stepwell")
+
+#: The gate's order. Everybody has heard of the batch by then, so a checkpoint taken there leaves nobody out.
+GATE = 1_000_000
+#: `Runtime.suspend` only sets a flag, as a signal handler must, so a held thread has to look at it.
+_POLL_SECONDS = 0.05
+
+
+class RunEnded(RuntimeError):
+    """A `call` came when there was no run, or too late for it."""
+
+
+def promise() -> Future[bool]:
+    """A future that many can wait for, since none of them can cancel it."""
+    future: Future[bool] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _answer(value: bool) -> Future[bool]:
+    future = promise()
+    future.set_result(value)
+    return future
+
+
+class Session:
+    """The control of one run. Every run has its own, so a late command never reaches the next."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        #: The training thread's ident, from the run's first signal to its last.
+        self.thread: int | None = None
+        self.held = False
+        #: Whether a handle owns the run, and will `close` the session when it has the outcome.
+        self.reserved = False
+        #: Whether the run did begin, once that is known.
+        self.begun = promise()
+        self.closed = promise()
+        self._changed = threading.Condition()
+        self._over = self._wanted = self._serving = False
+        self._steps = 0
+        self._calls: deque[tuple[Callable[[Any], Any], Future[Any]]] = deque()
+        self._gate: list[Subscription] = []
+        self._last_hold: tuple[str, float] | None = None
+        #: Each says whether a hold came. A `resume` gives up the first, but not the second.
+        self._asked, self._next_hold = promise(), promise()
+
+    @property
+    def pausing(self) -> bool:
+        return self._wanted and not self.held
+
+    @property
+    def on_training_thread(self) -> bool:
+        return self.thread == threading.get_ident()
+
+    # Its life.
+
+    def reserve(self, paused: bool) -> None:
+        with self._changed:
+            if self.reserved or self.runtime.running:
+                raise MisconfigurationException(
+                    "start was called while this trainer is running. Wait for that run, or use a second trainer."
+                )
+            self.reserved, self._wanted = True, paused
+
+    def begin(self) -> None:
+        with self._changed:
+            self.thread = threading.get_ident()
+            self._update()
+        self.begun.set_result(True)
+
+    def end(self) -> None:
+        """The run has sent its last signal, and takes no more commands."""
+        with self._changed:
+            self.thread, self._steps = None, 0
+            self._over, self._wanted, self.held = True, False, False
+            self._update()
+
+    def close(self) -> None:
+        """Answers everybody who is still waiting."""
+        with self._changed:
+            self.end()
+            unserved, self._calls = self._calls, deque()
+        for _, future in unserved:
+            if future.set_running_or_notify_cancel():
+                future.set_exception(RunEnded("The run ended before it came to this call. Use the trainer directly."))
+        for waiting in (self.closed, self._asked, self._next_hold, self.begun):
+            if not waiting.done():
+                waiting.set_result(False)
+
+    # Commands, from any thread. A future says whether the run was held in the end.
+
+    def pause(self) -> Future[bool]:
+        with self._changed:
+            if self.thread is None or self.held:
+                return self.next_hold()
+            self._wanted, self._steps = True, 0
+            self._update()
+            return self._asked
+
+    def step(self, n: int) -> Future[bool]:
+        n = limits.whole_number("n", n, 1)
+        with self._changed:
+            if self.thread is None:
+                return self.next_hold()
+            self._wanted, self.held = True, False
+            self._steps += n
+            self._update()
+            return self._asked
+
+    def next_hold(self) -> Future[bool]:
+        with self._changed:
+            if self.held or (self.thread is None and not self.reserved):
+                return _answer(self.held)
+            return self._next_hold
+
+    def resume(self) -> None:
+        with self._changed:
+            if self.thread is not None:
+                self._wanted, self.held, self._steps = False, False, 0
+                self._update()
+                asked, self._asked = self._asked, promise()
+                asked.set_result(False)
+
+    def stop(self) -> None:
+        with self._changed:
+            # Under the lock, so that the flag can't be set after the run has cleared it.
+            if self.thread is not None:
+                self.runtime.suspend()
+                self.held = False
+                self._changed.notify_all()
+
+    def call(self, fn: Callable[[Any], Any]) -> Future[Any]:
+        check_callable(fn, "function", "trainer")
+        future: Future[Any] = Future()
+        if self.on_training_thread:
+            self._serve(fn, future)  # At once, or a handler that waits for the result would wait for itself.
+            return future
+        with self._changed:
+            if self.thread is None:
+                future.set_exception(RunEnded("No run is under way to take this call. Use the trainer directly."))
+            else:
+                self._calls.append((fn, future))
+                self._update()
+        return future
+
+    def break_at(self, pattern: str, when: Callable[[Any], Any] | None) -> Subscription:
+        if when is not None:
+            check_callable(when, "condition", "event")
+        return self.listen(pattern, partial(self._break, when), GATE + 1)
+
+    def listen(self, pattern: str, handler: Callable[[Any], Any], order: int, **options: Any) -> Subscription:
+        """Subscribes for this run and no other."""
+        with self._changed:
+            subscription = self.runtime.on(pattern, handler, order=order, durable=True, this_run=True, **options)
+            if self._over:
+                subscription.remove()
+            return subscription
+
+    def _update(self) -> None:
+        if self.thread is None or not (self._wanted or self._calls):
+            while self._gate:
+                self._gate.pop().remove()
+        elif not self._gate:
+            # The second is for the first batch, and for a request that came during `completed`, too late to hear it.
+            self._gate = [self.listen(each, self._at_gate, GATE) for each in ("*_batch.completed", "fetch.ready")]
+        self._changed.notify_all()
+
+    # On the training thread.
+
+    def _at_gate(self, event: Event) -> None:
+        runtime = self.runtime
+        if self._serving or runtime.sanity_checking or not self.on_training_thread:
+            return
+        if any(each.name.endswith("_batch") and each.name != event.machine for each in runtime.active_machines()):
+            return
+        counts = runtime.state.fn is not TrainerFn.FITTING or event.machine == "train_batch"
+        # A batch whose end is only being told again after a resume was worked on in the run before.
+        if counts and event.state == "completed" and not event.resumed:
+            with self._changed:
+                self._steps = max(self._steps - 1, 0)
+        self._hold(event)
+        if event.machine == "fetch":
+            runtime.honour_suspension()  # The loop has already looked, and would train one more batch.
+
+    def _break(self, when: Callable[[Any], Any] | None, event: Event) -> None:
+        if self._serving or not self.on_training_thread or self._last_hold == self._place(event):
+            return
+        try:
+            if when is not None and not when(event):
+                return
+        except Exception:
+            log.exception("The condition of the breakpoint at %s failed, so the run is held there.", event.name)
+        with self._changed:
+            self._wanted, self._steps = True, 0
+            self._update()
+        self._hold(event)
+
+    def _place(self, event: Event) -> tuple[str, float]:
+        machine = self.runtime.bus.machines.get(event.machine)
+        return event.name, float("nan") if machine is None else machine.since
+
+    def _hold(self, event: Event) -> None:
+        """Serves the calls that have come, and stays for as long as a pause is wanted."""
+        try:
+            while True:
+                # Only those that are there now, so that a stream of calls can't keep a run from training.
+                for _ in range(len(self._calls)):
+                    self._serve(*self._calls.popleft())
+                with self._changed:
+                    if self.runtime.suspension is not None and self._calls and self._last_hold == self._place(event):
+                        self._last_hold = None  # One more round, for what was asked just before the stop.
+                        continue
+                    if not self._wanted or self._steps or self.runtime.suspension is not None:
+                        self._update()
+                        return
+                    if not self.held:
+                        self._announce_hold(event)
+                    if not self._calls:
+                        self._changed.wait(_POLL_SECONDS)
+        finally:
+            self.held = False
+
+    def _announce_hold(self, event: Event) -> None:
+        self.held, self._last_hold = True, self._place(event)
+        waiting = self._asked, self._next_hold
+        self._asked, self._next_hold = promise(), promise()
+        for each in waiting:
+            each.set_result(True)
+
+    def _serve(self, fn: Callable[[Any], Any], future: Future[Any]) -> None:
+        outer, self._serving = self._serving, True
+        try:
+            serve(self.runtime, fn, future)
+        finally:
+            self._serving = outer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"runtime": self.runtime}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Session.__init__(self, state["runtime"])
