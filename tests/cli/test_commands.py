@@ -84,9 +84,14 @@ def test_a_session_at_the_terminal(cli, tmp_path):
         assert "is a folder" in cli("save", ".", status=1)
         cli("save", "a.ckpt", "--force")
         assert "set lr 0.0001 (at step 3)" in cli("inspect")
-        assert "Stopped at step 3." in cli("stop")
+        assert cli("stop") == "Stopped at step 3.\n"
         handle.wait(20)
     assert "No live runs" in cli("inspect", status=1)
+
+
+def test_a_stop_that_saves_nothing_says_so(cli):
+    with paused(trainer=trainer_for(enable_checkpointing=False)):
+        assert "saves nothing" in cli("stop")
 
 
 def test_a_pause_of_a_stuck_run_is_not_called_done(cli):

@@ -17,7 +17,7 @@ def until(condition):
 
 
 def trainer_for(**flags):
-    return quiet_trainer(**{"enable_checkpointing": False, "num_sanity_val_steps": 0, **flags})
+    return quiet_trainer(**{"num_sanity_val_steps": 0, **flags})
 
 
 def address_of(trainer):

@@ -18,7 +18,7 @@ def test_stepping_saving_and_stopping_from_outside_change_no_bit(caplog):
         torch.manual_seed(3)
         return Regressor()
 
-    trainer_for().fit(whole := fresh())
+    trainer_for(default_root_dir="whole").fit(whole := fresh())
     with paused(fresh()) as (handle, run):
         assert ask(run, "step", 9, n=3) == {"done": True, "paused": True, "global_step": 3}
         path = ask(run, "save", 9)["path"]
@@ -29,7 +29,7 @@ def test_stepping_saving_and_stopping_from_outside_change_no_bit(caplog):
         assert handle.status == "stopped"
     assert [each.partition(" (")[0] for each in changes] == ["step 3", f"save {path}", "step 2"]
     assert f"From outside: save {path} (at step 3)" in caplog.messages
-    for source in (path, "auto"):
+    for source in ("auto", path):
         trainer_for().fit(resumed := Regressor(), ckpt_path=source)
         assert torch.equal(resumed.layer.weight, whole.layer.weight)
 
@@ -131,7 +131,7 @@ class Scheduled(Regressor):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_schedule_keeps_its_shape_from_the_new_rate_even_after_a_resume(schedule):
-    trainer_for().fit(plain := Scheduled(schedule))
+    trainer_for(default_root_dir="plain").fit(plain := Scheduled(schedule))
     with paused(first := Scheduled(schedule)) as (_, run):
         ask(run, "step", 9, n=2)
         assert ask(run, "set", 9, name="lr", value=0.003)["rates"]["SGD/pg1"] == 0.003

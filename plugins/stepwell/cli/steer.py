@@ -19,7 +19,7 @@ _HELP = {
     "pause": "hold a run after its present batch",
     "step": "let a run do one batch, or -n of them, and hold it",
     "resume": "let a paused run go on",
-    "stop": "end a run after its present batch, so that it can be resumed",
+    "stop": "end a run after its present batch, with an auto-save to resume from",
     "save": "write a checkpoint after the present batch",
     "set": "change the learning rate, as in: set lr 1e-4",
 }
@@ -71,6 +71,8 @@ def _send(command: str, args: argparse.Namespace, **arguments: Any) -> int:
     run = choice.choose(args.pid)
     reply = ask(run, command, args.timeout, **arguments)
     done, not_yet = _WORDS[command]
+    if reply.get("unsaved"):
+        print("This run has auto_save off, so stopping it saves nothing.")
     if reply["done"]:
         rates = ", ".join(f"{name} {rate:g}" for name, rate in reply.get("rates", {}).items())
         print(printable(done.format_map({**reply, "rates": rates})))

@@ -19,6 +19,7 @@ from stepwell.checkpoints import Checkpoints
 from stepwell.control import Control
 from stepwell.inspector import rates, view
 from stepwell.inspector.server import Answer
+from stepwell.recovery import AutoSave
 from stepwell.remote import RemoteError, RunAddress, printable
 from stepwell_runtime.errors import Suspension
 from stepwell_runtime.runtime import Runtime
@@ -40,6 +41,7 @@ class Commands:
         self._changes: deque[str] = deque(maxlen=100)
         self._waiting: list[Future[Any]] = []
         self._saves = 0
+        self._fitting = runtime.state.fn == "fit"
 
     def note(self, exception: BaseException) -> None:
         cause = exception.exception if isinstance(exception, Suspension) else exception
@@ -113,7 +115,7 @@ class Commands:
         if optimizer is not None and type(optimizer) is not int:
             raise RemoteError(f"optimizer={optimizer!r:.80} isn't an optimizer's index. Give a whole number from 0.")
         runtime = self._runtime
-        if runtime.state.fn != "fit":
+        if not self._fitting:
             raise RemoteError(f"This run is a {runtime.state.fn}, and only a fit has a learning rate.")
 
         def work() -> dict[str, float]:
@@ -159,7 +161,8 @@ class Commands:
     def _until_stopped(self) -> dict[str, Any]:
         if self._runtime.bus.machines["run"].state == "failed":
             raise RemoteError("The run failed before it had stopped. See its own output.")
-        return self._reply(self._ended())
+        auto_saves = any(isinstance(each, AutoSave) for each in self._runtime.plugins)
+        return self._reply(self._ended(), unsaved=self._fitting and not auto_saves)
 
     def _is_done(self, future: Future[Any]) -> bool:
         ended = self._ended()

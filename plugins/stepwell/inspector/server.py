@@ -137,16 +137,19 @@ class Server:
                 self._attempt(self._reply, client)
             elif time.monotonic() > client.deadline:
                 self._drop(client)
-        if any(key.fileobj is self._listener for key in ready):
+        if any(key.fileobj is self._listener for key in ready) and self._has_room():
             self._accept()
 
     def _has_room(self) -> bool:
         return len(self._clients) < MAX_CLIENTS or time.monotonic() - self._clients[0].since > _GRACE
 
     def _accept(self) -> None:
-        for _ in range(MAX_CLIENTS):
-            if not self._has_room():
-                return
+        if len(self._clients) == MAX_CLIENTS:
+            oldest = self._clients[0]
+            oldest.deadline = 0
+            self._attempt(self._reply, oldest)
+            self._drop(oldest)
+        for _ in range(MAX_CLIENTS - len(self._clients)):
             try:
                 connection, _ = self._listener.accept()
             except BlockingIOError:
@@ -158,11 +161,6 @@ class Server:
             self._clients.append(client := _Client(connection, now, now + IDLE_SECONDS))
             self._selector.register(connection, selectors.EVENT_READ, client)
             self._attempt(self._admit, client)
-            if len(self._clients) > MAX_CLIENTS:
-                oldest = self._clients[0]
-                oldest.deadline = 0
-                self._attempt(self._reply, oldest)
-                self._drop(oldest)
 
     def _admit(self, client: _Client) -> None:
         if not folder.is_own_user(client.connection):
