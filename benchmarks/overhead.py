@@ -5,9 +5,12 @@ gives one ratio under the same load; the median and the quartiles of those ratio
 """
 
 import argparse
+import io
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 
 import torch
 from torch.nn.functional import mse_loss
@@ -44,7 +47,19 @@ def bare_runtime(batches: Batches) -> None:
     sw.Runtime(max_epochs=1).fit(Tiny(), batches)
 
 
-CONTENDERS: dict[str, Callable[[Batches], None]] = {"bare Runtime": bare_runtime}
+class Logging(Tiny):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.log("loss", loss)
+        return loss
+
+
+def default_trainer(batches: Batches) -> None:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        sw.Trainer(max_epochs=1, default_root_dir=folder).fit(Logging(), batches)
+
+
+CONTENDERS: dict[str, Callable[[Batches], None]] = {"bare Runtime": bare_runtime, "default Trainer": default_trainer}
 
 
 def seconds(train: Callable[[Batches], None], batches: Batches) -> float:

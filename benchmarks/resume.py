@@ -31,12 +31,12 @@ class Net(sw.Module):
 def seconds_a_step(plugins: list, batches: list) -> float:
     runtime, times = sw.Runtime(max_epochs=1, plugins=plugins), []
     runtime.on("train_batch.completed", lambda _: times.append(time.perf_counter()))
-    runtime.fit(Net(192, 4), batches)
+    runtime.fit(Net(320, 4), batches)
     return statistics.median(later - earlier for earlier, later in zip(times, times[1:], strict=False))  # noqa: RUF007
 
 
 def restore_points(rounds: int) -> None:
-    batches = [(torch.randn(64, 192),)] * 40
+    batches = [(torch.randn(64, 320),)] * 40
     pairs = [(seconds_a_step([], batches), seconds_a_step([Checkpoints(), Recovery()], batches)) for _ in range(rounds)]
     low, median, high = statistics.quantiles((kept / bare for bare, kept in pairs), n=4)
     step = statistics.median(bare for bare, _ in pairs)

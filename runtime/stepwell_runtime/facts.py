@@ -61,6 +61,10 @@ class Facts(Settings):
         """`fit_loop`, or the `FitLoop` inside it if it's a user's own. A blank one if there is none."""
         return next((loop for _, loop in self.fit_loop.walk() if isinstance(loop, FitLoop)), None) or FitLoop()
 
+    def has_loop(self, kind: type) -> bool:
+        """Whether `fit_loop`, or a loop inside it, is of this class."""
+        return any(isinstance(loop, kind) for _, loop in self.fit_loop.walk())
+
     @property
     def max_epochs(self) -> int | None:
         return self.training_loop.max_epochs
@@ -97,7 +101,8 @@ class Facts(Settings):
     @property
     def num_training_batches(self) -> int | float:
         """The batches of an epoch, within `limit_train_batches`. Infinite while that isn't known."""
-        return sum(self.data.sizes("train")) if "train" in self.data.feeds else math.inf
+        unknown = "train" not in self.data.feeds or (not self.data.feeds["train"] and self.limit_train_batches != 0)
+        return math.inf if unknown else sum(self.data.sizes("train"))
 
     @property
     def num_val_batches(self) -> list[int | float]:

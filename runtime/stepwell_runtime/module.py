@@ -63,6 +63,7 @@ class Module(DataSource, nn.Module):
 
     # Automatic optimization, piece by piece.
 
+    @placeholder
     def optimizer_step(
         self,
         epoch: int,
@@ -79,6 +80,7 @@ class Module(DataSource, nn.Module):
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_idx: int = 0) -> None:
         optimizer.zero_grad()
 
+    @placeholder
     def backward(
         self, loss: Tensor, optimizer: Any = None, optimizer_idx: Any = None, *args: Any, **kwargs: Any
     ) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.errors import MisconfigurationException, Suspension
+from stepwell_runtime.loops import TrainingBatchLoop, TrainingEpochLoop
 from stepwell_runtime.optim import guards
 from stepwell_runtime.signatures import overridden, positional_names
 from stepwell_runtime.state import RunOptions, TrainerFn, TrainerStatus
@@ -119,14 +120,16 @@ class Run:
 
     def _check_module(self) -> None:
         runtime, fitting = self._runtime, self._fn is TrainerFn.FITTING
-        module = runtime.module
-        needed = ["training_step", "configure_optimizers"] if fitting else [f"{self._stage}_step"]
+        module, needed = runtime.module, [f"{self._stage}_step"]
+        if fitting:
+            # A user's own loop may do without the step, and without a loader.
+            needed = ["training_step"] * runtime.has_loop(TrainingBatchLoop) + ["configure_optimizers"]
         for name in needed:
             if not overridden(module, name):
                 raise MisconfigurationException(
                     f"{self._fn} needs {name}, and {type(module).__name__} has none. Add the method {name}."
                 )
-        if runtime.data.provider(self._stage) is None:
+        if runtime.data.provider(self._stage) is None and (not fitting or runtime.has_loop(TrainingEpochLoop)):
             method = f"{self._stage.replace('validation', 'val')}_dataloader"
             raise MisconfigurationException(
                 f"{self._fn} has no data. Pass a loader or a data module to it, or add the method {method}."

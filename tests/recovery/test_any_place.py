@@ -1,5 +1,7 @@
 """A run that is interrupted anywhere and resumed ends with the bits of an unbroken one."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
@@ -8,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint, WeightAveraging
-from tests.models import Boom
+from tests.models import Boom, quiet_trainer
 from tests.recovery.runs import DATA, DATA_IN_WORKERS, Collecting, Manual, Net, Samples, Setup, differences
 
 SMALL = {"limit_train_batches": 3, "limit_val_batches": 1}
@@ -293,6 +295,49 @@ def test_a_decision_to_stop_early_survives_any_interruption():
     for place in range(len(signals) - 16, len(signals)):
         for action in ("raise", "save"):
             assert differences(expected, setup.interrupted(place, action=action)) == [], (signals[place], action)
+
+
+class Episodes(sw.loops.Loop):
+    """A user's loop that makes its own data and takes its own steps."""
+
+    @dataclass
+    class Count(sw.loops.BaseProgress):
+        episodes: int = 0
+
+    def __init__(self, fail_at=None):
+        super().__init__()
+        self.count, self.fail_at = self.Count(), fail_at
+
+    @property
+    def done(self):
+        return self.count.episodes == 6
+
+    def reset(self):
+        pass
+
+    def advance(self):
+        module = self.trainer.module
+        loss = module.loss(torch.randn(3, 4))
+        if self.count.episodes == self.fail_at:
+            raise Boom
+        module.optimizers().zero_grad()
+        loss.backward()
+        module.optimizers().step()
+        self.count.episodes += 1
+
+
+def test_a_users_own_loop_without_a_loader_resumes_with_no_extra_code():
+    def train(folder, **options):
+        sw.seed_everything(0)
+        trainer = quiet_trainer(default_root_dir=folder)
+        trainer.fit_loop = Episodes(**options)
+        trainer.fit(module := Net(), ckpt_path="auto")
+        return {"step": trainer.global_step, **module.state_dict()}
+
+    with pytest.raises(Boom):
+        train("broken", fail_at=4)
+    assert sw.load_checkpoint("broken/.pl_auto_save.ckpt")["global_step"] == 4
+    assert differences(train("unbroken"), train("broken")) == []
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from stepwell.recovery.buffers import Buffers
 from stepwell.recovery.gradients import Gradients, ManualGradients, gradients_of
 from stepwell_runtime.events import Event, RestorePointEvent, SchedulerEvent
 from stepwell_runtime.generators import GeneratorStates
+from stepwell_runtime.loops import TrainingEpochLoop
 from stepwell_runtime.position import Position
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.signatures import overridden
@@ -56,6 +57,7 @@ class Points:
         self._validation: Point | None = None
         self._window: Point | None = None
         self._steps_before_window = 0
+        self._has_epochs = runtime.has_loop(TrainingEpochLoop)
         self._schedulers: tuple[list[Any], list[list[Any]]] | None = None
         self._manual = None if runtime.module.automatic_optimization else ManualGradients(runtime)
         on = partial(runtime.on, order=_FIRST, durable=True, this_run=True)
@@ -98,7 +100,7 @@ class Points:
                 self._keep_window(runtime.position())
         elif unit == "validation":
             self._validation = self._far(runtime.position())
-        elif not runtime.bus.machines["train_epoch"].is_open:
+        elif self._has_epochs and not runtime.bus.machines["train_epoch"].is_open:
             self.buffers = Buffers(runtime.module)  # Layers may have come or gone.
             if not runtime.optimization.accumulating:
                 self._keep_window(runtime.position())

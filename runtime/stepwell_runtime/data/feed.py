@@ -131,8 +131,9 @@ class Feed:
             source.cycles = 0
 
     def _bookmark(self, exact: bool) -> _Bookmark:
-        generators = self._generators.read() if exact else None
-        return generators, self._pulled, [source.place(exact) for source in self._sources]
+        sources = self._sources
+        places = [source.place(exact) for source in sources] if self._combined else [sources[0].place(exact)]
+        return self._generators.read() if exact else None, self._pulled, places
 
     def _by_count(self, done: int) -> dict[str, Any]:
         """A position for when only the number of batches is known."""

@@ -41,12 +41,11 @@ class TrainingEpochLoop(LoaderLoop):
 
     @property
     def done(self) -> bool:
-        return self.ended or self.steps_reached or self.stop_granted()
-
-    @property
-    def steps_reached(self) -> bool:
+        if self.ended or self.stop_granted():
+            return True
         # A manual step may count several times, and `fast_dev_run` promises a number of batches.
-        return limits.reached(self._runtime.global_step, self.max_steps) and not self._runtime.fast_dev_run
+        runtime, limit = self._runtime, self.max_steps
+        return limit is not None and limits.reached(runtime.global_step, limit) and not runtime.fast_dev_run
 
     def reset(self) -> None:
         super().reset()
@@ -78,7 +77,7 @@ class TrainingEpochLoop(LoaderLoop):
         runtime.optimization.window = limits.accumulation_at(runtime.accumulate_grad_batches, runtime.current_epoch)
         self._validate_every = self.validation_interval()
         every = runtime.check_val_every_n_epoch
-        self._validating = every is None or (runtime.current_epoch + 1) % every == 0
+        self._validating = (every is None or (runtime.current_epoch + 1) % every == 0) and any(runtime.num_val_batches)
 
     def _work_on(self, batch: Any, batch_idx: int) -> Any:
         runtime = self._runtime
@@ -102,9 +101,10 @@ class TrainingEpochLoop(LoaderLoop):
         ended = self.ended
         if ended and self.batch_progress.current.completed:
             step_schedulers(runtime, "epoch", runtime.current_epoch + 1, self._stepped_at, plateau=False)
-        if self.val_loop.machine.cut is not None or (self._validating and self._validation_due(ended)):
+        interrupted = self.restarting and self.val_loop.machine.cut is not None
+        if interrupted or (self._validating and self._validation_due(ended)):
             self.val_loop.run()
-        super().on_advance_end()
+        self._batch_over = False
 
     def on_run_end(self) -> None:
         self.cut_short = not self.ended

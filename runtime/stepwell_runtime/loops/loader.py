@@ -38,11 +38,8 @@ class LoaderLoop(Loop):
     def feed(self) -> Feed:
         return self._runtime.data.feeds[self.stage][self.dataloader_idx]
 
-    @property
-    def _batch_machine(self) -> Machine:
-        return self.machine.bus.machines[self.stage + "_batch"]
-
     def reset(self) -> None:
+        self._batch_machine = self.machine.bus.machines[self.stage + "_batch"]
         self._batch_machine.count_in(self.batch_progress)
         if self.restarting:
             self._batch_machine.forget_attempt(self.batch_progress)
@@ -65,14 +62,15 @@ class LoaderLoop(Loop):
         if self._batch_over:
             return
         runtime, progress = self._runtime, self.batch_progress
-        fields, machines = runtime.fields, runtime.bus.machines
-        machine, feed = machines[self.stage + "_batch"], runtime.data.feeds[self.stage][self.dataloader_idx]
-        fields.stage, fields.dataloader_idx = self.stage, self.dataloader_idx
+        fields, machine = runtime.fields, self._batch_machine
+        stage = fields.stage = self.stage
+        index = fields.dataloader_idx = self.dataloader_idx
+        feed = runtime.data.feeds[stage][index]
         if machine.cut is not None and machine.worked:
             self._go_on(machine, feed)
         else:
             fields.batch_idx = progress.current.completed
-            if self._fetch(machines["fetch"], feed):
+            if self._fetch(feed):
                 self._outputs = fields.outputs = machine.begin(self._take_batch)
                 runtime.tracker.unit = None
                 machine.finish()
@@ -92,8 +90,8 @@ class LoaderLoop(Loop):
         self.batch_progress.is_last_batch = fields.is_last_batch
         return self._work_on(fields.batch, fields.batch_idx)
 
-    def _fetch(self, fetch: Machine, feed: Feed) -> bool:
-        fields = self._runtime.fields
+    def _fetch(self, feed: Feed) -> bool:
+        fields, fetch = self._runtime.fields, self._runtime.bus.machines["fetch"]
         fields.is_last_batch = False
         batch, fields.is_last_batch = fetch.begin(feed.next)
         fields.batch = None if batch is END else batch
@@ -108,7 +106,7 @@ class LoaderLoop(Loop):
         fields, is_last_batch = runtime.fields, self.batch_progress.is_last_batch
         fields.batch_idx = self.batch_progress.current.completed - completed
         if not (completed and machine.cut["durable"]):
-            self._fetch(runtime.bus.machines["fetch"], feed)
+            self._fetch(feed)
             machine.repeat_ready(before_order=Order.USER)
         fields.outputs = self._outputs
         fields.is_last_batch = self.batch_progress.is_last_batch = is_last_batch

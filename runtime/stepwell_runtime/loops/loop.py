@@ -49,6 +49,7 @@ class Loop(ABC):
     _runtime: Runtime
     _machine: Machine | None
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _advance_unit: str
     _advancing: bool
     _result: Any
     #: A method for work that must come after the end hooks, between `processed` and `completed`.
@@ -84,10 +85,14 @@ class Loop(ABC):
     def advance(self, *args: Any, **kwargs: Any) -> Any:
         """One iteration, with the arguments of `run`."""
 
-    @property
-    def skip(self) -> bool:
-        """Whether `run` should do nothing at all, and send no signal."""
-        return False
+    if TYPE_CHECKING:
+
+        @property
+        def skip(self) -> bool: ...
+
+    else:
+        #: Whether `run` should do nothing at all, and send no signal. A subclass makes it a property.
+        skip = False
 
     def on_skip(self) -> Any:
         """What a skipped `run` returns."""
@@ -107,12 +112,12 @@ class Loop(ABC):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Resets, advances until done, and returns what `on_run_end` does."""
         machine = self._machine or self.machine
-        tracker = self._runtime.tracker
-        if machine.cut is not None and machine.worked:
+        tracker, cut = self._runtime.tracker, machine.cut
+        if cut is not None and machine.worked:
             self.reset()
             self.restarting = False
             machine.go_on(tracker.reentered, self._conclude)
-        elif machine.cut is None and self.skip:
+        elif cut is None and self.skip:
             for _, loop in self.walk():
                 loop.restarting = False
             return self.on_skip()
@@ -127,12 +132,11 @@ class Loop(ABC):
         return result
 
     def _work(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runtime, machine = self._runtime, self._machine
-        assert machine is not None
+        runtime = self._runtime
         tracker = runtime.tracker
         self.on_run_start(*args, **kwargs)
         if self.restarting:
-            tracker.reentered(machine)
+            tracker.reentered(self.machine)
         else:
             self._advancing = False
         while True:
@@ -142,7 +146,7 @@ class Loop(ABC):
             if not self._advancing and self.done:
                 break
             if tracker.unit is None:
-                tracker.begin(machine.name + ".advance")
+                tracker.begin(self._advance_unit)
             self._advancing = True
             self.on_advance_start(*args, **kwargs)
             self.advance(*args, **kwargs)
@@ -193,7 +197,7 @@ class Loop(ABC):
             around = [name for outer, name in names.items() if path.startswith(outer)]
             names[path] = f"{loop.name}_{len(around) + 1}" if loop.name in around else loop.name
             loop._runtime, loop._machine = runtime, runtime.bus.machine(names[path])
-            loop._machine.resumable = True
+            loop._machine.resumable, loop._advance_unit = True, f"{names[path]}.advance"
 
     def _before_attaching(self) -> None:
         """A chance to tell the children what their names depend on."""
@@ -221,6 +225,8 @@ class Loop(ABC):
             if not isinstance(child, Loop):
                 raise MisconfigurationException(f"connect({name}={child!r}) needs a Loop. For a class, use replace.")
             setattr(self, name, child)
+            for _, loop in () if self._trainer is None else child.walk():
+                self._trainer.bus.machine(loop.name)  # So that it can be subscribed to, and wrapped, at once.
 
     def replace(self, **children: Loop | type[Loop]) -> None:
         """Replaces children, and attaches the new ones. They take over the old ones' own children.

@@ -77,7 +77,8 @@ class OptimizerLoop(Loop):
 
     def on_run_end(self) -> Any:
         runtime = self._runtime
-        runtime.global_step += bool(runtime.optimization.stepped)
+        if runtime.optimization.stepped:
+            runtime.global_step += 1
         outputs, self._outputs = self._outputs, []
         return outputs if len(self._turns) > 1 else outputs[0] if outputs else None
 
@@ -88,6 +89,8 @@ class OptimizerLoop(Loop):
         try:
             if fields.optimizer is None:
                 self._closure()
+            elif optimization.calls.optimizer_step is None:
+                fields.optimizer.step(closure=self._closure)
             else:
                 index = fields.optimizer_idx
                 optimization.calls.optimizer_step(
@@ -107,7 +110,8 @@ class OptimizerLoop(Loop):
         if self._accumulated and closure.worked:
             closure.go_on(runtime.tracker.reentered)
         else:
-            closure.run(self._compute_gradients)
+            closure.begin(self._compute_gradients)
+            closure.finish()
         self._closure_ran = True
         if runtime.fields.skip_update:
             raise Veto
@@ -125,14 +129,16 @@ class OptimizerLoop(Loop):
         forward = machines["forward"]
         fields.outputs = forward.begin(calls.training_step, fields.batch, fields.batch_idx, index)
         forward.finish()
-        result = ClosureResult.from_training_step_output(fields.outputs, optimization.window)
+        result = ClosureResult.from_training_step_output(fields.outputs, optimization.window, False)
         fields.outputs, fields.loss = None, result.loss
         self._output = None if result.loss is None else result.asdict()
         if optimizer is None:
             return
         within_window = index in optimization.accumulating
         if not within_window:
-            machines["zero_grad"].run(calls.zero_grad, runtime.current_epoch, fields.batch_idx, optimizer, index)
+            zero_grad = machines["zero_grad"]
+            zero_grad.begin(calls.zero_grad, runtime.current_epoch, fields.batch_idx, optimizer, index)
+            zero_grad.finish()
         if result.closure_loss is not None:
             fields.loss = result.closure_loss
             backward.begin(self._backward)
@@ -143,8 +149,11 @@ class OptimizerLoop(Loop):
             backward.finish()
 
     def _backward(self) -> None:
-        fields = self._runtime.fields
-        self._runtime.optimization.calls.backward(fields.loss, fields.optimizer, fields.optimizer_idx)
+        fields, calls = self._runtime.fields, self._runtime.optimization.calls
+        if calls.own_backward:
+            calls.backward(fields.loss, fields.optimizer, fields.optimizer_idx)
+        else:
+            fields.loss.backward()
 
     def _end_turn(self, index: int) -> None:
         runtime = self._runtime

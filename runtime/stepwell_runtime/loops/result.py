@@ -11,15 +11,18 @@ from stepwell_runtime.errors import MisconfigurationException
 
 
 class ClosureResult:
-    """`closure_loss` is the tensor to go backward from, and `loss` a detached copy of it."""
+    """`closure_loss` is the tensor to go backward from, and `loss` a detached copy of it.
 
-    def __init__(self, closure_loss: Tensor | None, extra: dict[str, Any] | None = None) -> None:
+    Without `copy`, `loss` shares the tensor's memory, which saves the device a kernel on every step.
+    """
+
+    def __init__(self, closure_loss: Tensor | None, extra: dict[str, Any] | None = None, copy: bool = True) -> None:
         self.closure_loss = closure_loss
-        self.loss = None if closure_loss is None else closure_loss.detach().clone()
+        self.loss = None if closure_loss is None else closure_loss.detach().clone() if copy else closure_loss.detach()
         self.extra = extra or {}
 
     @classmethod
-    def from_training_step_output(cls, output: Any, normalize: int = 1) -> ClosureResult:
+    def from_training_step_output(cls, output: Any, normalize: int = 1, copy: bool = True) -> ClosureResult:
         """Reads a tensor, a dict with "loss", or `None`, and divides the loss by `normalize`."""
         loss, extra = output, None
         if not isinstance(output, Tensor):
@@ -33,7 +36,7 @@ class ClosureResult:
                     "'loss', or None to skip the batch."
                 )
             extra = {key: detached(value) for key, value in output.items() if key != "loss"}
-        return cls(loss if normalize == 1 else loss / normalize, extra)
+        return cls(loss if normalize == 1 else loss / normalize, extra, copy)
 
     def asdict(self) -> dict[str, Any]:
         return {"loss": self.loss, **self.extra}

@@ -14,13 +14,14 @@ from torch.optim import Optimizer
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.optim import config, guards
 from stepwell_runtime.optim.tracked import TrackedOptimizer
-from stepwell_runtime.signatures import positional_names, step_caller
+from stepwell_runtime.signatures import overridden, positional_names, step_caller
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
 
 #: Further parameters of Lightning 1.5's `optimizer_step`, which an override may still require.
 _OLD_FLAGS = ("on_tpu", "using_native_amp", "using_lbfgs")
+_ONE_TURN = range(1)
 
 
 class Optimization:
@@ -38,7 +39,8 @@ class Optimization:
         #: The optimizers, by index, that have stepped in this batch.
         self.stepped: list[int] = []
         self._tracked: dict[int, TrackedOptimizer] = {}
-        self._calls: ModuleCalls | None = None
+        #: The module's methods, during a `fit`.
+        self.calls: Any = None
 
     def configure(self) -> None:
         """Makes the optimizers and schedulers anew, by calling the module's `configure_optimizers`."""
@@ -54,7 +56,7 @@ class Optimization:
                 )
         if self.frequencies:
             self._check_frequencies()
-        self._calls = ModuleCalls(module, len(self.optimizers))
+        self.calls = ModuleCalls(module, len(self.optimizers))
 
     def _check_frequencies(self) -> None:
         schedule = self._runtime.accumulate_grad_batches
@@ -66,12 +68,6 @@ class Optimization:
                     "in some optimizer's turn, so it would never step. Make the frequencies multiples of the window."
                 )
 
-    @property
-    def calls(self) -> ModuleCalls:
-        if self._calls is None:
-            self._calls = ModuleCalls(self._runtime.module, len(self.optimizers))
-        return self._calls
-
     def tracked(self, index: int) -> TrackedOptimizer:
         """The wrapper of `optimizers[index]`, as that is now: a callback may have replaced it."""
         tracked = self._tracked.get(index)
@@ -82,7 +78,7 @@ class Optimization:
     def turns(self, batch_idx: int) -> range:
         """The optimizers, by index, that run on this batch. Without any, the step still gets one turn."""
         if not self.frequencies:
-            return range(len(self.optimizers) or 1)
+            return range(len(self.optimizers)) if len(self.optimizers) > 1 else _ONE_TURN
         place = batch_idx % sum(self.frequencies)
         index = sum(place >= end for end in accumulate(self.frequencies))
         return range(index, index + 1)
@@ -90,6 +86,7 @@ class Optimization:
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         fields, backward = self._runtime.fields, self._runtime.bus.machines["backward"]
         fields.loss = loss
+        self.calls = self.calls or ModuleCalls(self._runtime.module, len(self.optimizers))
         backward.begin(lambda: self.calls.backward(fields.loss, None, None, *args, **kwargs))
         fields.loss = loss.detach()
         backward.finish()
@@ -104,7 +101,7 @@ class Optimization:
         guards.clip(optimizer, value, algorithm)
 
     def end_run(self) -> None:
-        self._calls = None
+        self.calls = None
         self._tracked.clear()
 
     def position(self) -> dict[str, Any]:
@@ -115,7 +112,7 @@ class Optimization:
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler may hold a lambda, and the next `fit` makes all of them anew.
-        return {**self.__dict__, "schedulers": [], "_tracked": {}, "_calls": None}
+        return {**self.__dict__, "schedulers": [], "_tracked": {}, "calls": None}
 
 
 class ModuleCalls:
@@ -124,10 +121,12 @@ class ModuleCalls:
     def __init__(self, module: Any, optimizers: int) -> None:
         several = optimizers > 1 and module.automatic_optimization
         self.training_step = step_caller(module, "training_step", "optimizer_idx", several)
-        self.optimizer_step = _optimizer_step(module.optimizer_step)
+        #: `None` unless the module has its own, since the default only calls `optimizer.step`.
+        self.optimizer_step = _optimizer_step(module.optimizer_step) if overridden(module, "optimizer_step") else None
         self.zero_grad = _without(module.optimizer_zero_grad, 3, unless_takes=4)
         self.scheduler_step = _without(module.lr_scheduler_step, 1, unless_takes=3)
         self.backward: Callable[..., Any] = module.backward
+        self.own_backward = overridden(module, "backward")
         if len(positional_names(module.backward)[0]) < 3:
             self.backward = partial(_backward, module.backward, len(positional_names(module.backward)[0]) == 2)
 

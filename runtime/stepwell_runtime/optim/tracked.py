@@ -33,7 +33,7 @@ class TrackedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         runtime = self._runtime
         if runtime is None or runtime.bus.machines["optimizer_step"].state == "started":
-            return self.optimizer.step(closure=closure, **kwargs)
+            return self.optimizer.step(closure=closure, **kwargs) if kwargs else self.optimizer.step(closure=closure)
         machine = runtime.bus.machines["optimizer_step"]
         self._introduce(runtime)
         result = machine.begin(self._step_manually, runtime, closure, kwargs)
