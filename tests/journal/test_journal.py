@@ -57,6 +57,16 @@ def test_it_holds_every_transition_in_order_and_is_plain_msgpack():
     assert [record[0] for record in records if "." in record[0]] == heard
 
 
+def test_a_users_own_machine_is_recorded_whatever_it_is_called():
+    runtime = recording()
+    runtime.on("test.started", lambda _: runtime.machine("replay_batch").run(int))
+    runtime.test(Regressor())
+    (run,) = read_journal("journal").runs
+    assert [each[1:3] for each in run.transitions if each.machine == "replay_batch"] == [
+        (state, None) for state in ("ready", "started", "processed", "completed")
+    ]
+
+
 def test_a_long_run_keeps_its_latest_transitions_within_the_size():
     runtime = recording(max_bytes=SMALL)
     heard = heard_by(runtime)

@@ -68,9 +68,8 @@ class _Recorder:
         self._journal, self._runtime = journal, runtime
         self._ring: Ring | None = None
         self._origin = 0.0
-        #: For each signal, what reads the number of its epoch, batch or loader, or else its record's template.
-        self._numbers: dict[str, Callable[[], Any]] = {}
-        self._templates: dict[str, Template] = {}
+        #: For each signal its record's template, and what reads the number of its epoch, batch or loader.
+        self._signals: dict[str, tuple[Template, Callable[[], Any] | None]] = {}
         #: When the latest interruption began, whether it failed or suspended the run, and where.
         self._cut: tuple[float, str, list[Any]] | None = None
         self._tore_down_for: int | None = None
@@ -83,7 +82,7 @@ class _Recorder:
             "module": type(event.module).__name__[:200],
             "started_at": time.time(),
         }
-        self._origin, self._cut, self._numbers = perf_counter(), None, {}
+        self._origin, self._cut = perf_counter(), None
         try:
             self._ring = Ring(self._journal.path, self._journal.max_bytes, run, self._open_passes)
         except Exception as error:
@@ -93,23 +92,21 @@ class _Recorder:
         ring = self._ring
         if ring is None:
             return
-        name = event.name
         try:
-            if (known := self._templates.get(name)) is not None:
+            known, read_number = self._signals.get(event.name) or self._meet(event)
+            if read_number is None:
                 ring.fill_in(known, perf_counter() - self._origin)
-                return
-            number = self._numbers.get(name) or self._meet(event)
-            ring.append((name, perf_counter() - self._origin, number and number()))
+            elif type(number := read_number()) is int and 0 <= number <= 0xFFFFFFFF:
+                ring.fill_in(known, perf_counter() - self._origin, number)
+            else:
+                ring.append((event.name, perf_counter() - self._origin, _whole(number)))
         except Exception as error:
             self._give_up(error)
 
-    def _meet(self, event: Event) -> Callable[[], Any] | None:
-        number = self._number_of(self._runtime.bus.machines[event.machine])
-        if number is None:
-            self._templates[event.name] = template(event.name)
-        else:
-            self._numbers[event.name] = number
-        return number
+    def _meet(self, event: Event) -> tuple[Template, Callable[[], Any] | None]:
+        read_number = self._number_of(self._runtime.bus.machines[event.machine])
+        self._signals[event.name] = template(event.name, read_number is not None), read_number
+        return self._signals[event.name]
 
     def record_cut(self, event: Event) -> None:
         """Records an exception at the innermost machine, since the process may not live through its teardown."""
@@ -164,7 +161,7 @@ class _Recorder:
     def _describe(self, machine: Machine) -> tuple[str, str | None, Any]:
         number = self._number_of(machine)
         state = machine.reached if machine.state in ("failed", "suspended") else machine.state
-        return machine.name, state, number and number()
+        return machine.name, state, None if number is None else _whole(number())
 
     def _number_of(self, machine: Machine) -> Callable[[], Any] | None:
         if machine.name == "train_epoch":
@@ -174,7 +171,12 @@ class _Recorder:
         return partial(getattr, machine.fields, "dataloader_idx") if machine.name.endswith("_loader") else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_ring": None, "_numbers": {}, "_templates": {}}
+        return {**self.__dict__, "_ring": None, "_signals": {}}
+
+
+def _whole(number: Any) -> int | None:
+    """A user's own loop may keep anything in these fields."""
+    return number if type(number) is int else None
 
 
 def _texts(exception: BaseException | None) -> tuple[str | None, str | None]:

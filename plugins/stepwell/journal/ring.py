@@ -21,17 +21,17 @@ import msgpack
 from stepwell.journal import format as layout
 from stepwell.journal.format import CONTINUED, HEADER_BYTES, JournalError
 
-# msgpack's marks for an array of three, a double and nil.
-_ARRAY_OF_3, _DOUBLE, _NIL = 0x93, b"\xcb", 0xC0
+# msgpack's marks for an array of three, a double, nil and a 32-bit number.
+_ARRAY_OF_3, _DOUBLE, _NIL, _UINT32 = 0x93, b"\xcb", 0xC0, 0xCE
 
 #: What stores a transition but for its first byte, the bytes before its time, and its whole size.
 Template = tuple[Callable[..., None], bytes, int]
 
 
-def template(signal: str) -> Template:
-    """For `[signal, seconds, nil]`, which most records are. Filling it in is much faster than packing a record."""
+def template(signal: str, numbered: bool) -> Template:
+    """For `[signal, seconds, number or nil]`. Filling it in is much faster than packing a record."""
     head = msgpack.packb(signal) + _DOUBLE
-    rest = struct.Struct(f">{len(head)}sdB")
+    rest = struct.Struct(f">{len(head)}sdB{'I' if numbered else ''}")
     return rest.pack_into, head, 1 + rest.size
 
 
@@ -68,12 +68,15 @@ class Ring:
         block[at] = data[0]
         self._at = end
 
-    def fill_in(self, template: Template, seconds: float) -> None:
+    def fill_in(self, template: Template, seconds: float, number: int | None = None) -> None:
         store, head, size = template
         if self._at + size > self._room:
             self._make_room(size)
         block, at = self._map, self._at
-        store(block, at + 1, head, seconds, _NIL)
+        if number is None:
+            store(block, at + 1, head, seconds, _NIL)
+        else:
+            store(block, at + 1, head, seconds, _UINT32, number)
         block[at] = _ARRAY_OF_3
         self._at = at + size
 
