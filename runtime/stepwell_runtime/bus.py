@@ -18,7 +18,8 @@ import blinker
 
 from stepwell_runtime.errors import MisconfigurationException, add_note, nearest
 from stepwell_runtime.events import Event, Fields
-from stepwell_runtime.machine import SIGNALLED, Listener, Machine
+from stepwell_runtime.machine import SIGNALLED, Machine
+from stepwell_runtime.sender import Listener
 from stepwell_runtime.subscription import Order, Subscription, check_callable, name_of
 
 if TYPE_CHECKING:

@@ -34,3 +34,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the known name most like `name`, or nothing if none is close."""
     matches = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def note_later_errors(first: BaseException, later: list[BaseException]) -> None:
+    for error in later:
+        if error is not first:
+            where = " ".join(getattr(error, "__notes__", ()))
+            add_note(first, f"While that was being handled, {type(error).__name__}: {error}. {where}".strip())

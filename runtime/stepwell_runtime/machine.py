@@ -19,21 +19,19 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from stepwell_runtime.errors import Suspension, add_note
-from stepwell_runtime.progress import COUNTED, Progress
+from stepwell_runtime.errors import Suspension, note_later_errors
+from stepwell_runtime.progress import Progress
+from stepwell_runtime.sender import Sender
 
 with warnings.catch_warnings():  # Importing it adds a warning filter to the whole process.
     import transitions
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus, Signal
-    from stepwell_runtime.events import Event, Fields
-    from stepwell_runtime.subscription import Subscription
+    from stepwell_runtime.events import Fields
 
 ACTIVE = ("ready", "started", "processed")
 SIGNALLED = (*ACTIVE, "completed", "failed", "suspended")
-
-Listener = tuple["Subscription", Callable[["Event"], Any]]
 
 
 class _Destinations(dict[str, str]):
@@ -80,20 +78,17 @@ TABLE = _Table(
 _READY, _START, _PROCESS, _COMPLETE, _FAIL, _SUSPEND = (move.destinations for move in TABLE.events.values())  # type: ignore[attr-defined]
 
 
-class Machine:
+class Machine(Sender):
     """A model of `TABLE`. Get one from `Runtime.machine`, and drive it with `run`, or `begin` and `finish`."""
 
     def __init__(self, name: str, bus: Bus, signals: dict[str, Signal], fields: Fields) -> None:
+        super().__init__(bus, signals, fields)
         self.name = name
-        self.bus = bus
-        #: Where this machine's events take their fields from.
-        self.fields = fields
         self.state = "idle"
         #: When the state was entered, by `time.perf_counter`.
         self.since = perf_counter()
         #: The state that a failed or suspended pass had got to.
         self.reached: str | None = None
-        self.wrappers: tuple[Callable[[Any, Any], Any], ...] = ()
         #: Whether a resume re-enters this machine's open pass. True of the loops' machines.
         self.resumable = False
         #: After `seek`, the pass that is waiting to be re-entered, as `open_passes` describes it.
@@ -101,16 +96,6 @@ class Machine:
         self.progress = Progress()
         self.total, self.current = self.progress.total, self.progress.current
         self._own_progress = self.progress
-        self._signals = signals
-        self.refresh()
-        self._audience: tuple[Listener, ...] = ()
-        self._hearing: Subscription | None = None
-        self._resumed = False
-
-    def refresh(self) -> None:
-        """Takes over the signals' listeners, so that a move which nobody hears needn't look at its signal."""
-        listeners = [self._signals[state].listeners for state in COUNTED]
-        self._on_ready, self._on_started, self._on_processed, self._on_completed = listeners
 
     # A pass. These two run nine times on every batch, so their moves are written out.
 
@@ -184,7 +169,7 @@ class Machine:
         errors = self._send_to_all(self._signals[self.state], exception)
         if errors and suspending:
             raise errors[0]
-        _note_later_errors(exception, errors)
+        note_later_errors(exception, errors)
 
     def run_regardless(
         self, work: Callable[[], None], between: Callable[[], None], exception: BaseException | None
@@ -204,10 +189,10 @@ class Machine:
             except BaseException as error:
                 errors.append(error)
         if errors and (exception is None or isinstance(exception, Suspension)):
-            _note_later_errors(errors[0], errors[1:])
+            note_later_errors(errors[0], errors[1:])
             raise errors[0]
         if exception is not None:
-            _note_later_errors(exception, errors)
+            note_later_errors(exception, errors)
 
     # Resuming.
 
@@ -221,10 +206,9 @@ class Machine:
         assert self.cut is not None
         cut, self.cut = self.cut, None
         self.state, self.since, self._resumed = cut["reached"], perf_counter(), True
-        missed = [each for name, each in _named(self._signals[self.state].listeners) if name in (cut["missed"] or ())]
         try:
             arrive(self)
-            self._send(self.state, tuple(missed))
+            self._send_to_those_named(self.state, cut["missed"] or ())
             if self.state == "processed":
                 if between is not None:
                     between()
@@ -235,10 +219,6 @@ class Machine:
             raise
         finally:
             self._resumed = False
-
-    def repeat_ready(self, before_order: int) -> None:
-        """Lets the subscribers to `ready` below an order prepare the input again, for a pass that will `go_on`."""
-        self._send("ready", tuple(each for each in self._on_ready if each[0].order < before_order))
 
     def describe(self) -> dict[str, Any]:
         """The state and the counters, as plain data."""
@@ -287,63 +267,10 @@ class Machine:
         finally:
             self._resumed = False
 
-    def _wrapped(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        signal = self._signals["started"]
-        event = signal.event_type(signal, self.bus.runtime, self.fields, None, self._resumed)
-        event._fields = None
-        call = partial(work, *args)
-        for wrapper in self.wrappers:
-            call = partial(wrapper, event, call)
-        return call()
-
     def _move(self, move: _Destinations) -> None:
         self.state, self.since = move[self.state], perf_counter()
         for tally in (self.total, self.current):
             setattr(tally, self.state, getattr(tally, self.state) + 1)
-
-    def _send(self, state: str, listeners: tuple[Listener, ...]) -> None:
-        signal = self._signals[state]
-        if not listeners or signal.is_muted:
-            return
-        bus = self.bus
-        event = signal.event_type(signal, bus.runtime, self.fields, None, self._resumed)
-        outer, self._audience = bus.current, listeners
-        try:
-            for subscription, call in listeners:
-                bus.current = self._hearing = subscription
-                call(event)
-        except BaseException as error:
-            signal.blame(error)
-            raise
-        finally:
-            bus.current, event._fields = outer, None
-        self._hearing = None
-
-    def _send_to_all(self, signal: Signal, exception: BaseException | None) -> list[BaseException]:
-        if signal.is_muted or not signal.listeners:
-            return []
-        if isinstance(exception, Suspension) and exception.exception is not None:
-            # Subscribers hear of what the call will raise, and as the exception being handled.
-            try:
-                raise exception.exception from None
-            except BaseException as raised:
-                return self._send_to_all(signal, raised)
-        bus, errors = self.bus, []
-        exception = None if isinstance(exception, Suspension) else exception
-        event = signal.event_type(signal, bus.runtime, self.fields, exception, self._resumed)
-        outer = bus.current
-        for bus.current, call in signal.listeners:
-            try:
-                call(event)
-            except BaseException as error:
-                signal.blame(error)
-                errors.append(error)
-        bus.current, event._fields = outer, None
-        return errors
-
-    def __getstate__(self) -> dict[str, Any]:
-        copied = {f"_on_{state}": self._signals[state].copied_listeners() for state in COUNTED}
-        return {**self.__dict__, **copied, "_audience": (), "_hearing": None}
 
     def __repr__(self) -> str:
         return f"<Machine {self.name} {self.state}>"
@@ -366,23 +293,6 @@ def open_passes(machines: Iterable[Machine], raised: bool = False) -> list[dict[
         if machine.resumable:
             passes.append(entry)
         if machine._hearing is not None:
-            everybody = _named(machine._signals[machine.state].listeners)
-            audience = [subscription for subscription, _ in machine._audience]
-            waiting = audience[audience.index(machine._hearing) + (not raised) :]
-            entry["missed"] = [name for name, (each, _) in everybody if each in waiting]
-            entry["durable"] = all(each.durable for each in waiting)
+            entry["missed"], entry["durable"] = machine._yet_to_hear(machine.state, raised)
             break  # What a handler has opened is the handler's own business.
     return passes
-
-
-def _named(listeners: tuple[Listener, ...]) -> list[tuple[str, Listener]]:
-    """Each listener with its name, numbered where several share one."""
-    names = [subscription.name for subscription, _ in listeners]
-    return [(f"{name}#{names[:at].count(name)}", listeners[at]) for at, name in enumerate(names)]
-
-
-def _note_later_errors(first: BaseException, later: list[BaseException]) -> None:
-    for error in later:
-        if error is not first:
-            where = " ".join(getattr(error, "__notes__", ()))
-            add_note(first, f"While that was being handled, {type(error).__name__}: {error}. {where}".strip())

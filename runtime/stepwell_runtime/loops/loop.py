@@ -225,8 +225,9 @@ class Loop(ABC):
             if not isinstance(child, Loop):
                 raise MisconfigurationException(f"connect({name}={child!r}) needs a Loop. For a class, use replace.")
             setattr(self, name, child)
-            for _, loop in () if self._trainer is None else child.walk():
-                self._trainer.bus.machine(loop.name)  # So that it can be subscribed to, and wrapped, at once.
+            if self._trainer is not None:
+                for _, loop in child.walk():
+                    self._trainer.bus.machine(loop.name)  # So that it can be subscribed to, and wrapped, at once.
 
     def replace(self, **children: Loop | type[Loop]) -> None:
         """Replaces children, and attaches the new ones. They take over the old ones' own children.

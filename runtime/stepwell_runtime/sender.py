@@ -1,0 +1,113 @@
+"""The side of a machine that faces the bus: it sends the signals, and knows how far one has got."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from stepwell_runtime.errors import Suspension
+from stepwell_runtime.progress import COUNTED
+
+if TYPE_CHECKING:
+    from stepwell_runtime.bus import Bus, Signal
+    from stepwell_runtime.events import Event, Fields
+    from stepwell_runtime.subscription import Subscription
+
+#: A subscription, and the call that serves it.
+Listener = tuple["Subscription", Callable[["Event"], Any]]
+
+
+class Sender:
+    """The base of `Machine`. It changes no state."""
+
+    def __init__(self, bus: Bus, signals: dict[str, Signal], fields: Fields) -> None:
+        self.bus = bus
+        #: Where this machine's events take their fields from.
+        self.fields = fields
+        #: What `Bus.around` has put around the work, innermost first.
+        self.wrappers: tuple[Callable[[Any, Any], Any], ...] = ()
+        self._signals = signals
+        #: While a signal is being sent: who is to hear it, and who is hearing it now.
+        self._audience: tuple[Listener, ...] = ()
+        self._hearing: Subscription | None = None
+        self._resumed = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Takes over the signals' listeners, so that a move which nobody hears needn't look at its signal."""
+        listeners = [self._signals[state].listeners for state in COUNTED]
+        self._on_ready, self._on_started, self._on_processed, self._on_completed = listeners
+
+    def repeat_ready(self, before_order: int) -> None:
+        """Lets the subscribers to `ready` below an order prepare the input again, for a pass that will `go_on`."""
+        self._send("ready", tuple(each for each in self._on_ready if each[0].order < before_order))
+
+    def _wrapped(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        signal = self._signals["started"]
+        event = signal.event_type(signal, self.bus.runtime, self.fields, None, self._resumed)
+        event._fields = None
+        call = partial(work, *args)
+        for wrapper in self.wrappers:
+            call = partial(wrapper, event, call)
+        return call()
+
+    def _send(self, state: str, listeners: tuple[Listener, ...]) -> None:
+        signal = self._signals[state]
+        if not listeners or signal.is_muted:
+            return
+        bus = self.bus
+        event = signal.event_type(signal, bus.runtime, self.fields, None, self._resumed)
+        outer, self._audience = bus.current, listeners
+        try:
+            for subscription, call in listeners:
+                bus.current = self._hearing = subscription
+                call(event)
+        except BaseException as error:
+            signal.blame(error)
+            raise
+        finally:
+            bus.current, event._fields = outer, None
+        self._hearing = None
+
+    def _send_to_all(self, signal: Signal, exception: BaseException | None) -> list[BaseException]:
+        if signal.is_muted or not signal.listeners:
+            return []
+        if isinstance(exception, Suspension) and exception.exception is not None:
+            # Subscribers hear of what the call will raise, and as the exception being handled.
+            try:
+                raise exception.exception from None
+            except BaseException as raised:
+                return self._send_to_all(signal, raised)
+        bus, errors = self.bus, []
+        exception = None if isinstance(exception, Suspension) else exception
+        event = signal.event_type(signal, bus.runtime, self.fields, exception, self._resumed)
+        outer = bus.current
+        for bus.current, call in signal.listeners:
+            try:
+                call(event)
+            except BaseException as error:
+                signal.blame(error)
+                errors.append(error)
+        bus.current, event._fields = outer, None
+        return errors
+
+    def _yet_to_hear(self, state: str, raised: bool) -> tuple[list[str], bool]:
+        """The names of those whom the signal being sent hasn't reached, and whether all of them are durable."""
+        audience: list[Subscription | None] = [subscription for subscription, _ in self._audience]
+        waiting = [each for each, _ in self._audience[audience.index(self._hearing) + (not raised) :]]
+        names = [name for name, (each, _) in _named(self._signals[state].listeners) if each in waiting]
+        return names, all(each.durable for each in waiting)
+
+    def _send_to_those_named(self, state: str, names: Collection[str]) -> None:
+        self._send(state, tuple(each for name, each in _named(self._signals[state].listeners) if name in names))
+
+    def __getstate__(self) -> dict[str, Any]:
+        copied = {f"_on_{state}": self._signals[state].copied_listeners() for state in COUNTED}
+        return {**self.__dict__, **copied, "_audience": (), "_hearing": None}
+
+
+def _named(listeners: tuple[Listener, ...]) -> list[tuple[str, Listener]]:
+    """Each listener with its name, numbered where several share one."""
+    names = [subscription.name for subscription, _ in listeners]
+    return [(f"{name}#{names[:at].count(name)}", listeners[at]) for at, name in enumerate(names)]
