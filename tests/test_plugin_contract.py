@@ -12,6 +12,7 @@ import torch
 
 import stepwell as sw
 from stepwell import callbacks
+from stepwell.journal import Journal
 from stepwell.loggers import CSVLogger
 from stepwell.strategies import LossScaling
 from tests.models import loader
@@ -64,6 +65,7 @@ SETUPS = (
     lambda: {"callbacks": callbacks.GradientAccumulationScheduler({1: 2})},
     lambda: {"callbacks": callbacks.WeightAveraging()},
     lambda: {"callbacks": callbacks.EMAWeightAveraging(decay=0.5)},
+    lambda: {"plugins": Journal("run.journal")},
     lambda: {"profiler": "advanced"},
     lambda: {"profiler": "pytorch"},
 )

@@ -37,6 +37,8 @@ class Signal(blinker.NamedSignal):
         self.machine_name, _, self.state = name.partition(".")
         self.bus = bus
         self.event_type = event_type
+        # attrgetter returns a tuple only for two names or more.
+        self.read_fields = attrgetter(*event_type.FIELDS, *["__class__"] * max(0, 2 - len(event_type.FIELDS)))
         self.listeners: tuple[Listener, ...] = ()
         self._subscriptions: dict[Hashable, Subscription] = {}
 
@@ -116,7 +118,7 @@ def _call_wrapped(wrapper: Callable[..., Any], call: Callable[[Event], Any], eve
 class Bus:
     """One runtime's signals, machines and subscribers."""
 
-    def __init__(self, runtime: Any = None) -> None:
+    def __init__(self, runtime: Any) -> None:
         self.runtime = runtime
         self.namespace = blinker.Namespace()
         self.machines: dict[str, Machine] = {}

@@ -7,7 +7,6 @@ subscriber copies the fields of its event class from there.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -36,6 +35,11 @@ class Fields:
         def __setattr__(self, name: str, value: Any) -> None: ...
 
 
+def _reader(path: str) -> Any:
+    """A read-only attribute that costs no Python call."""
+    return property(attrgetter(path))
+
+
 def _field(name: str, index: int) -> property:
     def read(event: Event) -> Any:
         return event._values[index]
@@ -58,12 +62,11 @@ class Event:
     """A signal's message. A subclass declares its fields as annotations, and in `OPEN` those that can be assigned."""
 
     if not TYPE_CHECKING:  # mypy would take the open fields for missing slots.
-        __slots__ = ("_fields", "_module", "_signal", "_trainer", "_values", "exception", "resumed")
+        __slots__ = ("_fields", "_module", "_signal", "_values", "exception", "resumed")
 
     #: For each field that a subscriber may assign, the states at which it may.
     OPEN: ClassVar[dict[str, tuple[str, ...]]] = {}
     FIELDS: ClassVar[tuple[str, ...]] = ()
-    _read: ClassVar[Callable[[Fields], tuple[Any, ...]]] = staticmethod(lambda fields: ())
 
     def __init_subclass__(cls) -> None:
         declared = [name for name in inspect.get_annotations(cls) if name.islower() and name not in cls.FIELDS]
@@ -71,43 +74,25 @@ class Event:
         for index, name in enumerate(cls.FIELDS):
             setattr(cls, name, _field(name, index))
             _ALL_FIELDS[name] = None
-        if cls.FIELDS:
-            # attrgetter returns a tuple only for two names or more.
-            cls._read = attrgetter(*cls.FIELDS, cls.FIELDS[0])
 
     def __init__(
         self, signal: Signal, trainer: Any, fields: Fields, exception: BaseException | None, resumed: bool
     ) -> None:
         self._signal = signal
-        self._trainer = trainer
-        self._module = None if trainer is None else trainer.module
+        self._module = trainer.module
         self._fields: Fields | None = fields
-        self._values = type(self)._read(fields)
+        self._values = signal.read_fields(fields)
         #: What is passing through, at `failed` and `suspended` and during teardown. Otherwise `None`.
         self.exception = exception
         #: Whether this pass was begun before an interruption, so that its start may have been heard already.
         self.resumed = resumed
 
-    @property
-    def name(self) -> str:
-        """The signal, such as "train_batch.completed"."""
-        return self._signal.name
-
-    @property
-    def machine(self) -> str:
-        return self._signal.machine_name
-
-    @property
-    def state(self) -> str:
-        return self._signal.state
-
-    @property
-    def trainer(self) -> Any:
-        return self._trainer
-
-    @property
-    def module(self) -> Any:
-        return self._module
+    #: The signal, such as "train_batch.completed", and its two parts.
+    name: str = _reader("_signal.name")
+    machine: str = _reader("_signal.machine_name")
+    state: str = _reader("_signal.state")
+    trainer: Any = _reader("_signal.bus.runtime")
+    module: Any = _reader("_module")
 
     def _open_fields(self) -> str:
         return ", ".join(name for name, states in self.OPEN.items() if self.state in states) or "nothing"
