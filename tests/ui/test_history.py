@@ -1,0 +1,109 @@
+import math
+
+import pytest
+
+import stepwell as sw
+from stepwell.remote import ask, live_runs
+from stepwell.ui.curves import MAX_CURVES, MAX_POINTS, Curves
+from stepwell.ui.timing import Timing
+from stepwell.ui.tree import Tree
+from stepwell.ui.watcher import WatchedRun
+from tests.models import Regressor, quiet_trainer
+
+
+def points(curves):
+    return curves.describe()["curves"][0]["points"]
+
+
+def test_a_long_curve_stays_bounded_and_keeps_its_ends_spike_and_gap():
+    curves, odd = Curves(), {1234: 99.0, 4321: math.nan}
+    for step in range(30_000):
+        curves.add(step, {"loss": odd.get(step, math.sin(step))})
+    kept = points(curves)
+    assert len(kept) <= MAX_POINTS
+    assert {(0, 0.0), (1234, 99.0), (4321, "NaN"), (29_999, math.sin(29_999))} <= set(kept)
+    assert {step // 1000 for step, _ in kept} == set(range(30))
+
+
+def test_a_curve_has_a_point_for_each_change_and_follows_a_run_that_goes_back():
+    curves = Curves()
+    for step, value in [(1, 5.0), (2, 5.0), (3, 9.0), (3, 4.0), (8, 3.0), (5, math.inf)]:
+        curves.add(step, {"loss": value})
+    assert points(curves) == [(1, 5.0), (3, 4.0), (5, "∞")]
+
+
+def test_metrics_beyond_the_limit_are_counted():
+    curves = Curves()
+    curves.add(0, {str(at): 0.0 for at in range(MAX_CURVES + 3)})
+    assert (len(curves.describe()["curves"]), curves.describe()["left_out"]) == (MAX_CURVES, 3)
+
+
+def snapshot(step, seconds=0.0, active=("train_batch", "backward"), handler=None, paused=False):
+    machines = {"train": {"total": {"ready": 1}, "seconds": 1e6}, "any": {"total": {"ready": step}, "seconds": seconds}}
+    return {"global_step": step, "machines": machines, "active": list(active), "handler": handler, "paused": paused}
+
+
+def test_shares_count_the_innermost_machine_and_handler_and_not_a_pause():
+    timing = Timing()
+    for step in range(3):
+        timing.add(step, snapshot(step))
+    timing.add(3, snapshot(3, active=("validation", "validation_batch"), handler="Slow.hook"))
+    timing.add(4, snapshot(3, paused=True))
+    assert timing.shares()["places"] == [
+        {"machine": "backward", "stage": "", "handler": "", "share": 0.75},
+        {"machine": "validation_batch", "stage": "validation", "handler": "Slow.hook", "share": 0.25},
+    ]
+
+
+@pytest.mark.parametrize("pace", [0.05, 200])
+def test_the_pace_is_right_for_slow_and_fast_steps(pace):
+    timing = Timing()
+    for tick in range(1150):
+        timing.add(tick / 10, snapshot(int(tick * pace / 10)))
+    assert timing.steps_per_second == pytest.approx(pace, rel=0.02)
+
+
+def test_stuck_means_far_longer_than_usual_and_never_paused():
+    timing = Timing()
+    timing.add(0, snapshot(0, seconds=4))
+    assert timing.stuck_seconds is None
+    timing.add(16, snapshot(0, seconds=20))
+    assert timing.stuck_seconds == 20
+    timing.add(46, snapshot(1, seconds=30))
+    assert timing.stuck_seconds is None
+    timing.add(136, snapshot(1, seconds=120))
+    assert timing.stuck_seconds == 120
+    for now, paused in ((900, True), (901, False)):
+        timing.add(now, snapshot(1, seconds=now, paused=paused))
+        assert timing.stuck_seconds is None
+
+
+@pytest.mark.parametrize("call", ["fit", "validate", "test", "predict"])
+def test_the_open_rows_are_the_open_machines_at_every_transition(call):
+    runtime, tree, seen = sw.Runtime(max_epochs=1, num_sanity_val_steps=0), Tree(), set()
+    own = runtime.machine("own")
+
+    def check(event):
+        now = runtime.snapshot()
+        opened = [row["path"] for row in tree.rows(now) if row["open"]]
+        assert [path[-1] for path in opened] == now["active"]
+        seen.update(opened)
+        if "forward" in now["active"]:
+            assert opened[-1] == tuple(now["active"])
+
+    runtime.on("*.started", check)
+    runtime.on("forward.started", lambda _: own.run(lambda: None), once=True)
+    getattr(runtime, call)(Regressor())
+    assert any(path[-2:] == ("forward", "own") for path in seen)
+
+
+def test_a_curve_shows_neither_the_sanity_check_nor_half_a_validation():
+    class Validated(Regressor):
+        def validation_step(self, batch, batch_idx):
+            self.log("val", 10.0 * self.current_epoch + batch_idx)
+
+    trainer, watched = quiet_trainer(max_epochs=3, enable_checkpointing=False), WatchedRun(None)
+    for signal in ("train_batch.started", "validation_batch.started"):
+        trainer.on(signal, lambda _: watched.take(ask(live_runs()[0], "snapshot", timeout=20)))
+    trainer.fit(Validated())
+    assert points(watched.curves) == [(4, 0.5), (8, 10.5)]
