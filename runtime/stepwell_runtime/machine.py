@@ -20,7 +20,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.errors import Suspension, note_later_errors
-from stepwell_runtime.progress import Progress
+from stepwell_runtime.progress import Odometer, Progress
 from stepwell_runtime.sender import Sender
 
 with warnings.catch_warnings():  # Importing it adds a warning filter to the whole process.
@@ -93,9 +93,9 @@ class Machine(Sender):
         self.resumable = False
         #: After `seek`, the pass that is waiting to be re-entered, as `open_passes` describes it.
         self.cut: dict[str, Any] | None = None
-        self.progress = Progress()
-        self.total, self.current = self.progress.total, self.progress.current
-        self._own_progress = self.progress
+        self._odometer = Odometer()
+        self._own_progress = self.progress = Progress()
+        self.count_in(self._own_progress)
 
     # A pass. These two run nine times on every batch, so their moves are written out.
 
@@ -103,18 +103,16 @@ class Machine(Sender):
         """Moves to `ready` and `started`, and returns the result of `work(*args)` within the wrappers."""
         if self.cut is not None:
             return self._begin_again(work, args)
-        total, current = self.total, self.current
         self.state = _READY[self.state]
         self.since = perf_counter()
-        total.ready += 1
-        current.ready += 1
+        self._odometer.begun += 1
         try:
             if self._on_ready:
+                self._odometer.unstarted += 1
                 self._send("ready", self._on_ready)
+                self._odometer.unstarted -= 1
                 self.since = perf_counter()
             self.state = _START[self.state]
-            total.started += 1
-            current.started += 1
             if self._on_started:
                 self._send("started", self._on_started)
             if self.wrappers:
@@ -126,20 +124,18 @@ class Machine(Sender):
 
     def finish(self, between: Callable[[], None] | None = None) -> None:
         """Moves to `processed`, calls `between`, and moves to `completed`."""
-        total, current = self.total, self.current
         self.state = _PROCESS[self.state]
         self.since = perf_counter()
-        total.processed += 1
-        current.processed += 1
+        self._odometer.worked += 1
         try:
             if self._on_processed or between:
+                self._odometer.uncompleted += 1
                 self._send("processed", self._on_processed)
                 if between is not None:
                     between()
+                self._odometer.uncompleted -= 1
                 self.since = perf_counter()
             self.state = _COMPLETE[self.state]
-            total.completed += 1
-            current.completed += 1
             if self._on_completed:
                 self._send("completed", self._on_completed)
         except BaseException as exception:
@@ -244,6 +240,8 @@ class Machine(Sender):
 
     def count_in(self, progress: Progress) -> None:
         """Moves the counters of a loop's `progress` from now on."""
+        self.progress.follow(Odometer())
+        progress.follow(self._odometer)
         self.progress, self.total, self.current = progress, progress.total, progress.current
 
     def forget_attempt(self, progress: Progress) -> None:

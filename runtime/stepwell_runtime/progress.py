@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from dataclasses import dataclass, field
+from operator import add, sub
 from typing import Any, ClassVar
 
 COUNTED = ("ready", "started", "processed", "completed")
@@ -32,26 +33,59 @@ class BaseProgress:
                 setattr(self, name, copy.deepcopy(value))
 
 
-@dataclass
-class Tally(BaseProgress):
-    """How many passes have reached each state."""
+class Odometer:
+    """A machine's own count, which only ever follows its moves. A pass that nobody hears moves two of the numbers."""
 
-    ready: int = 0
-    started: int = 0
-    processed: int = 0
-    completed: int = 0
+    def __init__(self) -> None:
+        #: The passes that have got to `ready`, and to `processed`.
+        self.begun = self.worked = 0
+        #: Those of them that are still there, or that got no further.
+        self.unstarted = self.uncompleted = 0
+
+    def read(self) -> tuple[int, int, int, int]:
+        return self.begun, self.begun - self.unstarted, self.worked, self.worked - self.uncompleted
+
+
+def _count(index: int) -> Any:
+    def read(tally: Tally) -> int:
+        return tally._offsets[index] + tally._odometer.read()[index]
+
+    def read_completed(tally: Tally) -> int:  # The loops ask for this one on every batch.
+        return tally._offsets[index] + tally._odometer.worked - tally._odometer.uncompleted
+
+    def write(tally: Tally, count: int) -> None:
+        tally._offsets[index] = count - tally._odometer.read()[index]
+
+    return property(read_completed if COUNTED[index] == "completed" else read, write)
+
+
+@dataclass(init=False)
+class Tally(BaseProgress):
+    """How many passes have reached each state. While it follows a machine's odometer, it moves with that."""
+
+    ready: int = _count(0)
+    started: int = _count(1)
+    processed: int = _count(2)
+    completed: int = _count(3)
+
+    def __init__(self, ready: int = 0, started: int = 0, processed: int = 0, completed: int = 0) -> None:
+        self._offsets = [ready, started, processed, completed]
+        self._odometer = Odometer()
+
+    def follow(self, odometer: Odometer) -> None:
+        counts = self.state_dict()
+        self._odometer = odometer
+        self.load_state_dict(counts)
 
     def set(self, count: int) -> None:
-        self.ready = self.started = self.processed = self.completed = count
+        self._offsets = [count - moved for moved in self._odometer.read()]
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.__dict__)
+        return dict(zip(COUNTED, map(add, self._offsets, self._odometer.read()), strict=True))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.set(state["completed"])
-        for name in COUNTED:
-            if name in state:
-                setattr(self, name, state[name])
+        counts = (state.get(name, state["completed"]) for name in COUNTED)
+        self._offsets = list(map(sub, counts, self._odometer.read()))
 
 
 @dataclass
@@ -68,6 +102,10 @@ class Progress(BaseProgress):
             "total": {name: getattr(self.total, name) for name in self.SAVED},
             "current": {name: getattr(self.current, name) for name in self.SAVED},
         }
+
+    def follow(self, odometer: Odometer) -> None:
+        self.total.follow(odometer)
+        self.current.follow(odometer)
 
     def restart(self) -> None:
         """Begins a new enclosing pass."""

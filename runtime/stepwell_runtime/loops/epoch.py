@@ -98,11 +98,10 @@ class TrainingEpochLoop(LoaderLoop):
         runtime.tracker.unit = None  # Even if this advance had no batch to train on.
         if runtime.suspension is not None:
             runtime.honour_suspension()
-        ended = self.ended
-        if ended and self.batch_progress.current.completed:
+        if runtime.optimization.schedulers and self.ended and self.batch_progress.current.completed:
             step_schedulers(runtime, "epoch", runtime.current_epoch + 1, self._stepped_at, plateau=False)
         interrupted = self.restarting and self.val_loop.machine.cut is not None
-        if interrupted or (self._validating and self._validation_due(ended)):
+        if interrupted or (self._validating and self._validation_due(self.ended)):
             self.val_loop.run()
         self._batch_over = False
 

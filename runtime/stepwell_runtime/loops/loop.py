@@ -7,17 +7,20 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.errors import MisconfigurationException, nearest
 from stepwell_runtime.machine import Machine
 from stepwell_runtime.progress import BaseProgress, OptimizationProgress, Progress
+from stepwell_runtime.signatures import overridden, placeholder
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
 
 #: The kinds of progress that machines move, as opposed to a user's own.
 COUNTERS = (Progress, OptimizationProgress)
+_ADVANCE_HOOKS = ("on_advance_start", "on_advance_end")
 
 
 class _ClassName:
@@ -51,12 +54,15 @@ class Loop(ABC):
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
     _advance_unit: str
     _advancing: bool
+    _hooked: bool
     _result: Any
     #: A method for work that must come after the end hooks, between `processed` and `completed`.
     _conclude: Any = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        # Python tunes a function to the one class that it keeps seeing, so each class gets its own copy of this.
+        cls._work = FunctionType(Loop._work.__code__.replace(), globals())  # type: ignore[method-assign]
         # The built-in loops assign no child during a run, and would pay for this on every batch.
         if not cls.__module__.startswith("stepwell_runtime.") and cls.__setattr__ is object.__setattr__:
             cls.__setattr__ = _set_and_attach  # type: ignore[method-assign, assignment]
@@ -100,9 +106,11 @@ class Loop(ABC):
     def on_run_start(self, *args: Any, **kwargs: Any) -> None:
         """Called once, after `reset` and the signal `started`."""
 
+    @placeholder
     def on_advance_start(self, *args: Any, **kwargs: Any) -> None:
         """Called before each `advance`."""
 
+    @placeholder
     def on_advance_end(self) -> None:
         """Called after each `advance`."""
 
@@ -148,9 +156,12 @@ class Loop(ABC):
             if tracker.unit is None:
                 tracker.begin(self._advance_unit)
             self._advancing = True
-            self.on_advance_start(*args, **kwargs)
-            self.advance(*args, **kwargs)
-            self.on_advance_end()
+            if self._hooked or kwargs:
+                self.on_advance_start(*args, **kwargs)
+                self.advance(*args, **kwargs)
+                self.on_advance_end()
+            else:
+                self.advance(*args)
             self._advancing, tracker.unit = False, None
             if self.restarting:
                 self.restarting = False
@@ -193,6 +204,7 @@ class Loop(ABC):
         names: dict[str, str] = {}
         for path, loop in self.walk():
             loop._before_attaching()
+            loop._hooked = not runtime.running or any(overridden(loop, name) for name in _ADVANCE_HOOKS)
             # A machine can't run inside itself, so a loop with the name of one around it is numbered.
             around = [name for outer, name in names.items() if path.startswith(outer)]
             names[path] = f"{loop.name}_{len(around) + 1}" if loop.name in around else loop.name
