@@ -122,20 +122,20 @@ class Facts(Settings):
 
     @property
     def train_dataloader(self) -> Any:
-        return self._loaders("train")
+        return self.data.as_given("train")
 
     @property
     def val_dataloaders(self) -> Any:
-        """The validation loader, the list if there are several, or `None`. So too for testing and prediction."""
-        return self._loaders("validation")
+        """The validation loader, their list or dict, or `None`. So too for testing and prediction."""
+        return self.data.as_given("validation")
 
     @property
     def test_dataloaders(self) -> Any:
-        return self._loaders("test")
+        return self.data.as_given("test")
 
     @property
     def predict_dataloaders(self) -> Any:
-        return self._loaders("predict")
+        return self.data.as_given("predict")
 
     @property
     def estimated_stepping_batches(self) -> int | float:
@@ -149,7 +149,3 @@ class Facts(Settings):
             return steps
         windows = (limits.accumulation_at(self.accumulate_grad_batches, epoch) for epoch in range(epochs))
         return min(steps, sum(math.ceil(batches / window) for window in windows))
-
-    def _loaders(self, stage: str) -> Any:
-        loaders = [feed.loader for feed in self.data.feeds.get(stage, [])]
-        return loaders[0] if len(loaders) == 1 else loaders or None

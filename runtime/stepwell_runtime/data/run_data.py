@@ -33,6 +33,8 @@ class RunData:
         self._runtime = runtime
         self.feeds: dict[str, list[Feed]] = {}
         self._given: dict[str, Any] = {}
+        #: The keys or indices of each evaluation stage's loaders, if they came in a dict or a list.
+        self._keys: dict[str, list[Any] | range] = {}
         self._loaded: dict[str, list[Any]] = {}
         self._sought: dict[str, list[dict[str, Any]]] = {}
         #: The epoch in which the loaders were last asked for again, and the generators just before that.
@@ -61,6 +63,13 @@ class RunData:
         """The stage's loader as it was asked for."""
         self.load(stage)
         return self._loaded[stage][index]
+
+    def as_given(self, stage: str) -> Any:
+        """The stage's loaders in this run or the last, in the form that they came in: one, a list or a dict."""
+        loaders, keys = [feed.loader for feed in self.feeds.get(stage, [])], self._keys.get(stage)
+        if not loaders or keys is None:
+            return next(iter(loaders), None)
+        return loaders if isinstance(keys, range) else dict(zip(keys, loaders, strict=True))
 
     def sizes(self, stage: str) -> list[int | float]:
         """The number of batches that each loader gives in a pass, in this run or the last."""
@@ -144,9 +153,12 @@ class RunData:
         if loaders is None and stage != "train":
             return []
         if stage == "train" or not is_collection(loaders):
+            self._keys.pop(stage, None)
             loaders = [loaders]
         elif isinstance(loaders, Mapping):
-            loaders = list(loaders.values())
+            self._keys[stage], loaders = list(loaders), list(loaders.values())
+        else:
+            self._keys[stage] = range(len(loaders))
         if not all(flatten(loader) for loader in loaders):
             raise MisconfigurationException(f"The {stage} loaders are an empty dict. Give at least one loader.")
         return [self._prepare_all(stage, index, loader) for index, loader in enumerate(loaders)]

@@ -67,9 +67,34 @@ class FitLoop(Loop):
     def current_epoch(self) -> int:
         return self.trainer.current_epoch
 
+    @current_epoch.setter
+    def current_epoch(self, epoch: int) -> None:
+        """Makes the next `fit` begin with this epoch."""
+        self.trainer.current_epoch = limits.whole_number("current_epoch", epoch, 0)
+        self.epoch_progress.current.set(epoch)
+        self.epoch_loop.cut_short = False
+
     @property
     def global_step(self) -> int:
         return self.trainer.global_step
+
+    @global_step.setter
+    def global_step(self, step: int) -> None:
+        self.trainer.global_step = limits.whole_number("global_step", step, 0)
+
+    @property
+    def batch_idx(self) -> int:
+        """The index of the present or the last batch in its epoch, and -1 before the first."""
+        return self.epoch_loop.batch_progress.current.ready - 1
+
+    @property
+    def total_batch_idx(self) -> int:
+        """Like `batch_idx`, but counted across epochs."""
+        return self.epoch_loop.batch_progress.total.ready - 1
+
+    def setup_data(self) -> None:
+        """Asks for the training loaders now, so that `configure_optimizers` can read `trainer.train_dataloader`."""
+        self.trainer.data.load("train")
 
     @property
     def epochs_done(self) -> int:

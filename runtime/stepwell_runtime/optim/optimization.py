@@ -123,12 +123,20 @@ class ModuleCalls:
         self.training_step = step_caller(module, "training_step", "optimizer_idx", several)
         #: `None` unless the module has its own, since the default only calls `optimizer.step`.
         self.optimizer_step = _optimizer_step(module.optimizer_step) if overridden(module, "optimizer_step") else None
-        self.zero_grad = _without(module.optimizer_zero_grad, 3, unless_takes=4)
-        self.scheduler_step = _without(module.lr_scheduler_step, 1, unless_takes=3)
-        self.backward: Callable[..., Any] = module.backward
+        self.zero_grad = _without(_own_or_default(module, "optimizer_zero_grad"), 3, unless_takes=4)
+        self.scheduler_step = _without(_own_or_default(module, "lr_scheduler_step"), 1, unless_takes=3)
+        self.backward = backward = _own_or_default(module, "backward")
         self.own_backward = overridden(module, "backward")
-        if len(positional_names(module.backward)[0]) < 3:
-            self.backward = partial(_backward, module.backward, len(positional_names(module.backward)[0]) == 2)
+        if len(positional_names(backward)[0]) < 3:
+            self.backward = partial(_backward, backward, len(positional_names(backward)[0]) == 2)
+
+
+def _own_or_default(module: Any, name: str) -> Callable[..., Any]:
+    """`None` turns an override off, but training can't do without the work."""
+    from stepwell_runtime.module import Module
+
+    method: Callable[..., Any] | None = getattr(module, name)
+    return getattr(Module, name).__get__(module) if method is None else method
 
 
 def _without(method: Callable[..., Any], index: int, unless_takes: int) -> Callable[..., Any]:
