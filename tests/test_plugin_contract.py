@@ -175,7 +175,8 @@ def test_a_new_one_takes_up_its_state_from_a_checkpoint(kind, setup):
     resumed.on("resumed", lambda event: loaded.append(copy.deepcopy(state_of(part_of(resumed, kind)))))
     assert_same(trained(unbroken), trained(resumed, ckpt_path="middle.ckpt"))
     assert len(saved) == len(loaded) == 1
-    if kind is callbacks.ModelCheckpoint:  # It also notes the file that it resumed from, so as never to prune it.
+    if isinstance(part_of(resumed, kind), callbacks.ModelCheckpoint):
+        # It also notes the file that it resumed from, so as never to prune it.
         saved[0]["borrowed"] = (os.path.abspath("middle.ckpt"),)
     if kind is callbacks.Timer:  # Its clock runs on.
         in_the_file = sw.load_checkpoint("middle.ckpt")["callbacks"][part_of(resumed, kind).state_key]

@@ -209,7 +209,7 @@ def test_names_can_be_styled():
 @pytest.mark.parametrize(
     "options",
     [
-        *({"filename": name} for name in ("../{epoch}", "/tmp/x", "a\\b", "{epoch", "{}", "", 3)),
+        *({"filename": name} for name in ("../{epoch}", "/tmp/x", "a\\b", "{epoch", "{}", " ", 3)),
         {"mode": "best"},
         {"save_top_k": -2},
         {"save_top_k": 2},

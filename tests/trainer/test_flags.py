@@ -81,6 +81,7 @@ GIVEN = {
     "use_distributed_sampler": False,
     "replace_sampler_ddp": False,
     "log_every_n_steps": 7,
+    "enable_autolog_hparams": False,
     "enable_checkpointing": False,
     "enable_progress_bar": False,
     "enable_model_summary": False,
@@ -154,7 +155,7 @@ def test_lightnings_defaults_for_unsupported_flags_ask_for_nothing():
 @pytest.mark.parametrize(
     "flags",
     [
-        {"log_every_n_steps": 0},
+        {"log_every_n_steps": -1},
         {"flush_logs_every_n_steps": 1.5},
         {"enable_checkpointing": "no"},
         {"checkpoint_callback": ModelCheckpoint()},

@@ -9,6 +9,7 @@ from typing import Any
 from stepwell.callbacks import moments
 from stepwell.callbacks.scores import check_choice
 from stepwell.hooks import Callback
+from stepwell.loggers.plugin import steps_done
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.subscription import Order
@@ -54,8 +55,9 @@ class LearningRateMonitor(Callback):
 
     def _before_batch(self, event: Event) -> None:
         trainer = event.trainer
-        step = trainer.global_step
-        if (step + 1) % trainer.log_every_n_steps or step == self._logged_step or trainer.optimization.accumulating:
+        step = steps_done(trainer)
+        in_a_window = trainer.optimization.accumulating and event.module.automatic_optimization
+        if (step + 1) % trainer.log_every_n_steps or step == self._logged_step or in_a_window:
             return
         self._log(trainer, "step")
 
@@ -64,7 +66,7 @@ class LearningRateMonitor(Callback):
         if trainer.tracker.target is not None:
             return
         if interval == "step":
-            self._logged_step = trainer.global_step
+            self._logged_step = steps_done(trainer)
         rates, extras = {}, {}
         for name, group in self._groups(trainer, interval):
             if group.get("lr") is not None:
@@ -74,7 +76,8 @@ class LearningRateMonitor(Callback):
             if self.log_weight_decay:
                 extras[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
         for logger in trainer.loggers if rates or extras else ():
-            logger.log_metrics(metrics={**rates, **extras}, step=trainer.global_step)
+            logger.log_metrics(metrics={**rates, **extras}, step=steps_done(trainer))
+        self.log_dict({**rates, **extras}, logger=False, batch_size=1)
         for name, rate in rates.items():
             self.lrs.setdefault(name, []).append(rate)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,3 +78,33 @@ class OnShelf:
 
     def __set__(self, callback: Any, value: Any) -> None:
         setattr(callback._shelf, self._name, value)
+
+
+class OnDisk(OnShelf):
+    """One that names files. Whoever reads it may open them next, so it waits until they are written."""
+
+    def __get__(self, callback: Any, owner: type) -> Any:
+        if callback is not None:
+            callback._writes.finish()
+        return super().__get__(callback, owner)
+
+
+class Writes:
+    """The saves that a callback has begun in the background. A copy of it has none."""
+
+    def __init__(self) -> None:
+        self._connector: weakref.ref[Any] | None = None
+        self._thread = 0
+
+    def begun(self, connector: Any) -> None:
+        self._connector, self._thread = weakref.ref(connector), threading.get_ident()
+
+    def finish(self) -> None:
+        # A failed write is raised once, and it has to reach the run, not a thread that is only looking.
+        if self._connector is not None and self._thread == threading.get_ident():
+            connector, self._connector = self._connector(), None
+            if connector is not None:
+                connector.wait()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Writes, ()

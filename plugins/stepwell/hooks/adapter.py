@@ -14,7 +14,7 @@ from stepwell.hooks.callback import Callback
 from stepwell.hooks.outputs import EvaluationOutputs, TrainingOutputs
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.hooks.skipping import EpochSkipper
-from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook
+from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook, raising
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, ForwardEvent, RunEvent
 from stepwell_runtime.signatures import overridden, positional_names
@@ -27,7 +27,7 @@ class Hooks:
     """Calls the hooks of `callbacks`, in their order, and then the module's. Only overridden hooks are subscribed."""
 
     def __init__(self, callbacks: Iterable[Callback] | Callback | None = None) -> None:
-        #: Changes to this list take effect when the next run begins.
+        #: Changes to this list take effect when the next run begins, or in `setup` when that is over.
         self.callbacks = _as_callbacks(callbacks, "callbacks")
         self._configured: list[Callback] = []
         self._training_outputs = TrainingOutputs()
@@ -95,9 +95,28 @@ class Hooks:
         for callback in callbacks:
             callback.subscribe(runtime)
         self._listening = True
-        _RunHooks(runtime, module, callbacks, self._training_outputs).subscribe(options.fn)
+        hooks = _RunHooks(runtime, module, callbacks, self._training_outputs)
+        hooks.subscribe(options.fn)
+        look_again = partial(self._look_again, hooks, callbacks, _assigned_hooks(module))
+        runtime.on("setup.completed", look_again, order=Order.PLACE - 1, durable=True, this_run=True)
+        if overridden(options.datamodule, "on_exception"):
+            handler = fit_hook(options.datamodule, "on_exception", ("exception",)).handler()
+            for signal in ("run.failed", "run.suspended"):
+                runtime.on(signal, handler, name="datamodule.on_exception", when=raising, this_run=True)
         _refuse_unsupported(module, callbacks)
         saving.check(callbacks, module, options.datamodule)
+
+    def _look_again(self, hooks: _RunHooks, known: list[Callback], assigned: dict[str, int], event: Event) -> None:
+        """Takes up the callbacks that a `setup` has added, and the hooks that it has assigned to the module."""
+        callbacks = _as_callbacks(self.callbacks, "trainer.callbacks")
+        added = [each for each in callbacks if not any(each is old for old in known)]
+        for callback in added:
+            known.append(callback)
+            callback._logs_to = event.module
+            callback.subscribe(event.trainer)
+        if added or assigned != _assigned_hooks(event.module):
+            hooks.subscribe(event.trainer.state.fn)
+            _refuse_unsupported(event.module, added)
 
     def _release(self, callbacks: list[Callback], event: Event) -> None:
         self._listening = False
@@ -141,9 +160,14 @@ class _RunHooks:
         self._training_outputs = training_outputs
         self._readers: dict[str, Callable[[Event], list[Any]]] = {}
         self._skipper: EpochSkipper | None = None
+        self._subscriptions: list[Subscription] = []
+        self._keeping_training_outputs = False
 
     def subscribe(self, fn: str) -> None:
-        module = self._module
+        """Subscribes the hooks as they are now, in place of those of an earlier call."""
+        module, self._skipper = self._module, None
+        while self._subscriptions:
+            self._subscriptions.pop().remove()
         for hook in HOOKS:
             if fn not in hook.during:
                 continue
@@ -162,23 +186,32 @@ class _RunHooks:
         }
         if ends:
             # Outermost, since Lightning runs these outside autocast.
-            self._runtime.bus.around("forward", partial(_end_step, ends), order=Order.PLACE - 1, this_run=True)
+            wrapper, bus = partial(_end_step, ends), self._runtime.bus
+            self._subscriptions.append(bus.around("forward", wrapper, order=Order.PLACE - 1, this_run=True))
 
     def _on(self, hook: Hook, owner: str, handler: Callable[[Any], Any]) -> None:
         for signal in hook.signals:
             when = self._skipper.trained if self._skipper and signal == "train_batch.processed" else hook.when
-            self._runtime.on(signal, handler, name=f"{owner}.{hook.name}", when=when, this_run=True)
+            name = f"{owner}.{hook.name}"
+            self._subscriptions.append(self._runtime.on(signal, handler, name=name, when=when, this_run=True))
 
     def _handler(self, hook: Hook, fitted: Fitted) -> Callable[[Any], Any]:
         if hook.arguments != ("outputs",) or "outputs" not in fitted.names:
             return fitted.handler()
         machine = hook.signals[0].partition(".")[0]
         if machine == "train_epoch":
-            self._training_outputs.subscribe(self._runtime)
+            if not self._keeping_training_outputs:
+                self._keeping_training_outputs = True
+                self._training_outputs.subscribe(self._runtime)
             return partial(_end_training_epoch, fitted, self._training_outputs.read)
         if machine not in self._readers:
             self._readers[machine] = EvaluationOutputs(self._runtime, machine).read
         return partial(_call_with_outputs, fitted, self._readers[machine])
+
+
+def _assigned_hooks(module: Any) -> dict[str, int]:
+    names = (*(hook.name for hook in HOOKS), *STEP_ENDS.values())
+    return {name: id(vars(module)[name]) for name in names if name in vars(module)}
 
 
 def _call_with_outputs(fitted: Fitted, read: Callable[[Event], list[Any]], event: Event) -> Any:

@@ -37,7 +37,7 @@ def fit_hook(owner: Any, name: str, offered: tuple[str, ...]) -> Fitted:
     """The hook `name`, with as many of the `offered` arguments as it takes. Refuses one that can't be called."""
     function = getattr(owner, name)
     label, wanted = f"{type(owner).__name__}.{name}", f"({', '.join(offered)})"
-    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+    if _runs_later(function):
         raise MisconfigurationException(
             f"{label} is a coroutine or a generator, so calling it would run nothing. Make it a plain method."
         )
@@ -58,6 +58,12 @@ def fit_hook(owner: Any, name: str, offered: tuple[str, ...]) -> Fitted:
             "order, leaving out only the last ones, and give any other parameter a default."
         )
     return Fitted(partial(_call_by_keyword, function, keywords) if keywords else function, positional + keywords)
+
+
+def _runs_later(function: Any) -> bool:
+    # A mock that imitates a function has flags that are mocks too, and would pass for anything.
+    flags = getattr(getattr(function, "__code__", None), "co_flags", 0)
+    return isinstance(flags, int) and (inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function))
 
 
 def _binds(signature: inspect.Signature, positional: tuple[str, ...], keywords: tuple[str, ...]) -> bool:

@@ -33,7 +33,7 @@ def _ending_normally(event: Event) -> bool:
     return event.trainer.state.status is TrainerStatus.RUNNING
 
 
-def _raising(event: Event) -> bool:
+def raising(event: Event) -> bool:
     return event.exception is not None
 
 
@@ -49,7 +49,7 @@ _WAYS_OUT = ("run.failed", "run.suspended")
 #: Hooks that share a signal are heard in this order: each of them on the callbacks, and then on the module.
 HOOKS = (
     Hook("on_keyboard_interrupt", _WAYS_OUT, when=_interrupted_by_keyboard),
-    Hook("on_exception", _WAYS_OUT, ("exception",), when=_raising),
+    Hook("on_exception", _WAYS_OUT, ("exception",), when=raising),
     # Set-up.
     Hook("on_before_accelerator_backend_setup", ("setup.ready",), owner="callback"),
     Hook("setup", ("setup.processed",), ("stage",), "callback"),

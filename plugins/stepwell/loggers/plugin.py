@@ -36,6 +36,13 @@ def default_logger(root_dir: PathLike) -> Logger:
     return (CSVLogger if find_spec("tensorboard") is None else TensorBoardLogger)(root_dir)
 
 
+def steps_done(trainer: Any) -> int:
+    """The training steps so far, as logs count them: a manual step once, however many optimizers it has stepped."""
+    if trainer.module.automatic_optimization:
+        return int(trainer.global_step)
+    return int(trainer.bus.machines["train_batch"].total.completed)
+
+
 class Logging:
     """Writes every `log_every_n_steps`th training step, and every epoch, to each of `loggers`."""
 
@@ -45,6 +52,7 @@ class Logging:
         loggers: Iterable[Any],
         log_every_n_steps: int = 50,
         flush_every_n_steps: int | None = None,
+        log_hyperparams: bool = True,
     ) -> None:
         self.loggers = list(loggers)
         for logger in self.loggers:
@@ -56,6 +64,7 @@ class Logging:
         if flush_every_n_steps is not None:
             limits.whole_number("flush_logs_every_n_steps", flush_every_n_steps, 1, ", or None")
         self.flush_every_n_steps = flush_every_n_steps
+        self.log_hyperparams = log_hyperparams
         self._metrics = metrics
         self._trainer: Any = None
         #: The loggers that this process writes to, and those of them that can go back to a checkpoint.
@@ -107,7 +116,7 @@ class Logging:
 
     def _log_module(self, event: Event) -> None:
         hparams: dict[str, Any] = {}
-        for owner in (event.module, self._trainer.datamodule) if self._active else ():
+        for owner in (event.module, self._trainer.datamodule) if self._active and self.log_hyperparams else ():
             own = getattr(owner, "hparams", None) if getattr(owner, "_log_hyperparams", True) else None
             for key, value in (own if hasattr(own, "items") else getattr(own, "__dict__", {})).items():  # type: ignore[union-attr]
                 clash = key in hparams and repr(hparams[key]) != repr(value)
@@ -118,15 +127,8 @@ class Logging:
             _call(logger, "log_graph", event.module)
             _call(logger, "save")
 
-    def _steps(self) -> int:
-        """The training steps so far. A manual step counts once, however many optimizers it has stepped."""
-        trainer = self._trainer
-        if trainer.module.automatic_optimization:
-            return int(trainer.global_step)
-        return int(trainer.bus.machines["train_batch"].total.completed)
-
     def _write_step(self, event: Event) -> None:
-        steps, every, flush_every = self._steps(), self.log_every_n_steps, self.flush_every_n_steps
+        steps, every, flush_every = steps_done(self._trainer), self.log_every_n_steps, self.flush_every_n_steps
         writing, flushing = every and not steps % every, flush_every and not steps % flush_every
         if (writing or flushing) and self._active:
             if event.module.automatic_optimization and not self._trainer.optimization.stepped:
@@ -143,7 +145,7 @@ class Logging:
     def _write_epoch(self, event: Event) -> None:
         if self._active and event.exception is None:
             fitting = self._trainer.state.fn is TrainerFn.FITTING
-            self._write(self._metrics.take_line(), max(self._steps() - fitting, 0))
+            self._write(self._metrics.take_line(), max(steps_done(self._trainer) - fitting, 0))
 
     def _write(self, line: dict[str, float], step: int) -> None:
         if "step" in line:

@@ -45,6 +45,8 @@ class Metrics:
         self._loader_count = 0
         #: What was last fetched for a logger or a progress bar, and so is known without asking a device.
         self._fetched: dict[str, float] = {}
+        #: What was assigned to `callback_metrics` in this run and isn't a number. Checkpoints don't keep it.
+        self._other: dict[str, Any] = {}
 
     def attach(self, runtime: Any) -> None:
         self._trainer, self._train_batch = runtime, runtime.bus.machines["train_batch"]
@@ -72,7 +74,7 @@ class Metrics:
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
         """Every logged value as it is now. While a pass is open, its epoch values are those so far."""
-        return CallbackMetrics(self._as_tensors(self._current(0)), self._assign)
+        return CallbackMetrics({**self._other, **self._as_tensors(self._current(0))}, self._assign)
 
     @property
     def logged_metrics(self) -> dict[str, Tensor]:
@@ -129,7 +131,11 @@ class Metrics:
         return {key: torch.tensor(each, dtype=dtype) if type(each) is float else each for key, each in values.items()}
 
     def _assign(self, key: str, value: Any) -> None:
-        self._ledger.values[key] = (scalar(key, value), 0)
+        try:
+            self._ledger.values[key] = (scalar(key, value), 0)
+        except ValueError:
+            self._ledger.values.pop(key, None)
+            self._other[key] = value
 
     # Recording.
 
@@ -230,7 +236,7 @@ class Metrics:
     # Passes.
 
     def _begin_run(self, event: RunEvent) -> None:
-        self._routes, self._results, self._fetched = {}, {}, {}
+        self._routes, self._results, self._fetched, self._other = {}, {}, {}, {}
         if event.options.fn is TrainerFn.FITTING:
             self._ledger = self._fit_ledger
         elif event.options.fn is not TrainerFn.PREDICTING:

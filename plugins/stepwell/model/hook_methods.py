@@ -31,6 +31,10 @@ class DataHooks:
         return batch
 
     @placeholder
+    def on_exception(self, exception: BaseException) -> None:
+        """The run has been torn down because of `exception`."""
+
+    @placeholder
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """May add to `checkpoint` before it is written."""
 
@@ -153,10 +157,6 @@ class ModuleHooks(DataHooks):
     @placeholder
     def on_keyboard_interrupt(self) -> None:
         """A `KeyboardInterrupt` is being handled. `on_exception` comes next."""
-
-    @placeholder
-    def on_exception(self, exception: BaseException) -> None:
-        """The run has been torn down because of `exception`."""
 
     # Training.
 

@@ -22,10 +22,22 @@ class Strategy:
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
         self.global_rank = self.local_rank = self.node_rank = 0
+        self._runtime: Runtime | None = None
 
     def attach(self, runtime: Runtime) -> None:
+        self._runtime = self._runtime or runtime  # A finder's trial borrows the trainer's strategy.
         if self.world_size > 1:
             runtime.on("run.ready", self._refuse, order=Order.PLACE - 50, durable=True)
+
+    def connect(self, model: Any) -> None:
+        """Gives the trainer a module without running it, so that `save_checkpoint` has one to save."""
+        if self._runtime is None or self._runtime.running:
+            raise MisconfigurationException("connect needs a trainer that is between runs. Pass the module to a run.")
+        self._runtime.use(model, self._runtime.datamodule)
+
+    def setup_optimizers(self, trainer: Runtime) -> None:
+        """Replaces the optimizers and schedulers by new ones from `configure_optimizers`. Call it between batches."""
+        trainer.optimization.configure()
 
     @property
     def name(self) -> str:

@@ -28,6 +28,7 @@ class SingleDevice(Strategy):
         super().__init__(Choice(name, choose(device, devices=1).devices))
 
     def attach(self, runtime: Runtime) -> None:
+        super().attach(runtime)
         runtime.on("place.started", self._place, order=Order.PLACE, durable=True)
         if self.root_device.type == "cuda":
             runtime.bus.around("run", self._as_current_device, order=Order.PLACE)

@@ -13,6 +13,7 @@ from stepwell.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar
 from stepwell.checkpoints import Checkpoints
 from stepwell.hooks import Callback, Hooks
 from stepwell.loggers import Logging
+from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
 from stepwell.strategies import Precision, Strategy
 from stepwell.trainer.preset import listed
@@ -32,16 +33,38 @@ class Accessors(Runtime):
     _hooks: Hooks
     _logging: Logging
     _metrics: Metrics
+    #: Whether `fast_dev_run` has turned off a logger that the script expects.
+    _muted = False
 
     @property
     def lightning_module(self) -> Any:
         return self.module
 
+    @property
+    def evaluating(self) -> bool:
+        """Whether a validation or a test is under way. The sanity check isn't one."""
+        return self.validating or self.testing
+
+    @property
+    def enable_validation(self) -> bool:
+        """Whether the present or the last `fit` has batches to validate on."""
+        return any(self.num_val_batches)
+
+    @property
+    def val_check_batch(self) -> int | float:
+        """The training batches between two validations."""
+        return self.training_loop.epoch_loop.validation_interval() or self.num_training_batches
+
+    @property
+    def lr_schedulers(self) -> list[dict[str, Any]]:
+        """`lr_scheduler_configs` as dicts, as in Lightning 1.5. Changing them has no effect."""
+        return [dict(vars(config)) for config in self.lr_scheduler_configs]
+
     # Callbacks.
 
     @property
     def callbacks(self) -> list[Callback]:
-        """The list itself: what is added to it is heard from the next run on."""
+        """The list itself: what is added to it is heard from the next run on, or from the end of `setup`."""
         return self._hooks.callbacks
 
     @callbacks.setter
@@ -82,6 +105,8 @@ class Accessors(Runtime):
     def progress_bar_metrics(self) -> dict[str, Any]:
         return self._metrics.progress_bar_metrics
 
+    progress_bar_dict = progress_bar_metrics
+
     @property
     def loggers(self) -> list[Any]:
         return self._logging.loggers
@@ -92,8 +117,8 @@ class Accessors(Runtime):
 
     @property
     def logger(self) -> Any:
-        """The first logger, or `None`."""
-        return next(iter(self.loggers), None)
+        """The first logger, or `None`. During a `fast_dev_run`, a stand-in that ignores every call."""
+        return next(iter(self.loggers), Silent() if self._muted and self.running else None)
 
     @logger.setter
     def logger(self, logger: Any) -> None:

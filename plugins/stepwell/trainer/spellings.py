@@ -21,7 +21,6 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "amp_backend": ("native", _NO_APEX),
     "amp_level": (None, _NO_APEX),
     "distributed_backend": (None, "Give strategy= instead."),
-    "enable_autolog_hparams": (True, "Call save_hyperparameters(logger=False) instead."),
     "ipus": (None, _NO_TPU),
     "log_gpu_memory": (None, "Log torch.cuda.memory_allocated() from a hook instead."),
     "model_registry": (None, "Upload trainer.checkpoint_callback.best_model_path after fit instead."),
@@ -37,6 +36,8 @@ UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "weights_save_path": (None, "Give ModelCheckpoint(dirpath=...) or default_root_dir instead."),
 }
 
+#: For each call, 1.5's name for its loaders.
+_OLD_LOADERS = {"fit": "train_dataloader", "validate": "val_dataloaders", "test": "test_dataloaders"}
 _OLD_STRATEGIES = ("ddp", "ddp_spawn", "ddp_cpu", "dp", "ddp2")
 _SUMMARY_DEPTHS = {None: 1, "top": 1, "full": -1}
 
@@ -58,6 +59,16 @@ def either(new_name: str, new: Any, old_name: str, old: Any) -> Any:
             f"{new_name}={new!r} contradicts {old_name}, which is its older spelling. Give only {new_name}."
         )
     return old if new is None else new
+
+
+def take_loaders(fn: str, loaders: dict[str, Any], options: dict[str, Any]) -> None:
+    """Moves what a call was given under 1.5's name from its `options` to its `loaders`."""
+    name, stage = _OLD_LOADERS.get(fn, ""), next(iter(loaders))
+    if (old := options.pop(name, None)) is None:
+        return
+    if loaders[stage] is not None:
+        raise MisconfigurationException(f"{fn} was given its loaders twice, once as {name}. Leave that one out.")
+    loaders[stage] = old
 
 
 def checkpointing(enable_checkpointing: Any, checkpoint_callback: Any) -> Any:

@@ -24,7 +24,7 @@ from stepwell.profilers import make_profiler
 from stepwell.recovery import AutoSave, Recovery, Signals
 from stepwell.strategies import Strategy
 from stepwell.strategies.switches import Algorithms, AnomalyDetection
-from stepwell.trainer import preset, spellings
+from stepwell.trainer import compiled, preset, spellings
 from stepwell.trainer.accessors import Accessors
 from stepwell.trainer.overfitting import Unshuffled
 from stepwell.trainer.preset import switch
@@ -33,6 +33,7 @@ from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.module import Module
 from stepwell_runtime.runtime import Plugin
+from stepwell_runtime.state import TrainerFn
 
 
 class Trainer(Accessors):
@@ -82,6 +83,7 @@ class Trainer(Accessors):
         enable_checkpointing: bool | None = None,
         enable_progress_bar: bool | None = None,
         enable_model_summary: bool | None = None,
+        enable_autolog_hparams: bool | None = None,
         # Resuming.
         resume_from_checkpoint: str | os.PathLike[str] | None = None,
         resume: str | None = None,
@@ -174,6 +176,7 @@ class Trainer(Accessors):
         self.enable_checkpointing = switch("enable_checkpointing", enable_checkpointing, usual)
         self.enable_progress_bar = switch("enable_progress_bar", enable_progress_bar, usual)
         self.enable_model_summary = switch("enable_model_summary", enable_model_summary, usual)
+        self.enable_autolog_hparams = switch("enable_autolog_hparams", enable_autolog_hparams, True)
         self.resume_from_checkpoint = resume_from_checkpoint
         self.resume = "warn" if resume is None else resume
         if self.resume not in ("warn", "strict"):
@@ -205,9 +208,11 @@ class Trainer(Accessors):
         self._logging = Logging(
             self._metrics,
             preset.loggers(False if self.barebones or self.fast_dev_run else logger, root),
-            preset.interval("log_every_n_steps", log_every_n_steps) or 50,
+            50 if log_every_n_steps is None else log_every_n_steps,
             preset.interval("flush_logs_every_n_steps", flush_logs_every_n_steps),
+            self.enable_autolog_hparams,
         )
+        self._muted = bool(self.fast_dev_run) and logger is not False
         limit = None if isinstance(self.watchdog, bool) else self.watchdog
         self.control = preset.own_or(own, Control)
         for plugin in (
@@ -236,6 +241,11 @@ class Trainer(Accessors):
         ):
             if plugin is not None:
                 self.add_plugin(plugin)
+
+    def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
+        spellings.take_loaders(fn.value, loaders, options)
+        with compiled.unwrapped(module) as plain:
+            return super()._run(fn, plain, loaders, datamodule, **options)
 
     def start(self, *args: Any, fn: str = "fit", paused: bool = False, **kwargs: Any) -> RunHandle:
         """Begins `fit`, or the call that `fn` names, in a thread of its own. Takes that call's arguments.

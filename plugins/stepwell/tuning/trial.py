@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stepwell.hooks import Hooks
+from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
 from stepwell.strategies import LossScaling
 from stepwell.tuning.snapshot import unchanged
@@ -23,18 +24,6 @@ from stepwell_runtime.module import Module
 from stepwell_runtime.runtime import Runtime
 
 
-class _Silent:
-    """Stands in for a logger, so that `self.logger.experiment.add_image(...)` does nothing in a trial."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self
-
-
 class Trial(Runtime):
     """Has the trainer's strategy, precision and optimization flags, and the module's hooks, but no callbacks."""
 
@@ -42,7 +31,7 @@ class Trial(Runtime):
         if trainer.running:
             raise MisconfigurationException(f"A finder was called during {trainer.state.fn}. Call it before.")
         self._trainer, self._metrics, self._undo = trainer, Metrics(), ExitStack()
-        self.loggers = [_Silent() for _ in trainer.loggers]
+        self.loggers = [Silent() for _ in trainer.loggers]
         self.logger = next(iter(self.loggers), None)
         self.callbacks: list[Any] = []
         scalers = [copy.deepcopy(each) for each in trainer.plugins if isinstance(each, LossScaling)]

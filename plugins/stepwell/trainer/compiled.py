@@ -1,0 +1,43 @@
+"""Running what `torch.compile(module)` returns, which is a wrapper that compiles `forward` only."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+from stepwell_runtime.module import Module
+from stepwell_runtime.signatures import overridden
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+class _CompiledStep:
+    def __init__(self, module: Module, name: str, compiler: Any) -> None:
+        step = getattr(module, name)
+        update_wrapper(self, step)
+        self._module, self._name, self._compiled = module, name, compiler(step)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the module that is made during the run must step its own weights.
+        return partial, (getattr(type(self._module), self._name), self._module)
+
+
+@contextmanager
+def unwrapped(given: Any) -> Iterator[Any]:
+    """The module inside a compiled one, with its steps compiled in the same way meanwhile. Any other as it is."""
+    module = getattr(given, "_orig_mod", None)
+    if isinstance(given, Module) or not isinstance(module, Module):
+        yield given
+        return
+    names = [name for name in _STEPS if overridden(module, name) and name not in vars(module)]
+    vars(module).update({name: _CompiledStep(module, name, given.dynamo_ctx) for name in names})
+    try:
+        yield module
+    finally:
+        for name in names:
+            vars(module).pop(name, None)
