@@ -155,6 +155,7 @@ class Checkpoints:
             "id": secrets.token_hex(8),
             "saved_at": time.time(),
             "experiment": self._experiment or contents.experiment_of(runtime),
+            "shapes": contents.shapes_of(checkpoint["state_dict"]),
             "progress": tuple(runtime.bus.machines[name].total.processed for name in _PROGRESS),
         }
         return checkpoint
@@ -254,9 +255,11 @@ class Checkpoints:
         assert self._experiment is not None
         rank, resuming = search.furthest if asked == "auto" else search.latest, options.fn is TrainerFn.FITTING
         found = search.choose(paths, rank, self._experiment, self._runtime.module, resuming, options.weights_only)
-        if found is None and asked == "last":
+        if found is not None:
+            self._experiment = found.checkpoint[files.HEADER]["experiment"]  # With the shapes that it began with.
+        elif asked == "last":
             warnings.warn("ckpt_path='last' found no checkpoint of this experiment, so none is loaded.", stacklevel=1)
-        elif found is None:
+        else:
             log.info("Starting afresh: there is no checkpoint of this experiment to continue from.")
         return found
 

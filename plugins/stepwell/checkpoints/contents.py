@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -84,6 +85,10 @@ def restore_data_module(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
 
 def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
     saved, strict = checkpoint["state_dict"], getattr(module, "strict_loading", True) is not False
+    if lazy := {key: each for key, each in module.state_dict().items() if nn.parameter.is_lazy(each)}:
+        # A layer that had no values yet was saved as an empty one, and would be given that shape.
+        saved = copy.copy(saved)
+        saved.update({key: each for key, each in lazy.items() if _shape(saved.get(key)) == (0,)})
     refusal = f"{path} is for another model than this {type(module).__name__}"
     # torch copies what fits before it complains, which would spoil the module's weights.
     if not _adapts_on_loading(module) and (differences := _differences(module.state_dict(), saved, strict)):
@@ -164,14 +169,17 @@ def _restore_each(kind: str, objects: list[Any], states: list[Any], path: str) -
 def experiment_of(runtime: Runtime) -> dict[str, str]:
     """What tells one experiment from another: the module's class, its shapes and the hyperparameters."""
     module = runtime.module
-    shapes = [(key, _shape(value)) for key, value in module.state_dict().items()]
     chosen = [dict(getattr(owner, "hparams", None) or {}) for owner in (module, runtime.datamodule)]
     kept = [{name: value for name, value in each.items() if storable(value)} for each in chosen]
     return {
         "class": type(module).__qualname__,
-        "shapes": _digest(shapes),
+        "shapes": shapes_of(module.state_dict()),
         "hyperparameters": _digest(Encoder().encode(kept)),
     }
+
+
+def shapes_of(weights: Mapping[str, Any]) -> str:
+    return _digest([(key, _shape(value)) for key, value in weights.items()])
 
 
 def _digest(value: Any) -> str:

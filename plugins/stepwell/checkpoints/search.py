@@ -59,8 +59,10 @@ def choose(
         header = {} if stored is None else stored.get(files.HEADER, {})
         if stored is None or header.get("torn") or not _is_for_this_job(header):
             continue
-        if header.get("experiment") != experiment:
-            foreign.append((path, header.get("experiment") or {}))
+        theirs = header.get("experiment") or {}
+        # Lazy layers get their shapes in training, and this module may be one that has them already.
+        if experiment not in (theirs, {**theirs, "shapes": header.get("shapes")}):
+            foreign.append((path, theirs))
         elif "optimizer_states" in stored or not resuming:
             ranked.append((rank(header), path))
     for _, path in sorted(ranked, reverse=True):

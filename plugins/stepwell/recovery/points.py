@@ -8,22 +8,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stepwell.checkpoints.contents import stateful_plugins
-from stepwell.hooks import Hooks
-from stepwell.hooks.saving import by_key
 from stepwell.recovery.buffers import Buffers
 from stepwell.recovery.gradients import Gradients, ManualGradients, gradients_of
+from stepwell.recovery.reentry import stateful_callbacks
+from stepwell.recovery.unfreezing import Switches
 from stepwell_runtime.events import Event, RestorePointEvent, SchedulerEvent
 from stepwell_runtime.generators import GeneratorStates
 from stepwell_runtime.loops import TrainingEpochLoop
-from stepwell_runtime.position import Position
+from stepwell_runtime.position import FIRST_UNIT, Position
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import overridden
 from stepwell_runtime.subscription import Order
 
 _FIRST = Order.PLACE - 50
+_SAMPLED_WEIGHTS, _SAMPLED_VALUES = 16, 8
 
 
 @dataclass
@@ -38,6 +40,17 @@ class Point:
     gradients: Gradients = field(default_factory=dict)
     #: The states of the schedulers and the learning rates, if a scheduler's step was cut short.
     schedulers: tuple[list[Any], list[list[Any]]] | None = None
+    switches: dict[str, bool] = field(default_factory=dict)
+    #: A few values of some weights, from before the open validation's hooks put others in their place.
+    samples: dict[str, Tensor] = field(default_factory=dict)
+
+    def torn(self, weights: dict[str, Any]) -> str | None:
+        """Why `weights` and this point are no state that training could go on from, if so."""
+        # Looked at again, since `on_save_checkpoint` may have put the trained ones into the file.
+        if replaced := _replaced(self.samples, weights):
+            return f"a hook had replaced the weights for a validation, among them {next(iter(replaced))}"
+        torn: str | None = self.position["torn"]
+        return torn
 
 
 class Points:
@@ -47,8 +60,11 @@ class Points:
     and so have a position of their own: the start of the validation, and that of the accumulation window.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, switches: dict[str, bool]) -> None:
         self._runtime = runtime
+        self._switches = Switches(runtime, switches)
+        #: The parameters that had no values yet when the present unit began.
+        self._lazy = list(filter(is_lazy, runtime.module.parameters()))
         self.buffers = Buffers(runtime.module)
         self._plugins = stateful_plugins(runtime)
         self.changing_plugins = {key: each for key, each in self._plugins.items() if hasattr(each, "freeze_state")}
@@ -63,11 +79,22 @@ class Points:
         on = partial(runtime.on, order=_FIRST, durable=True, this_run=True)
         on("restore_point", self._begin_unit)
         on("sanity_check.ready", self._take_near)
+        on("validation.ready", self._sample_weights, order=Order.USER - 1)  # WeightAveraging looks after its own swap.
         on("validation.completed", self._forget_validation)
         on("scheduler_step.started", self._keep_schedulers)
 
     def pick(self, position: Position) -> Point:
         """The latest point from which a run at `position` can go on exactly. If there is none, one that is torn."""
+        point = copy.copy(self._pick(position))
+        point.switches = self._switches.changed(position)
+        if self._validation is not None:
+            live = dict(self._runtime.module.named_parameters())
+            point.samples = _replaced(self._validation.samples, live)
+        if position["unit"] not in (None, FIRST_UNIT) and not all(map(is_lazy, self._lazy)):
+            point.position = {**position, "torn": "lazy layers had drawn their weights in a step that was cut short"}
+        return point
+
+    def _pick(self, position: Position) -> Point:
         runtime, passes = self._runtime, {entry["machine"]: entry for entry in position["open"]}
         if self._validation is not None and self._repeats_validation(passes.get("validation")):
             point = copy.copy(self._validation)
@@ -93,6 +120,11 @@ class Points:
         if position["optimization"]["accumulating"]:
             self._keep_window(position).gradients = gradients
 
+    def release(self) -> None:
+        """Lets go of the batches' outputs and the copies, since a machine remembers who heard its last signal."""
+        self._near = self._validation = self._window = self._schedulers = None
+        self.buffers = Buffers(torch.nn.Module())
+
     def _begin_unit(self, event: RestorePointEvent) -> None:
         runtime, unit = self._runtime, event.unit
         if unit == "train_epoch.advance":
@@ -100,11 +132,17 @@ class Points:
                 self._keep_window(runtime.position())
         elif unit == "validation":
             self._validation = self._far(runtime.position())
+            self._switches.settle(event)
         elif self._has_epochs and not runtime.bus.machines["train_epoch"].is_open:
             self.buffers = Buffers(runtime.module)  # Layers may have come or gone.
             if not runtime.optimization.accumulating:
                 self._keep_window(runtime.position())
         self._take_near(event)
+
+    def _sample_weights(self, event: Event) -> None:
+        hooked = not all(each.durable for each in self._runtime.bus.subscribers("validation.ready"))
+        if hooked and self._validation is not None:
+            self._validation.samples = _samples_of(self._runtime.module)
 
     def _forget_validation(self, event: Event) -> None:
         self._validation = None
@@ -112,6 +150,8 @@ class Points:
     def _take_near(self, event: Event) -> None:
         self._near = self._runtime.generators.read(), {key: freeze() for key, freeze in self._freezers}
         self.buffers.keep()
+        if self._lazy:
+            self._lazy = list(filter(is_lazy, self._lazy))
 
     def _keep_window(self, position: Position) -> Point:
         self._window, self._steps_before_window = self._far(position), self._steps()
@@ -123,8 +163,7 @@ class Points:
         plugins = {key: freeze() for key, freeze in self._freezers}
         for key in self._plugins.keys() - plugins.keys():
             plugins[key] = partial(_outline, _outline(self._plugins[key].state_dict()))
-        callbacks = by_key([each for hooks in runtime.plugins if isinstance(hooks, Hooks) for each in hooks.callbacks])
-        found = {key: each.state_dict() for key, each in callbacks.items() if overridden(each, "state_dict")}
+        found = {key: each.state_dict() for key, each in stateful_callbacks(runtime).items()}
         states = {key: _outline(state) for key, state in found.items() if state}
         return Point(position, runtime.generators.read(), self.buffers.copy(), plugins, states)
 
@@ -153,6 +192,25 @@ class Points:
 
 def _cut_in_its_work(cut: dict[str, Any] | None) -> bool:
     return cut is not None and cut["reached"] == "started" and cut["missed"] is None
+
+
+def _samples_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    plain = (
+        (name, each)
+        for name, each in module.named_parameters()
+        if type(each) is torch.nn.Parameter and not each.is_sparse
+    )
+    trained = [(name, each) for name, each in plain if each.requires_grad and each.is_floating_point()]
+    return {name: _sample(each) for name, each in trained[:: max(1, len(trained) // _SAMPLED_WEIGHTS)]}
+
+
+def _replaced(samples: dict[str, Tensor], weights: dict[str, Any]) -> dict[str, Tensor]:
+    now = {name: _sample(weights[name]) for name in samples if isinstance(weights.get(name), Tensor)}
+    return {name: samples[name] for name, each in now.items() if not torch.equal(each.cpu(), samples[name].cpu())}
+
+
+def _sample(weight: Tensor) -> Tensor:
+    return weight.detach().flatten()[:: max(1, weight.numel() // _SAMPLED_VALUES)].float().nan_to_num()
 
 
 _SMALL_TENSOR = 1024

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch.utils._pytree import tree_map_only
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent, files
 from stepwell.checkpoints.contents import storable_position
-from stepwell.recovery import gradients
+from stepwell.recovery import gradients, unfreezing
 from stepwell.recovery.points import Point, Points
+from stepwell.recovery.reentry import Reentry, users_callbacks
 from stepwell.recovery.settings import changes, settings_of
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, InexactEvent
@@ -39,6 +41,9 @@ class Recovery:
         #: What was loaded, until the loops have arrived at its place.
         self._awaited: Point | None = None
         self._saved_settings: dict[str, str] = {}
+        self._saved_groups: unfreezing.Groups = []
+        #: How many parameter groups each optimizer had before training.
+        self._made_with: list[int] = []
         self._reasons: list[str] = []
         self._path = ""
         self._may_complain = False
@@ -49,6 +54,7 @@ class Recovery:
         self._runtime = runtime
         on = partial(runtime.on, order=Order.PLACE, durable=True)
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
+        on("restore.ready", self._add_groups)
         on("restore.processed", self._begin_fit)
         on("resumed", self._arrive)
         on("inexact", self._hear_reason)
@@ -71,10 +77,17 @@ class Recovery:
         if event.weights_only:
             return
         checkpoint, point = event.checkpoint, self._point()
-        checkpoint["position"] = storable_position(point.position)
-        checkpoint[KEY] = {"generators": point.generators, "gradients": point.gradients, "settings": self._settings}
-        checkpoint[files.HEADER]["torn"] = point.position["torn"]
-        weights = checkpoint.get("state_dict", {})
+        runtime, weights = self._runtime, checkpoint.get("state_dict", {})
+        torn = checkpoint[files.HEADER]["torn"] = point.torn(weights)
+        checkpoint["position"] = storable_position({**point.position, "torn": torn})
+        checkpoint[KEY] = {
+            "generators": point.generators,
+            "gradients": point.gradients,
+            "settings": self._settings,
+            "switches": point.switches,
+            "groups": self._saved_groups
+            or unfreezing.added_groups(runtime.module, runtime.optimizers, self._made_with),
+        }
         weights.update({key: buffer for key, buffer in point.buffers.items() if key in weights})
         checkpoint["plugins"].update({key: state() for key, state in point.plugins.items()})
         checkpoint["callbacks"].update(point.callbacks)
@@ -87,9 +100,10 @@ class Recovery:
     def _end_fit(self, event: Event) -> None:
         if self._points is not None:
             self._last = _on_the_cpu(self._point())
+            self._points.release()
         self._points = self._awaited = None
         self._may_complain = False
-        self._reasons, self._saved_settings = [], {}
+        self._reasons, self._saved_settings, self._saved_groups = [], {}, []
 
     # Resuming.
 
@@ -109,8 +123,18 @@ class Recovery:
         saved, position = checkpoint[KEY], checkpoint["position"]
         if position["torn"]:
             self._reasons.append(f"it was saved when {position['torn']} (resume from an earlier checkpoint)")
-        self._saved_settings = saved["settings"]
-        self._awaited = Point(position, saved["generators"], gradients=saved["gradients"])
+        self._saved_settings, self._saved_groups = saved["settings"], saved["groups"]
+        self._awaited = Point(position, saved["generators"], gradients=saved["gradients"], switches=saved["switches"])
+        states = checkpoint.get("callbacks") or {}
+        self._awaited.callbacks = {
+            key: copy.deepcopy(states[key]) for key in users_callbacks(self._runtime) & states.keys()
+        }
+
+    def _add_groups(self, event: Event) -> None:
+        if self._runtime.state.fn is TrainerFn.FITTING:
+            self._made_with = [len(each.param_groups) for each in self._runtime.optimizers]
+            unfreezing.add_groups(self._runtime, self._saved_groups)
+            self._saved_groups = []
 
     def _begin_fit(self, event: Event) -> None:
         runtime = self._runtime
@@ -123,8 +147,9 @@ class Recovery:
         self._may_complain = self._awaited is not None or bool(reasons)
         if reasons:
             self._complain("; ".join(reasons))
-        self._points = points = Points(runtime)
+        self._points = points = Points(runtime, {} if self._awaited is None else self._awaited.switches)
         if self._awaited is not None:
+            Reentry(runtime, self._awaited.position, self._awaited.callbacks)
             # The start hooks on the way in may change these, so they are put back once more on arrival.
             self._awaited.buffers = points.buffers.copy()
             states = {key: copy.deepcopy(plugin.state_dict()) for key, plugin in points.changing_plugins.items()}
@@ -162,4 +187,7 @@ def _on_the_cpu(point: Point) -> Point:
 
     plugins: dict[str, Any] = {key: partial(copy.copy, moved(state())) for key, state in point.plugins.items()}
     position, buffers, callbacks, kept = moved((point.position, point.buffers, point.callbacks, point.gradients))
-    return Point(storable_position(position), point.generators, buffers, plugins, callbacks, kept, point.schedulers)
+    position, samples = storable_position(position), moved(point.samples)
+    return replace(
+        point, position=position, buffers=buffers, plugins=plugins, callbacks=callbacks, gradients=kept, samples=samples
+    )

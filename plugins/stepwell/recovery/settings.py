@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 from stepwell_runtime.data.structure import length_of
 from stepwell_runtime.runtime import Runtime
 
+_CHECKED_INDICES = 256
 _FLAGS = (
     "accumulate_grad_batches",
     "gradient_clip_val",
@@ -33,6 +36,7 @@ def settings_of(runtime: Runtime) -> dict[str, str]:
         described: dict[str, list[Any]] = {
             "the {} batch size": [getattr(each, "batch_size", None) for each in loaders],
             "the length of the {} data": [length_of(getattr(each, "dataset", each)) for each in loaders],
+            "the checksum of the {} split (give random_split a seeded generator)": list(map(_split_of, loaders)),
             "the number of {} batches": runtime.data.sizes(stage),
             "the {} sampler": [type(each.sampler).__name__ if hasattr(each, "sampler") else None for each in loaders],
             "the {} loader's num_workers": [getattr(each, "num_workers", None) for each in loaders],
@@ -41,6 +45,21 @@ def settings_of(runtime: Runtime) -> dict[str, str]:
             {name.format(words): found[0] if len(found) == 1 else found for name, found in described.items()}
         )
     return {name: str(value) for name, value in settings.items()}
+
+
+def _split_of(data: Any) -> int:
+    """A checksum of the samples that were chosen from a larger dataset. They are often drawn anew in each `setup`."""
+    if isinstance(data, ConcatDataset):
+        return zlib.crc32(repr(list(map(_split_of, data.datasets))).encode())
+    if isinstance(data, Subset):
+        places = range(0, len(data.indices), max(1, len(data.indices) // _CHECKED_INDICES))
+        return zlib.crc32(" ".join(_text(data.indices[at]) for at in places).encode(), _split_of(data.dataset))
+    inner = getattr(data, "__dict__", {})
+    return _split_of(inner.get("dataset", inner.get("subset"))) if inner and inner.get("dataset") is not data else 0
+
+
+def _text(index: Any) -> str:
+    return ascii(index.tolist() if hasattr(index, "tolist") else index)
 
 
 def changes(saved: dict[str, str], present: dict[str, str]) -> list[str]:
