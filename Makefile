@@ -12,7 +12,7 @@ demo: .venv/.has-examples
 
 ## Runs the tests. ARGS goes to pytest, as in: make test ARGS="-k precision"
 test: .venv/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

@@ -252,7 +252,7 @@ class Runtime(Facts):
         self.tracker.target = None
         for machine in self.bus.machines.values():
             machine.cut = None
-            Fields.__init__(machine.fields)
+            machine.let_go()
 
     # Subscribing.
 

@@ -7,11 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.errors import Suspension
+from stepwell_runtime.events import Fields
 from stepwell_runtime.progress import COUNTED
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus, Signal
-    from stepwell_runtime.events import Event, Fields
+    from stepwell_runtime.events import Event
     from stepwell_runtime.subscription import Subscription
 
 #: A subscription, and the call that serves it.
@@ -38,6 +39,11 @@ class Sender:
         """Takes over the signals' listeners, so that a move which nobody hears needn't look at its signal."""
         listeners = [self._signals[state].listeners for state in COUNTED]
         self._on_ready, self._on_started, self._on_processed, self._on_completed = listeners
+
+    def let_go(self) -> None:
+        """Drops what the last signals referred to: batches, and subscribers that have left since."""
+        Fields.__init__(self.fields)
+        self._audience, self._hearing = (), None
 
     def repeat_ready(self, before_order: int) -> None:
         """Lets the subscribers to `ready` below an order prepare the input again, for a pass that will `go_on`."""
