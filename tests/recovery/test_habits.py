@@ -59,6 +59,14 @@ def test_a_backbone_that_was_unfrozen_and_added_to_the_optimizer_goes_on_trainin
     assert resume_exactly(Unfreezing, failure).endswith("auto_save.ckpt")
 
 
+def test_a_checkpoint_from_inside_a_validation_does_not_resume_in_evaluation_mode():
+    trainer, module = quiet_trainer(num_sanity_val_steps=0), Regressor()
+    trainer.on("validation_batch.ready", lambda _: trainer.save_checkpoint("inside.ckpt"), once=True)
+    trainer.fit(Regressor(), loader())
+    quiet_trainer().fit(module, loader(), ckpt_path="inside.ckpt")
+    assert all(each.training for each in module.modules())
+
+
 def test_what_the_script_freezes_before_a_resume_stays_frozen():
     with pytest.raises(Boom):
         fail_at(quiet_trainer(), 2).fit(Regressor(), loader())

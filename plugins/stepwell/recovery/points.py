@@ -132,7 +132,6 @@ class Points:
                 self._keep_window(runtime.position())
         elif unit == "validation":
             self._validation = self._far(runtime.position())
-            self._switches.settle(event)
         elif self._has_epochs and not runtime.bus.machines["train_epoch"].is_open:
             self.buffers = Buffers(runtime.module)  # Layers may have come or gone.
             if not runtime.optimization.accumulating:

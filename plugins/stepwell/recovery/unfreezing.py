@@ -26,10 +26,10 @@ class Switches:
         self._settled: dict[str, bool] = {}
         on = partial(runtime.on, order=Order.PLACE - 40, durable=True, this_run=True)
         on("train.started", self._begin, once=True)
-        on("train_epoch.started", self.settle)
-        on("train_epoch.completed", self.settle)
+        on("train_epoch.started", self._settle)
+        on("train_epoch.completed", self._settle)
 
-    def settle(self, event: Event) -> None:
+    def _settle(self, event: Event) -> None:
         """Notes the flags, at a moment when nothing is switched off just for a while."""
         self._settled = self._read()
 
@@ -47,7 +47,7 @@ class Switches:
         for key, (owner, flag) in self._slots().items():
             if key in self._loaded:
                 setattr(owner, flag, self._loaded[key])
-        self.settle(event)
+        self._settle(event)
 
     def _slots(self) -> dict[str, tuple[Any, str]]:
         kinds = ((self._module.named_parameters(), "requires_grad"), (self._module.named_modules(), "training"))
