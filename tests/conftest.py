@@ -1,9 +1,12 @@
+import signal
 import tempfile
 
 import pytest
 import torch
 
 torch.set_num_threads(1)
+# A shell makes a background job ignore SIGINT, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
