@@ -34,12 +34,14 @@ class Signal(blinker.NamedSignal):
 
     def __init__(self, name: str, bus: Bus, event_type: type[Event]) -> None:
         super().__init__(name)
-        self.machine_name, _, self.state = name.partition(".")
+        self.machine, _, self.state = name.partition(".")
         self.bus = bus
         self.event_type = event_type
         # attrgetter returns a tuple only for two names or more.
         self.read_fields = attrgetter(*event_type.FIELDS, *["__class__"] * max(0, 2 - len(event_type.FIELDS)))
         self.listeners: tuple[Listener, ...] = ()
+        #: `listeners`, if none of them needs more than this object's `name`, `machine` and `state`.
+        self.name_only: tuple[Listener, ...] = ()
         self._subscriptions: dict[Hashable, Subscription] = {}
 
     def connect(self, receiver: _Receiver, sender: Any = blinker.ANY, weak: bool = True) -> _Receiver:
@@ -60,8 +62,10 @@ class Signal(blinker.NamedSignal):
             key: known.get(key) or self._subscription_for(receiver) for key, receiver in list(self.receivers.items())
         }
         self.listeners = tuple(map(self.bus.listener, sorted(self._subscriptions.values(), key=_in_order)))
-        if self.machine_name in self.bus.machines:
-            self.bus.machines[self.machine_name].refresh()
+        name_only = all(each.name_only and call is each.handler for each, call in self.listeners)
+        self.name_only = self.listeners if name_only else ()
+        if self.machine in self.bus.machines:
+            self.bus.machines[self.machine].refresh()
 
     def _subscription_for(self, receiver: Any) -> Subscription:
         if isinstance(receiver, Subscription):
@@ -175,6 +179,7 @@ class Bus:
         name: str | None = None,
         durable: bool = False,
         this_run: bool = False,
+        name_only: bool = False,
     ) -> Subscription:
         """Subscribes `handler` to each signal that matches `pattern`. `Runtime.on` describes the arguments."""
         if not isinstance(pattern, str):
@@ -192,7 +197,7 @@ class Bus:
                 raise MisconfigurationException(f"every={every} counts passes, and {pattern!r} has none. Use when=.")
             subscription = self._add(self._handlers, pattern, handler, order, name, this_run)
             subscription.every, subscription.once, subscription.when = every, once, when
-            subscription.durable = durable
+            subscription.durable, subscription.name_only = durable, name_only
             self._connect(subscription, signals)
         return subscription
 

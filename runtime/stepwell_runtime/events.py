@@ -89,7 +89,7 @@ class Event:
 
     #: The signal, such as "train_batch.completed", and its two parts.
     name: str = _reader("_signal.name")
-    machine: str = _reader("_signal.machine_name")
+    machine: str = _reader("_signal.machine")
     state: str = _reader("_signal.state")
     trainer: Any = _reader("_signal.bus.runtime")
     module: Any = _reader("_module")

@@ -278,6 +278,8 @@ class Runtime(Facts):
             durable: a promise that the handler keeps nothing that checkpoints don't, and never needs the batch at
                 `completed`. A resume then has less to repeat.
             this_run: unsubscribe when the present run, or else the next, has ended.
+            name_only: a promise that the handler reads only the event's `name`, `machine` and `state`. If all of a
+                signal's handlers say so, no event is built for them, which makes hearing "*" much cheaper.
         """
         for name in () if self.running or str(pattern) in self.bus.namespace else LOOPS.values():
             for _, loop in getattr(self, name).walk():

@@ -63,7 +63,9 @@ class Sender:
         if not listeners or signal.is_muted:
             return
         bus = self.bus
-        event = signal.event_type(signal, bus.runtime, self.fields, None, self._resumed)
+        event: Any = signal
+        if listeners is not signal.name_only:
+            event = signal.event_type(signal, bus.runtime, self.fields, None, self._resumed)
         outer, self._audience = bus.current, listeners
         try:
             for subscription, call in listeners:
@@ -73,7 +75,9 @@ class Sender:
             signal.blame(error)
             raise
         finally:
-            bus.current, event._fields = outer, None
+            bus.current = outer
+            if event is not signal:
+                event._fields = None
         self._hearing = None
 
     def _send_to_all(self, signal: Signal, exception: BaseException | None) -> list[BaseException]:

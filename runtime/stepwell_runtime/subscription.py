@@ -42,6 +42,7 @@ class Subscription:
     when: Callable[[Any], Any] | None = None
     durable: bool = False
     this_run: bool = False
+    name_only: bool = False
 
     def remove(self) -> None:
         """Unsubscribes, from the next signal on. Removing twice is harmless."""

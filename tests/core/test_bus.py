@@ -366,3 +366,16 @@ class TestCost:
         runtime.fit(Scheduled(interval="step"))
         assert counts[0] > 0
         assert counts == counts[:1] * 4
+
+
+def test_a_handler_that_wants_only_names_gets_no_event_unless_another_needs_one():
+    runtime, heard, batches = sw.Runtime(max_epochs=1, limit_train_batches=1), [], []
+    runtime.on("train_batch.*", heard.append, name_only=True)
+    runtime.on("train_batch.processed", lambda event: batches.append(event.batch_idx))
+    runtime.fit(Regressor())
+    states = ["ready", "started", "processed", "completed"]
+    assert [(each.name, each.machine, each.state) for each in heard] == [
+        (f"train_batch.{state}", "train_batch", state) for state in states
+    ]
+    assert [isinstance(each, sw.events.Event) for each in heard] == [False, False, True, False]
+    assert batches == [0]

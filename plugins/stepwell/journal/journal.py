@@ -53,7 +53,7 @@ class Journal:
         recorder = _Recorder(self, runtime)
         on = partial(runtime.on, durable=True)
         on("run.ready", recorder.open, order=_FIRST - 1, name="Journal.open")
-        on("*", recorder.record, order=_FIRST, name="Journal.record")
+        on("*", recorder.record, order=_FIRST, name="Journal.record", name_only=True)
         on("teardown.ready", recorder.note_teardown, order=_FIRST + 1, name="Journal.note_teardown")
         for state in ("failed", "suspended"):
             on(f"*.{state}", recorder.record_cut, order=_FIRST + 1, name="Journal.record_cut")

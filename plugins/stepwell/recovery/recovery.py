@@ -16,7 +16,7 @@ from stepwell.checkpoints.contents import storable_position
 from stepwell.recovery import gradients, unfreezing
 from stepwell.recovery.points import Point, Points
 from stepwell.recovery.reentry import Reentry, users_callbacks
-from stepwell.recovery.settings import changes, settings_of
+from stepwell.recovery.settings import changes, data_settings_of, settings_of
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, InexactEvent
 from stepwell_runtime.runtime import Runtime
@@ -46,7 +46,7 @@ class Recovery:
         self._made_with: list[int] = []
         self._reasons: list[str] = []
         self._path = ""
-        self._may_complain = False
+        self._may_complain = self._reloaded = False
         #: Where the last `fit` ended, for checkpoints that are taken afterwards.
         self._last: Point | None = None
 
@@ -56,6 +56,7 @@ class Recovery:
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.ready", self._add_groups)
         on("restore.processed", self._begin_fit)
+        on("prepare_loader.completed", self._note_new_loader)
         on("resumed", self._arrive)
         on("inexact", self._hear_reason)
         on("checkpoint.processed", self._add_point, order=Order.PERSIST)
@@ -63,11 +64,17 @@ class Recovery:
 
     # Saving.
 
+    def _note_new_loader(self, event: Event) -> None:
+        # A resume asks for the loaders once, as the data module then stands. Periodic reloading is redone later.
+        self._reloaded = self._points is not None and not self._runtime.reload_dataloaders_every_n_epochs
+
     def _point(self) -> Point:
         position = self._runtime.position(TrainerFn.FITTING)
         if self._awaited is not None:
             return self._awaited
         if self._points is not None:
+            if self._reloaded:
+                self._settings = {**self._settings, **data_settings_of(self._runtime)}
             return self._points.pick(position)
         if self._last is not None:
             return self._last

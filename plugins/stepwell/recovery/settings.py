@@ -31,6 +31,11 @@ def settings_of(runtime: Runtime) -> dict[str, str]:
     settings["the version of torch"] = torch.__version__
     settings["the optimizers"] = [type(each).__name__ for each in runtime.optimizers]
     settings["the schedulers"] = [type(each.scheduler).__name__ for each in runtime.lr_scheduler_configs]
+    return {**{name: str(value) for name, value in settings.items()}, **data_settings_of(runtime)}
+
+
+def data_settings_of(runtime: Runtime) -> dict[str, str]:
+    settings: dict[str, Any] = {}
     for stage, words in (("train", "training"), ("validation", "validation")):
         loaders = [loader for feed in runtime.data.feeds.get(stage, []) for loader in feed.loaders]
         described: dict[str, list[Any]] = {
