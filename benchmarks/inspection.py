@@ -76,8 +76,8 @@ def seconds_a_step(rows: int, steps: int, folder: str, watched: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--rounds", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=160)
     parser.add_argument("--step-ms", type=float, default=5.0)
     options = parser.parse_args()
     if options.rounds < 2 or options.steps < 1 or not options.step_ms > 0:
