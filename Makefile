@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 INSTALL_FILES := setup.cfg setup.py pyproject.toml constraints.txt
 WORKERS ?= 2
 
-.PHONY: demo test lint format
+.PHONY: demo test test-all lint format
 
 ## Trains on the digits. Interrupt it and run it again, and it continues.
 demo: .venv/.has-examples
@@ -12,6 +12,10 @@ demo: .venv/.has-examples
 
 ## Runs the tests. ARGS goes to pytest, as in: make test ARGS="-k precision"
 test: .venv/.has-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+
+## Runs the slow tests too.
+test-all: .venv/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: .venv/.has-dev

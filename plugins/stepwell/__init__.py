@@ -42,6 +42,7 @@ _SUBPACKAGES = (
     "checkpoints",
     "control",
     "data",
+    "distributed",
     "events",
     "inspector",
     "journal",

@@ -122,7 +122,10 @@ class LoaderEvent(Event):
 
 
 class FetchEvent(Event):
-    """Waiting for a batch. `batch` is `None` until `processed`, and stays so if the loader had no more."""
+    """Waiting for a batch. `batch` is `None` until `processed`, and stays so if the loader had no more.
+
+    Assigning `None` to it and true to `is_last_batch` ends the pass without the batch that was fetched.
+    """
 
     __slots__ = ()
     OPEN: ClassVar = {"batch": ("processed",), "is_last_batch": ("processed",)}
@@ -213,3 +216,12 @@ class InexactEvent(Event):
 
     __slots__ = ()
     reason: str
+
+
+class LeavingEvent(Event):
+    """A loop is about to act on `should_stop`, or if `suspending` on `suspend()`. Unless `granted`, it asks again."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"granted": ("",)}
+    suspending: bool
+    granted: bool

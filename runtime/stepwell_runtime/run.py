@@ -97,7 +97,8 @@ class Run:
         runtime.predict_loop.return_predictions = options.return_predictions is not False
         result = runtime.root_loop.run()
         runtime.tracker.arrive()
-        self._raise_late_suspension()
+        if runtime.suspension is not None and runtime.may_leave(suspending=True):
+            self._raise_late_suspension()
         if self._fn in (TrainerFn.VALIDATING, TrainerFn.TESTING) and result is None:
             return [{} for size in runtime.data.sizes(self._stage)] if any(runtime.data.sizes(self._stage)) else []
         return result

@@ -182,8 +182,15 @@ class Runtime(Facts):
     def honour_suspension(self) -> None:
         """For loops: leaves now if `suspend` was called, unless a batch is open."""
         in_a_batch = any(machine.name.endswith("_batch") for machine in self.active_machines())
-        if self.suspension is not None and not in_a_batch:
+        if self.suspension is not None and not in_a_batch and self.may_leave(suspending=True):
             raise self.suspension
+
+    def may_leave(self, suspending: bool) -> bool:
+        """For loops: whether to act on a request to stop or suspend now. Subscribers to "leaving" can put it off."""
+        fields = Fields()
+        fields.suspending, fields.granted = suspending, True
+        self.bus.signal("leaving").announce(fields)
+        return bool(fields.granted)
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
         if self.running:

@@ -68,4 +68,5 @@ def declare(bus: Bus, batch_fields: events.Fields) -> None:
         machine.resumable = word in STEPS
     bus.declare("log", events.LogEvent)
     bus.declare("inexact", events.InexactEvent)
+    bus.declare("leaving", events.LeavingEvent)
     bus.declare("clip", events.OptimizerEvent)

@@ -14,6 +14,7 @@ from typing import Any
 
 from stepwell.checkpoints import cluster, contents, files, search, storage
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
+from stepwell.checkpoints.team import Team
 from stepwell.checkpoints.writer import Writer
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, Fields, RunEvent
@@ -42,6 +43,8 @@ class Checkpoints:
         self.used_paths: dict[TrainerFn, str | None] = {}
         #: The files that are still being written.
         self.pending_paths: set[str] = set()
+        #: Who finds and writes the files. A strategy with several processes puts its own here.
+        self.team = Team()
         self._writer = Writer()
         self._options: RunOptions | None = None
         self._loaded: search.Loaded | None = None
@@ -75,17 +78,21 @@ class Checkpoints:
         weights_only: bool = False,
         background: bool = False,
         amend: Callable[[dict[str, Any]], str | None] | None = None,
+        together: bool = False,
     ) -> None:
         """Writes a checkpoint. In the `background`, it's a copy that is written, and the run raises any failure.
 
-        `amend(checkpoint)` has the last word on the contents, and may return another path to write to.
+        `amend(checkpoint)` has the last word on the contents, and may return another path to write to. `together`
+        promises that all ranks make this call. Otherwise they wait a while to see whether the others do.
         """
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise MisconfigurationException(f"A checkpoint can't be saved to {path!r}. Give the path of a file.")
         target, background = storage.normalize(path), background and self._runtime.running
 
-        def write(checkpoint: dict[str, Any]) -> None:
-            final = (amend and amend(checkpoint)) or target
+        def store(checkpoint: dict[str, Any]) -> None:
+            self.team.store(checkpoint, (amend and amend(checkpoint)) or target, write, together)
+
+        def write(checkpoint: dict[str, Any], final: str) -> None:
             job = partial(self._write, files.encode(checkpoint, copy=background), final)
             if background:
                 self.pending_paths.add(final)
@@ -94,11 +101,13 @@ class Checkpoints:
                 job()
 
         self.wait()  # One at a time, so that there is never more than one copy of the state.
-        self._take(target, weights_only, write)
+        together = self.team.convene(together)
+        self._take(target, weights_only, store)
 
     def remove(self, path: _Path) -> None:
         """Removes a file once the saves before this call are on disk. If one of them fails, the file stays."""
-        self._writer.submit(partial(storage.remove, storage.normalize(path)), self._fail_the_run)
+        if self.team.leads:
+            self._writer.submit(partial(storage.remove, storage.normalize(path)), self._fail_the_run)
         if not self._runtime.running:
             self.wait()
 
@@ -114,10 +123,10 @@ class Checkpoints:
             if overridden(self._runtime.module, "on_hpc_save"):
                 self._runtime.module.on_hpc_save(checkpoint)
 
-        if logger:
+        if logger and self.team.leads:
             logger.save()
         path = cluster.next_path(storage.normalize(folder))
-        self.save(path, amend=amend)
+        self.save(path, amend=amend, together=slurm_job is not None)
         return path
 
     def max_ckpt_version_in_folder(self, folder: _Path) -> int | None:
@@ -185,7 +194,7 @@ class Checkpoints:
         """Loads a checkpoint into the trainer and its module now. The next `fit` resumes from it."""
         if self._runtime.module is None:
             raise MisconfigurationException("This trainer has no module to restore yet. Pass ckpt_path to fit instead.")
-        loaded = search.load(path, weights_only)
+        loaded = self.team.own_part(search.load(path, weights_only))
         resuming = "optimizer_states" in loaded.checkpoint
         self._announce(loaded, resuming)
         contents.restore_weights(self._runtime.module, loaded.checkpoint, loaded.path)
@@ -214,7 +223,11 @@ class Checkpoints:
     def _find_for_fit(self, options: RunOptions) -> search.Loaded | None:
         asked = self.resume_from if options.ckpt_path is None else options.ckpt_path
         self.resume_from = None
-        if asked != "auto" and (found := search.first_whole(search.cluster_paths(self.root_dir), options.weights_only)):
+
+        def from_cluster(weights_only: bool) -> search.Loaded | None:
+            return search.first_whole(search.cluster_paths(self.root_dir), weights_only)
+
+        if asked != "auto" and (found := self.team.find(from_cluster, options.weights_only)):
             if asked is not None and storage.normalize(asked) != found.path:
                 warnings.warn(
                     f"Resuming from the cluster checkpoint {found.path}, not from {asked}. "
@@ -237,7 +250,7 @@ class Checkpoints:
 
     def _find(self, asked: Any, options: RunOptions) -> search.Loaded | None:
         if asked not in ("best", "last", "auto"):
-            return None if asked is None else search.load(asked, options.weights_only)
+            return None if asked is None else self.team.find(partial(search.load, asked), options.weights_only)
         fields = Fields()
         fields.wanted, fields.paths = asked, []
         self._runtime.bus.signal("checkpoint_search").announce(fields)
@@ -248,13 +261,14 @@ class Checkpoints:
                     f"{options.fn} needs the best checkpoint, and none has been saved: a ModelCheckpoint has to have "
                     "kept one (not so with save_top_k=0 or fast_dev_run). Pass the module, or a path as ckpt_path."
                 )
-            return search.load(paths[0], options.weights_only)
+            return self.team.find(partial(search.load, paths[0]), options.weights_only)
         paths += [*search.auto_saves_in(self.root_dir), *cluster.paths_in(self.root_dir)]
         for folder in {self.root_dir, *(storage.split(storage.normalize(path))[0] for path in paths)}:
             self._sweep(folder)
         assert self._experiment is not None
         rank, resuming = search.furthest if asked == "auto" else search.latest, options.fn is TrainerFn.FITTING
-        found = search.choose(paths, rank, self._experiment, self._runtime.module, resuming, options.weights_only)
+        choose = partial(search.choose, paths, rank, self._experiment, self._runtime.module, resuming)
+        found = self.team.find(choose, options.weights_only)
         if found is not None:
             self._experiment = found.checkpoint[files.HEADER]["experiment"]  # With the shapes that it began with.
         elif asked == "last":

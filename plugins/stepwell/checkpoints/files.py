@@ -62,6 +62,8 @@ def load_checkpoint(
     Tensors are loaded to the CPU unless `map_location` says otherwise. No code from the file is run, unless
     `weights_only` is false.
     """
+    if isinstance(path, str | os.PathLike):
+        path = next(iter(storage.shared_files_in(storage.normalize(path))), path)
     checkpoint, left_out = read(path, map_location, weights_only)
     if left_out:
         warnings.warn(f"In {path}, {describe_left_out(left_out)}.", stacklevel=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from stepwell.checkpoints import cluster, files, storage
+from stepwell.checkpoints import cluster, files, parts, storage
 from stepwell.checkpoints.contents import non_finite_weights
 
 log = logging.getLogger("stepwell")
@@ -28,12 +29,26 @@ class Loaded(NamedTuple):
 
 
 def load(path: Any, weights_only: bool) -> Loaded:
+    if isinstance(path, str | os.PathLike) and (saves := storage.shared_files_in(storage.normalize(path))):
+        return _latest_whole(saves, weights_only)
     checkpoint, left_out = files.read(path, weights_only=weights_only)
+    if checkpoint.get(files.HEADER, {}).get("parts"):
+        left_out += parts.gather(checkpoint, storage.normalize(path), weights_only)
     return Loaded(str(path), checkpoint, left_out)
 
 
+def _latest_whole(saves: list[str], weights_only: bool) -> Loaded:
+    found = first_whole(saves, weights_only)
+    assert found is not None
+    return found
+
+
 def auto_saves_in(folder: str) -> list[str]:
-    return [path for path in storage.files_in(folder) if _SOUND_AUTO_SAVES.fullmatch(storage.split(path)[1])]
+    def named(paths: list[str]) -> list[str]:
+        return [path for path in paths if _SOUND_AUTO_SAVES.fullmatch(storage.split(path)[1])]
+
+    by_ranks = [path for each in named(storage.folders_in(folder)) for path in storage.shared_files_in(each)]
+    return [*named(storage.files_in(folder)), *by_ranks]
 
 
 def furthest(header: dict[str, Any]) -> Any:

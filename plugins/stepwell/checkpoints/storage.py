@@ -14,6 +14,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
+#: Ends the name of the file that holds what all ranks share.
+SHARED = ".shared.ckpt"
+
 _TEMPORARY = re.compile(r"\.stepwell-(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0-9a-f]+\.tmp")
 #: A temporary file of another machine is taken for abandoned once it hasn't changed for this long.
 _ABANDONED_SECONDS = 24 * 3600
@@ -60,6 +63,13 @@ def files_in(folder: str) -> list[str]:
 
 def folders_in(folder: str) -> list[str]:
     return _entries(folder, folders=True)
+
+
+def shared_files_in(path: str) -> list[str]:
+    """If `path` is a folder into which several ranks have saved, rank 0's file of each save, the latest first."""
+    if path.startswith(("http://", "https://")):
+        return []
+    return [each for each in reversed(files_in(path)) if each.endswith(SHARED) and each != path]
 
 
 def remove(path: str) -> None:

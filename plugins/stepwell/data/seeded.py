@@ -5,9 +5,8 @@ from __future__ import annotations
 import hashlib
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import torch
@@ -30,12 +29,12 @@ _PASSED_ON = (
 _ROUNDS = 6
 
 
-def _mix(*numbers: int) -> int:
+def mix(*numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little") >> 1
 
 
 @contextmanager
-def _seeded(generators: Generators, seed: int) -> Iterator[None]:
+def seeded(generators: Generators, seed: int) -> Iterator[None]:
     with generators.untouched():
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
@@ -54,7 +53,7 @@ class _Shuffled:
     def __init__(self, size: int, seed: int) -> None:
         self._size = size
         self._half = max(4, ((size - 1).bit_length() + 1) // 2)
-        self._keys = [_mix(seed, each) for each in range(_ROUNDS)]
+        self._keys = [mix(seed, each) for each in range(_ROUNDS)]
 
     def __getitem__(self, place: int) -> int:
         half, mask = self._half, (1 << self._half) - 1
@@ -79,7 +78,7 @@ class _Batches(Dataset[Any]):
 
     def __getitem__(self, order: tuple[int, Any]) -> Any:
         seed, indices = order
-        with _seeded(self._generators, seed):
+        with seeded(self._generators, seed):
             if not self._batched:
                 return self._collate(self.dataset[indices])
             if getattr(self.dataset, "__getitems__", None):
@@ -94,25 +93,27 @@ class _Orders:
         self._loader, self._seed = loader, seed
         self._generators = Generators()
         self.epoch = self.first = 0
+        #: Which of the loader's batches are given. Those past its end are taken from its beginning again.
+        self.share: range | None = None
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        epoch, first = self.epoch, self.first
-        for index, indices in enumerate(self._indices(_mix(self._seed, epoch), first), first):
-            yield _mix(self._seed, epoch, index), indices
+        epoch, count = self.epoch, len(self._loader)
+        indices_of = self._lookup(mix(self._seed, epoch))
+        for index in (range(count) if self.share is None else self.share)[self.first :]:
+            yield mix(self._seed, epoch, index), indices_of(index % count)
 
-    def _indices(self, seed: int, first: int) -> Iterator[Any]:
+    def _lookup(self, seed: int) -> Callable[[int], Any]:
         loader = self._loader
         batches: Any = loader.batch_sampler
         order = _plain_order(batches.sampler, seed) if type(batches) is BatchSampler else None
         if order is not None:
             size, total = batches.batch_size, len(batches.sampler)
-            starts = range(first * size, len(batches) * size, size)
-            return ([order[at] for at in range(start, min(start + size, total))] for start in starts)
+            return lambda index: [order[at] for at in range(index * size, min(index * size + size, total))]
         # Any other sampler has to be run through, though nothing is loaded for that.
-        with _seeded(self._generators, seed):
+        with seeded(self._generators, seed):
             for each in workers.generators_of(loader):
                 each.manual_seed(seed)
-            return islice(list(loader.sampler if batches is None else batches), first, None)
+            return list(loader.sampler if batches is None else batches).__getitem__
 
 
 def _plain_order(sampler: Any, seed: int) -> Sequence[int] | _Shuffled | None:
@@ -156,7 +157,13 @@ class SeededLoader:
         self._iterator: Any = None
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(self.loader if self._orders.share is None else self._orders.share)
+
+    def shard(self, rank: int, world_size: int, pad: bool) -> SeededLoader:
+        """A loader of every `world_size`th batch. With `pad`, the first batches come again to make the shares equal."""
+        own, count = SeededLoader(self.loader, self.seed), len(self.loader)
+        own._orders.share = range(rank, count + (-count % world_size if pad else 0), world_size)
+        return own
 
     def __iter__(self) -> Iterator[Any]:
         if self._index and not self._resuming:

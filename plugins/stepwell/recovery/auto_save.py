@@ -27,8 +27,16 @@ def connector_of(runtime: Runtime, needed_by: str) -> Checkpoints:
     raise MisconfigurationException(f"{needed_by} needs the Checkpoints plugin. Put Checkpoints() before it.")
 
 
+def numbered(path: str) -> str:
+    """The first free name under which the auto-save at `path` can be kept."""
+    names = (f"{path.removesuffix('.ckpt')}.{number}.ckpt" for number in count(1))
+    return next(each for each in names if not storage.exists(each))
+
+
 class AutoSave:
     """Writes `<root_dir>/.pl_auto_save.ckpt` when `fit` fails or is suspended."""
+
+    state_key = "AutoSave"
 
     def __init__(self, root_dir: str | os.PathLike[str] = ".") -> None:
         self.root_dir = storage.normalize(root_dir)
@@ -64,13 +72,15 @@ class AutoSave:
         if not (self._due and interrupted):
             return
         self._due, self._set_aside = False, None
+        if not self._is_possible():
+            return
         try:
             self._connector.wait()
         except OSError as error:
             log.error("%s", error)  # A failed periodic save is all the more reason to try this one.
         continued_from = self._continued_from
         try:
-            self._connector.save(storage.join(self.root_dir, AUTO_SAVE), amend=self._choose_path)
+            self._write()
         except Exception as error:
             self._continued_from = continued_from
             if self._set_aside is not None:
@@ -81,15 +91,21 @@ class AutoSave:
             log.error("The auto-save failed: %s", error)
             add_note(event.exception, f"The auto-save failed too: {error}")
 
+    def _is_possible(self) -> bool:
+        return True
+
+    def _write(self) -> None:
+        self._connector.save(storage.join(self.root_dir, AUTO_SAVE), amend=self._choose_path, together=True)
+
     def _choose_path(self, checkpoint: dict[str, Any]) -> str:
         header = checkpoint[files.HEADER]
         if name := contents.non_finite_weights(self._runtime.module, checkpoint["state_dict"]):
             header["torn"] = f"{name} held nan or inf"
         path = storage.join(self.root_dir, TORN_AUTO_SAVE if header.get("torn") else AUTO_SAVE)
-        if storage.exists(path) and not self._is_in_our_past(path):
-            numbered = (f"{path.removesuffix('.ckpt')}.{number}.ckpt" for number in count(1))
-            free = next(each for each in numbered if not storage.exists(each))
-            storage.duplicate(path, free)
+        if storage.is_local(path) and os.path.isdir(path):  # Several ranks have saved here.
+            os.rename(path, numbered(path))
+        elif storage.exists(path) and not self._is_in_our_past(path):
+            storage.duplicate(path, free := numbered(path))
             self._set_aside = free
         if header.get("torn"):
             log.warning(
@@ -97,7 +113,7 @@ class AutoSave:
             )
         else:
             self._continued_from = header["id"]
-            checkpoint["plugins"][type(self).__name__] = self.state_dict()
+            checkpoint["plugins"][self.state_key] = self.state_dict()
             log.info("Saving to %s. fit(..., ckpt_path='auto') continues from there.", path)
         return path
 

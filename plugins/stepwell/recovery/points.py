@@ -73,6 +73,7 @@ class Points:
         self._validation: Point | None = None
         self._window: Point | None = None
         self._steps_before_window = 0
+        self._ranks = getattr(runtime, "world_size", 1)
         self._has_epochs = runtime.has_loop(TrainingEpochLoop)
         self._schedulers: tuple[list[Any], list[list[Any]]] | None = None
         self._manual = None if runtime.module.automatic_optimization else ManualGradients(runtime)
@@ -96,6 +97,10 @@ class Points:
 
     def _pick(self, position: Position) -> Point:
         runtime, passes = self._runtime, {entry["machine"]: entry for entry in position["open"]}
+        # Ranks hold different gradients inside a window, and may be at different batches of it.
+        unshared = self._ranks > 1 and position["optimization"]["accumulating"]
+        if unshared and self._window is not None and self._steps_before_window == self._steps():
+            return self._window
         if self._validation is not None and self._repeats_validation(passes.get("validation")):
             point = copy.copy(self._validation)
             point.gradients = self._gradients(point.position, repeating=False)
@@ -183,7 +188,7 @@ class Points:
         """Whether somebody who is yet to hear of the validation's end may have collected what no checkpoint holds."""
         if cut is None or cut["reached"] == "completed":
             return False
-        if cut["reached"] == "processed" and not cut["durable"]:
+        if self._ranks > 1 or (cut["reached"] == "processed" and not cut["durable"]):
             return True
         ends = ("completed",) if cut["reached"] == "processed" else ("processed", "completed")
         return not all(each.durable for end in ends for each in self._runtime.bus.subscribers(f"validation.{end}"))

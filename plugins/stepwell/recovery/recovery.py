@@ -121,6 +121,7 @@ class Recovery:
             return
         checkpoint, self._path = event.checkpoint, event.path
         self._reasons = [files.describe_left_out(event.left_out)] if event.left_out else []
+        self._reasons += filter(None, [checkpoint.get(files.HEADER, {}).get("inexact")])
         if "position" not in checkpoint or KEY not in checkpoint:
             self._reasons.append(
                 "it has no position or no generators, so training goes on from its counters with other random "

@@ -13,6 +13,7 @@ from typing import Any
 
 from stepwell.checkpoints import cluster
 from stepwell.recovery.auto_save import connector_of
+from stepwell.strategies.votes import VoteEvent, declare_votes
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, RunEvent
 from stepwell_runtime.runtime import Runtime
@@ -47,7 +48,10 @@ class Signals:
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
         on = partial(runtime.on, order=Order.PLACE - 20, durable=True)
+        declare_votes(runtime)
         on("run.started", self._install)
+        on("vote", self._vote)
+        on("voted", self._follow)
         on("restore.completed", self._note_training)
         on("teardown.ready", self._begin_teardown)
         for ending in ("completed", "failed", "suspended"):
@@ -67,6 +71,19 @@ class Signals:
 
     def _note_training(self, event: Event) -> None:
         self._trained = True
+
+    def _vote(self, event: VoteEvent) -> None:
+        if self._received is not None:
+            event.ballot["signal"] = int(self._received)
+
+    def _follow(self, event: VoteEvent) -> None:
+        """A signal to one rank is a signal to all. If they got different ones, they go by the same of them."""
+        if numbers := [ballot["signal"] for ballot in event.ballots if "signal" in ballot]:
+            number = _REQUEUE if _REQUEUE in numbers else numbers[0]
+            if number != self._received:
+                self._received, self._exception = number, _exception_for(number)
+                self._runtime.suspension = None
+                self._runtime.suspend(None if self._goes_to_host else self._exception)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:
@@ -117,9 +134,11 @@ class Signals:
     def _requeue(self) -> None:
         runtime, job = self._runtime, cluster.slurm_job()
         assert job is not None
-        if self._trained:
-            connector = connector_of(runtime, "Requeueing")
+        connector = connector_of(runtime, "Requeueing") if self._trained else None
+        if connector is not None and connector.team.intact:
             path = connector.hpc_save(connector.root_dir, getattr(runtime, "logger", None), slurm_job=job)
+            if not connector.team.leads:
+                return
             log.info("Saved %s for job %s.", path, job)
         try:
             command = ["scontrol", "requeue", job]

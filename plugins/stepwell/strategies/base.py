@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.tensors import map_tensors
+from stepwell.strategies.votes import declare_votes
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import RunEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
 
 _Value = TypeVar("_Value")
 
 
 class Strategy:
-    """A choice of devices, as a plugin. Its collectives are those of one process, and it refuses to run on more."""
+    """A choice of devices, as a plugin. Its collectives are those of one process."""
 
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
+        #: The same on all ranks of a job, once they have met.
+        self.job_id = ""
         self.global_rank = self.local_rank = self.node_rank = 0
         self._runtime: Runtime | None = None
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = self._runtime or runtime  # A finder's trial borrows the trainer's strategy.
-        if self.world_size > 1:
-            runtime.on("run.ready", self._refuse, order=Order.PLACE - 50, durable=True)
+        declare_votes(runtime)
 
     def connect(self, model: Any) -> None:
         """Gives the trainer a module without running it, so that `save_checkpoint` has one to save."""
@@ -82,12 +84,29 @@ class Strategy:
     def barrier(self, name: str | None = None) -> None:
         """Waits for all processes."""
 
-    def _refuse(self, event: RunEvent) -> None:
-        raise MisconfigurationException(
-            f"The flags choose {self.name!r} with {self.world_size} processes ({self.num_processes} on each of "
-            f"{self.choice.num_nodes} machine(s), on {self.root_device.type}), and this version of Stepwell runs "
-            "one process only. Give devices=1 and num_nodes=1."
-        )
+    def exchange(self, value: _Value, label: str) -> list[_Value]:
+        """Every process's `value`, by rank. Processes that come with different labels get an error, not a hang."""
+        return [value]
+
+    def call_meeting(self, standing: bool = False) -> None:
+        """Has all processes hear "vote" and "voted" at one of the next batches, or if `standing` at every batch.
+
+        Safe in any thread or signal handler. One process alone holds no meetings.
+        """
+
+    def meet(self, label: str) -> None:
+        """Holds a meeting now. All processes must call it."""
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Inside, `manual_backward` leaves the gradients on each process, to be shared by the next one outside."""
+        assert self._runtime is not None
+        optimization = self._runtime.optimization
+        before, optimization.local_gradients = optimization.local_gradients, True
+        try:
+            yield
+        finally:
+            optimization.local_gradients = before
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} on {self.root_device}, world size {self.world_size}>"

@@ -1,4 +1,4 @@
-"""Running in this process, on one device of any type."""
+"""Computing on one device of any type."""
 
 from __future__ import annotations
 
@@ -21,11 +21,8 @@ _CPU = torch.device("cpu")
 BATCHES_READY = tuple(f"{stage}_batch.ready" for stage in ("train", "validation", "test", "predict"))
 
 
-class SingleDevice(Strategy):
-    """Puts the module and each batch on `device`, and leaves module and optimizers on the CPU after the run."""
-
-    def __init__(self, device: torch.device | str = "cpu", *, name: str = "single") -> None:
-        super().__init__(Choice(name, choose(device, devices=1).devices))
+class OnDevice(Strategy):
+    """Puts the module and each batch on `root_device`, and leaves module and optimizers on the CPU after the run."""
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
@@ -44,10 +41,13 @@ class SingleDevice(Strategy):
             # Subscribed before the move, which may run out of memory halfway.
             subscribe("teardown.completed", self._release, order=Order.REPORT + 50)
             subscribe("predict_batch.completed", _keep_prediction_on_cpu, order=Order.PLACE)
-        move_module(event.module, device)
+        self._move(event.module)
         if stages := route(runtime, device):
             for signal in BATCHES_READY:
                 subscribe(signal, partial(_transfer, stages), order=Order.PLACE, name="SingleDevice.transfer")
+
+    def _move(self, module: Any) -> None:
+        move_module(module, self.root_device)
 
     def _release(self, event: Event) -> None:
         move_module(event.module, _CPU, event.trainer.optimizers)
@@ -55,6 +55,13 @@ class SingleDevice(Strategy):
             # cuBLAS keeps a workspace in torch's allocator, and there is no public way to free it.
             getattr(torch._C, "_cuda_clearCublasWorkspaces", bool)()
         getattr(getattr(torch, self.root_device.type, None), "empty_cache", bool)()
+
+
+class SingleDevice(OnDevice):
+    """Runs in this process, on `device`."""
+
+    def __init__(self, device: torch.device | str = "cpu", *, name: str = "single") -> None:
+        super().__init__(Choice(name, choose(device, devices=1).devices))
 
 
 def _transfer(stages: list[Stage], event: BatchEvent) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from stepwell.callbacks import Timer
+from stepwell.distributed import DDP
 from stepwell.hooks import Callback
 from stepwell.loggers import default_logger
 from stepwell.strategies import LossScaling, MixedPrecision, Precision, SingleDevice, Strategy
@@ -132,7 +133,7 @@ def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
             )
         return flags.strategy
     choice = choose(*flags)
-    return SingleDevice(choice.devices[0], name=choice.name) if choice.world_size == 1 else Strategy(choice)
+    return SingleDevice(choice.devices[0], name=choice.name) if choice.world_size == 1 else DDP().on(choice)
 
 
 def precision(flag: Any, chosen: Strategy, plugins: list[Any]) -> Precision:

@@ -15,6 +15,7 @@ from stepwell.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
 from stepwell.checkpoints import Checkpoints
 from stepwell.control import Control, RunHandle, start
 from stepwell.display import Console
+from stepwell.distributed.parts import RanksAutoSave
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
 from stepwell.loggers import Logger, Logging
@@ -224,7 +225,7 @@ class Trainer(Accessors):
             Unshuffled() if self.overfit_batches else None,
             self.checkpoint_connector,
             Recovery(self.resume),
-            AutoSave(root) if self.auto_save else None,
+            (AutoSave if self.world_size == 1 else RanksAutoSave)(root) if self.auto_save else None,
             None if any(isinstance(each, Signals) for each in own) else Signals(),
             self._metrics,
             Hyperparameters(),

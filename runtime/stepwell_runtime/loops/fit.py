@@ -28,7 +28,7 @@ class FitLoop(Loop):
         self.min_epochs, self.max_epochs = min_epochs, max_epochs
         self.epoch_progress = Progress()
         self.epoch_loop = TrainingEpochLoop()
-        self._stop_waiting = False
+        self._stop_waiting = self._stop_allowed = False
         self._ran_dry = False
 
     @property
@@ -123,6 +123,9 @@ class FitLoop(Loop):
         runtime = self._runtime
         if not (runtime.should_stop or self._stop_waiting):
             return False
+        self._stop_allowed = self._stop_allowed or self._stop_waiting or runtime.may_leave(suspending=False)
+        if not self._stop_allowed:
+            return False
         if self.epochs_done >= (self.min_epochs or 0) and runtime.global_step >= (self.min_steps or 0):
             runtime.should_stop, self._stop_waiting = True, False
             return True
@@ -142,7 +145,7 @@ class FitLoop(Loop):
         runtime.should_stop = self._stop_waiting = self.epoch_loop.cut_short = False
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        runtime, self._ran_dry = self.trainer, False
+        runtime, self._ran_dry, self._stop_allowed = self.trainer, False, False
         if self.restarting and runtime.tracker.target is None:
             self._resume_from_counters()
         if self.machine.worked and not (self._at_limit or runtime.should_stop):

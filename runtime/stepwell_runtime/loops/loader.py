@@ -97,7 +97,7 @@ class LoaderLoop(Loop):
         fields.batch = None if batch is END else batch
         fetch.finish()
         self.batch_progress.is_last_batch = fields.is_last_batch
-        return batch is not END
+        return batch is not END and not (fields.batch is None and batch is not None and fields.is_last_batch)
 
     def _go_on(self, machine: Machine, feed: Feed) -> None:
         """Finishes a batch whose work was done. It is fetched and placed again for those yet to hear of it."""

@@ -38,6 +38,8 @@ class Optimization:
         self.accumulating: set[int] = set()
         #: The optimizers, by index, that have stepped in this batch.
         self.stepped: list[int] = []
+        #: Set while a manual step only accumulates, so that several processes needn't share its gradients yet.
+        self.local_gradients = False
         self._tracked: dict[int, TrackedOptimizer] = {}
         #: The module's methods, during a `fit`.
         self.calls: Any = None

@@ -53,12 +53,15 @@ class TrackedOptimizer(Optimizer):
 
     @contextmanager
     def toggle_model(self, sync_grad: bool = True) -> Iterator[None]:
-        """Inside, only this optimizer's parameters get gradients."""
+        """Inside, only this optimizer's parameters get gradients. Without `sync_grad`, they stay on this process."""
         assert self._runtime is not None
+        optimization = self._runtime.optimization
         self._runtime.module.toggle_optimizer(self)
+        before, optimization.local_gradients = optimization.local_gradients, not sync_grad
         try:
             yield
         finally:
+            optimization.local_gradients = before
             self._runtime.module.untoggle_optimizer(self)
 
     def state_dict(self) -> dict[str, Any]:

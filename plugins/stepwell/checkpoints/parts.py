@@ -1,0 +1,79 @@
+"""The part of a checkpoint that is one rank's own, and saves in which each rank writes its part by itself.
+
+Rank 0's state is the checkpoint itself. The other ranks' parts are listed under its key "ranks", or, if they could
+not be sent to rank 0, lie beside it: `<save>.shared.ckpt` goes with `<save>.rank1.part` and so on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from stepwell.checkpoints import files, storage
+
+RANKS = "ranks"
+
+_OWN = ("position", "loops", "recovery", "plugins", "lr_schedulers", "datamodule")
+#: A callback with more values than this, such as averaged weights, is taken to be the same on all ranks.
+_LARGEST_OWN_STATE = 250_000
+
+
+def part_of(checkpoint: dict[str, Any], own_buffers: Collection[str]) -> dict[str, Any]:
+    return {
+        **{key: checkpoint[key] for key in _OWN if key in checkpoint},
+        "state_dict": {key: value for key, value in checkpoint["state_dict"].items() if key in own_buffers},
+        "callbacks": {key: state for key, state in checkpoint["callbacks"].items() if _is_small(state)},
+        "param_groups": [state["param_groups"] for state in checkpoint["optimizer_states"]],
+    }
+
+
+def _is_small(state: Any) -> bool:
+    return sum(each.numel() for each in tree_leaves(state) if isinstance(each, Tensor)) <= _LARGEST_OWN_STATE
+
+
+def apply(checkpoint: dict[str, Any], part: dict[str, Any]) -> None:
+    checkpoint.update({key: part[key] for key in _OWN if key in part})
+    for key in ("state_dict", "callbacks"):
+        checkpoint[key].update(part[key])
+    for state, groups in zip(checkpoint["optimizer_states"], part["param_groups"], strict=True):
+        state["param_groups"] = groups
+
+
+def place_of(checkpoint: dict[str, Any]) -> tuple[int, ...]:
+    """Ranks that agree in this have the same weights, and the same collectives ahead of them."""
+    position = checkpoint["position"]
+    totals = {name: machine["total"] for name, machine in position["machines"].items()}
+    passes = (totals[name]["completed"] for name in ("optimizer_step", "validation", "train_epoch"))
+    return (position["global_step"], totals["training_batch_loop"]["processed"], *passes)
+
+
+def path_of(shared: str, rank: int) -> str:
+    return f"{shared.removesuffix(storage.SHARED)}.rank{rank}.part" if rank else shared
+
+
+def gather(checkpoint: dict[str, Any], path: str, weights_only: bool) -> list[str]:
+    """Adds the parts that lie beside the checkpoint at `path`, and returns what was left out of them."""
+    found, left_out = [], []
+    for rank in range(1, checkpoint[files.HEADER]["parts"]):
+        try:
+            part, missing = files.read(path_of(path, rank), weights_only=weights_only)
+        except FileNotFoundError:
+            raise files.CheckpointError(f"{path} isn't whole: rank {rank} didn't save its part.") from None
+        if torn := part[files.HEADER]["torn"]:
+            raise files.CheckpointError(f"{path} can't be resumed: rank {rank} saved its part when {torn}.")
+        if place_of(part) != place_of(checkpoint):
+            raise files.CheckpointError(f"{path} can't be resumed: ranks 0 and {rank} were not at the same step.")
+        found.append(part)
+        left_out += missing
+    checkpoint[RANKS] = found
+    return left_out
+
+
+def remove(shared: str) -> None:
+    """Removes a save with all its parts."""
+    stem = f"{shared.removesuffix(storage.SHARED)}."
+    for path in [shared, *(each for each in storage.files_in(storage.split(shared)[0]) if each.startswith(stem))]:
+        storage.remove(path)

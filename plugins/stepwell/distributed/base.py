@@ -1,0 +1,206 @@
+"""What the strategies for several processes have in common: joining a job, its collectives, and leaving it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from stepwell.checkpoints import Checkpoints
+from stepwell.distributed import collectives
+from stepwell.distributed.data import Sharding
+from stepwell.distributed.environment import Placement, find_placement
+from stepwell.distributed.exchange import exchange
+from stepwell.distributed.failures import Failures
+from stepwell.distributed.group import Group, join
+from stepwell.distributed.meetings import Meetings
+from stepwell.distributed.parts import Ranks
+from stepwell.strategies.choice import Choice
+from stepwell.strategies.single import OnDevice
+from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
+from stepwell_runtime.events import Event, RunEvent
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.subscription import Order
+
+_Value = TypeVar("_Value")
+_Self = TypeVar("_Self", bound="Distributed")
+
+
+class Distributed(OnDevice):
+    """One rank of a job. A subclass spreads the model over the ranks."""
+
+    state_key = "Distributed"
+    _NAME = "ddp"
+
+    def __init__(
+        self,
+        *,
+        process_group_backend: str | None = None,
+        timeout: timedelta = timedelta(minutes=30),
+        link_timeout: float = 16.0,
+    ) -> None:
+        super().__init__(Choice(self._NAME, (torch.device("cpu"),)))
+        if not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+            raise MisconfigurationException(f"{timeout=} is not allowed. Give one such as timedelta(minutes=30).")
+        if (
+            isinstance(link_timeout, bool)
+            or not isinstance(link_timeout, int | float)
+            or not 1 <= link_timeout < math.inf
+        ):
+            raise MisconfigurationException(f"{link_timeout=} is not allowed. Give seconds, from 1.")
+        self.process_group_backend, self.timeout, self.link_timeout = process_group_backend, timeout, link_timeout
+        self.placement: Placement | None = None
+        self.group: Group | None = None
+        self._meetings: Meetings | None = None
+        self._failures: Failures | None = None
+        #: Decides the order of shuffled data. It is rank 0's, and is kept in checkpoints.
+        self._seed: int | None = None
+
+    def on(self: _Self, choice: Choice) -> _Self:
+        """Sets the devices and the number of machines, as a `Trainer` does from its flags."""
+        self.choice = choice
+        self.take_place(find_placement(choice))
+        return self
+
+    def take_place(self, placement: Placement | None) -> None:
+        self.placement = placement
+        ranks = (0, 0, 0) if placement is None else (placement.rank, placement.local_rank, placement.node_rank)
+        self.global_rank, self.local_rank, self.node_rank = ranks
+
+    def attach(self, runtime: Runtime) -> None:
+        super().attach(runtime)
+        if self.world_size > 1:
+            runtime.bus.around("run", self._as_a_rank, order=Order.PLACE + 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seed = self._seed if state["seed"] is None else state["seed"]
+
+    @property
+    def run_id(self) -> str:
+        """The same on all ranks of a run. Later runs sort after earlier ones."""
+        return f"{self.job_id}-{0 if self.group is None else self.group.runs:04d}"
+
+    @property
+    def lost_a_rank(self) -> bool:
+        """Whether a rank of this run has vanished, as opposed to raising an exception."""
+        return self._failures is not None and self._failures.note is not None and self._failures.note["gone"]
+
+    def own_buffers(self) -> Collection[str]:
+        """The keys of the module's state whose values on the other ranks matter too."""
+        return ()
+
+    # Collectives.
+
+    def exchange(self, value: _Value, label: str) -> list[_Value]:
+        if self._meetings is not None:
+            return self._meetings.exchange(value, label)
+        if self.group is not None and self.group.broken:
+            raise DeadlockDetectedException(f"{label!r} needs all ranks, and the last run has lost touch with them.")
+        # Before the first run there is nobody to wait for yet.
+        return [value] if self.group is None else exchange(self.group, value, label)
+
+    def call_meeting(self, standing: bool = False) -> None:
+        if (meetings := self._meetings) is not None:
+            meetings.standing_wanted |= standing
+            meetings.wanted |= not standing
+
+    def meet(self, label: str) -> None:
+        if self._meetings is not None:
+            self._meetings.meet(label)
+
+    def broadcast(self, value: _Value, src: int = 0) -> _Value:
+        found = self.exchange(collectives.on_cpu(value) if src == self.global_rank else None, "broadcast")
+        return value if src == self.global_rank or len(found) == 1 else found[src]  # type: ignore[return-value]
+
+    def barrier(self, name: str | None = None) -> None:
+        self.exchange(None, name or "barrier")
+
+    def reduce(self, value: _Value, group: Any = None, reduce_op: Any = "mean") -> _Value:
+        return value if self.group is None else collectives.reduce(self, value, group, reduce_op)  # type: ignore[no-any-return]
+
+    def all_gather(self, value: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Every rank's tensors, stacked along a new first dimension."""
+        if self.group is None:
+            return super().all_gather(value, group, sync_grads)
+        return collectives.all_gather(self, value, group, sync_grads)
+
+    # A run.
+
+    def _subscribe(self, runtime: Runtime) -> None:
+        """Subscribes, for this run, what spreads the model. The ranks have joined."""
+
+    def _team(self, runtime: Runtime) -> Ranks:
+        return Ranks(runtime, self)
+
+    def _count_reduction(self) -> None:
+        """Says that a collective on gradients begins, so that a rank which waits elsewhere can be found out."""
+        assert self._meetings is not None
+        self._meetings.reductions += 1
+
+    def _as_a_rank(self, event: RunEvent, work: Callable[[], Any]) -> Any:
+        runtime = event.trainer
+        if self.placement is None:
+            raise MisconfigurationException("This process wasn't started as a rank. Start the script with torchrun.")
+        backend = self.process_group_backend or ("nccl" if self.root_device.type == "cuda" else "gloo")
+        self.group = group = join(self.placement, backend, self.timeout, self.link_timeout)
+        self.job_id, group.runs = group.job_id, group.runs + 1
+        self._failures = failures = Failures(runtime, group)
+        self._meetings = meetings = Meetings(runtime, group, failures)
+        try:
+            self._begin(runtime)
+            try:
+                result = work()
+            except Suspension:
+                if not group.broken:
+                    self._part(meetings, failures)
+                raise
+            self._part(meetings, failures)
+            return result
+        except BaseException as exception:
+            if isinstance(exception, Suspension) and not group.broken:
+                raise
+            cause = exception.exception or exception if isinstance(exception, Suspension) else exception
+            failures.report(cause)
+            failures.close(orderly=False)
+            meetings.close(orderly=False)
+            failures.sign_off()
+            group.close()
+            if (error := failures.exception_for(cause)) is cause:
+                raise
+            raise error from cause
+        finally:
+            self._meetings = self._failures = None
+
+    def _begin(self, runtime: Runtime) -> None:
+        runtime.on("teardown.ready", self._report, order=Order.PLACE - 90, durable=True, this_run=True)
+        self._seed = self.broadcast(torch.initial_seed() if self._seed is None else self._seed)
+        Sharding(runtime, self, partial(getattr, self, "_seed"))
+        for plugin in runtime.plugins:
+            if isinstance(plugin, Checkpoints):
+                plugin.team = self._team(runtime)
+        self._subscribe(runtime)
+
+    def _report(self, event: Event) -> None:
+        """Before anything is torn down or saved, so that the other ranks get to save too."""
+        assert self._meetings is not None and self._failures is not None
+        suspension = event.trainer.suspension
+        agreed = self._meetings.suspended and event.exception is suspension.exception
+        if event.exception is not None and not agreed:
+            self._failures.report(event.exception)
+
+    def _part(self, meetings: Meetings, failures: Failures) -> None:
+        assert self.group is not None
+        meetings.exchange(None, "the end of the run")
+        meetings.close(orderly=True)
+        exchange(self.group, None, "leaving the store")  # which rank 0 takes with it when it exits
+        failures.close(orderly=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "group": None, "_meetings": None, "_failures": None}

@@ -1,0 +1,127 @@
+"""Giving each rank its share of a loader, and ending an epoch on all ranks together."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle, islice
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, SequentialSampler
+
+from stepwell.data import SeededLoader
+from stepwell.data.seeded import mix, seeded
+from stepwell.distributed.meetings import is_stream
+from stepwell.strategies import Strategy
+from stepwell_runtime.data import workers
+from stepwell_runtime.events import Event, FetchEvent, LoaderEvent
+from stepwell_runtime.generators import Generators
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.subscription import Order
+
+
+class Share(Sampler[Any]):
+    """Every `world_size`th item of any sampler, which all ranks run through with the same random numbers.
+
+    Of the sampler's items the first `count` are used. If that is more than it has, its first ones come again.
+    """
+
+    def __init__(self, whole: Any, count: int, rank: int, world_size: int, seed: Callable[[], int]) -> None:
+        self.whole, self.epoch = whole, 0
+        self._places, self._seed = range(rank, count, world_size), seed
+        self._inner = [whole, *workers.samplers_of(whole)]
+        self._own_seeds = [each.initial_seed() for each in workers.generators_of(whole)]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        for each in self._inner:
+            if callable(getattr(each, "set_epoch", None)):
+                each.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[Any]:
+        if type(self.whole) is SequentialSampler:
+            return (place % len(self.whole) for place in self._places)
+        generators, seed = Generators(), mix(self._seed(), self.epoch, *self._own_seeds)
+        for number, generator in enumerate(own := workers.generators_of(self.whole)):
+            generators.add(str(number), generator)
+        with seeded(generators, seed):
+            for generator in own:
+                generator.manual_seed(seed)
+            places = self._places
+            return iter(list(islice(cycle(self.whole), places.start, places.stop, places.step)))
+
+
+def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callable[[], int]) -> Any:
+    """This rank's share of a loader with indices. In training, shares are padded to one length."""
+    if isinstance(loader, SeededLoader):
+        return loader if _is_sharded(loader.loader) else loader.shard(rank, world_size, pad=training)
+    if not isinstance(loader, DataLoader) or is_stream(loader) or _is_sharded(loader):
+        return loader
+    batches: Any = loader.batch_sampler
+    by_sample = loader.batch_size is not None or type(batches) is BatchSampler
+    whole = batches.sampler if by_sample else loader.sampler if batches is None else batches
+    count = len(whole)
+    if training:
+        count += -count % world_size
+    elif by_sample and batches.drop_last:
+        count -= count % batches.batch_size  # The samples that one process would drop, and no others.
+    share = Share(whole, count, rank, world_size, seed)
+    # A DataLoader refuses to have its samplers assigned, and its subclasses can't be built anew in general.
+    own = copy.copy(loader)
+    vars(own)["_iterator"] = None
+    if by_sample:
+        batches = copy.copy(batches)
+        batches.sampler, batches.drop_last = share, batches.drop_last and training
+        vars(own).update(sampler=share, batch_sampler=batches)
+    else:
+        vars(own)["sampler" if batches is None else "batch_sampler"] = share
+    return own
+
+
+def _is_sharded(loader: Any) -> bool:
+    samplers = workers.samplers_of(loader)
+    return any(isinstance(each, DistributedSampler | Share) or hasattr(each, "num_replicas") for each in samplers)
+
+
+class Sharding:
+    """Lives for one run."""
+
+    def __init__(self, runtime: Runtime, strategy: Strategy, seed: Callable[[], int]) -> None:
+        self._runtime, self._strategy, self._seed = runtime, strategy, seed
+        self._streams: Any = None
+        self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.REPORT)
+        if getattr(runtime, "use_distributed_sampler", True):
+            on("prepare_loader.ready", self._shard)
+        on("load_data.processed", self._even_out)
+        on("train_epoch.ready", self._even_out)
+
+    def _shard(self, event: LoaderEvent) -> None:
+        strategy = self._strategy
+        event.loader = shard(
+            event.loader, strategy.global_rank, strategy.world_size, event.stage == "train", self._seed
+        )
+
+    def _even_out(self, event: Event) -> None:
+        runtime = self._runtime
+        if runtime.state.fn != "fit":
+            return
+        feed = next(iter(runtime.data.feeds["train"]), None)
+        own = (0, False) if feed is None else (feed.size, feed.length is None or any(map(is_stream, feed.loaders)))
+        sizes, streams = zip(*self._strategy.exchange(own, "counting the training batches"), strict=True)
+        if feed is not None:
+            feed.size = min(sizes)
+        if any(streams) and self._streams is None:
+            self._streams = self._on("fetch.processed", self._end_together)
+
+    def _end_together(self, event: FetchEvent) -> None:
+        # A batch that is fetched again for the hooks that missed it may be so on this rank only.
+        if event.stage == "train" and not self._runtime.bus.machines["train_batch"].worked:
+            own = event.is_last_batch, event.is_last_batch and event.batch is None
+            last, empty = map(any, zip(*self._strategy.exchange(own, "fetching from a stream"), strict=True))
+            event.is_last_batch = last
+            if empty:
+                event.batch = None
