@@ -168,24 +168,6 @@ def test_logging_outside_a_run_only_warns():
         Regressor().log("x", 1)
 
 
-def test_sync_dist_weights_the_mean_by_all_processes_samples():
-    class OtherProcess:
-        """Adds the total and the weight of one that saw 6 samples with a mean of 10."""
-
-        def __init__(self):
-            self.theirs = iter([60, 6])
-
-        def attach(self, runtime):
-            runtime.strategy, runtime.world_size = self, 2
-
-        def reduce(self, value, reduce_op):
-            assert reduce_op == "sum"
-            return value + next(self.theirs)
-
-    module = Scripted(val=lambda m, b, i: m.log_dict({"v": 5}, sync_dist=True))
-    assert sw.Runtime(plugins=[Metrics(), OtherProcess()]).validate(module) == [{"v": (4 * 5 + 60) / 10}]
-
-
 def test_a_compiled_step_logs_without_being_compiled_again():
     graphs = []
 

@@ -10,6 +10,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,7 @@ from stepwell.callbacks.gated import Gated
 from stepwell.callbacks.shelf import OnDisk, OnShelf, Shelf, Writes
 from stepwell.checkpoints import LoadEvent, SearchEvent, storage
 from stepwell.loggers import save_hparams_to_yaml
+from stepwell.metrics.ranks import agreed, several_ranks
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import switch, whole_number
@@ -122,6 +124,8 @@ class CheckpointFiles(Gated):
 
     def _wait(self, event: Event) -> None:
         event.trainer.checkpoint_connector.wait()
+        if several_ranks(event.trainer):
+            event.trainer.strategy.barrier("the checkpoints are written")
 
     # Beginning a run.
 
@@ -153,10 +157,18 @@ class CheckpointFiles(Gated):
             self._named = storage.normalize(event.path)
 
     def _begin(self, event: Event) -> None:
+        self.dirpath, self._default_dirpath, self._shelf = moments.ask_rank_zero(
+            event.trainer, partial(self._open_shelf, event)
+        )
+        if not self._loaded and event.trainer.global_step == 0:
+            self._passed = {}
+        self._loaded = False
+
+    def _open_shelf(self, event: Event) -> tuple[str, str | None, Shelf]:
         if self.dirpath is None:  # It was added during `setup`.
             self._choose_folder(event)
         if not self._loaded and event.trainer.global_step == 0:
-            self._shelf, self._passed = Shelf(), {}
+            self._shelf = Shelf()
         shelf = self._shelf
         shelf.run_id = shelf.run_id or uuid.uuid4().hex
         if self._named is not None:
@@ -164,7 +176,7 @@ class CheckpointFiles(Gated):
             elsewhere = [path for path in known if path and not folders.holds(self.dirpath, path)]
             shelf.borrowed = tuple(dict.fromkeys([*shelf.borrowed, self._named, *elsewhere]))
         self._take_stock(event.trainer)
-        self._loaded = False
+        return self.dirpath, self._default_dirpath, shelf
 
     def _take_stock(self, trainer: Any) -> None:
         """Squares the state with the disk: a kill may have come before a write or a prune, and users delete files."""
@@ -194,7 +206,7 @@ class CheckpointFiles(Gated):
         last = bool(self.save_last) and shelf.last_at != step
         if not (judge or last):
             return False
-        metrics = metrics_of(trainer)
+        metrics = self._metrics(trainer)
         earlier_last = shelf.last_model_path, shelf.last_at
         # A run that resumes from the first file won't hear this signal again, so that file must know of both.
         try:
@@ -217,6 +229,9 @@ class CheckpointFiles(Gated):
         if last or path is not None:
             self._tell_loggers(trainer)
         return True
+
+    def _metrics(self, trainer: Any) -> dict[str, Any]:
+        return agreed(trainer, metrics_of(trainer), self.monitor, self)
 
     def _write(self, trainer: Any, path: str, without_it: Shelf, with_it: Shelf) -> None:
         """Saves. If that raises, the state becomes the one that matches the disk."""
@@ -264,6 +279,11 @@ class CheckpointFiles(Gated):
         self, trainer: Any, metrics: dict[str, Any], template: str | None, own: str = "", taken: str | None = None
     ) -> str:
         """The first version of the name that is nobody's, or that is `own` and may be replaced."""
+        return moments.ask_rank_zero(trainer, partial(self._look_for_path, trainer, metrics, template, own, taken))
+
+    def _look_for_path(
+        self, trainer: Any, metrics: dict[str, Any], template: str | None, own: str, taken: str | None
+    ) -> str:
         path, version = self.format_checkpoint_name(metrics, template), self.STARTING_VERSION
         while self.enable_version_counter and path != own:
             # Pending paths first: a file leaves them only once it is on disk.
@@ -282,14 +302,14 @@ class CheckpointFiles(Gated):
         if overridden(trainer, "save_checkpoint"):
             trainer.save_checkpoint(filepath, self.save_weights_only)
         else:
-            trainer.checkpoint_connector.save(filepath, weights_only=self.save_weights_only, background=True)
+            trainer.checkpoint_connector.save(filepath, self.save_weights_only, background=True, together=True)
             self._writes.begun(trainer.checkpoint_connector)
 
     def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
         trainer.checkpoint_connector.remove(filepath)
 
     def _tell_loggers(self, trainer: Any) -> None:
-        for logger in trainer.loggers:
+        for logger in trainer.loggers if trainer.is_global_zero else ():
             if overridden(logger, "after_save_checkpoint"):
                 trainer.checkpoint_connector.wait()
                 logger.after_save_checkpoint(self)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stepwell.callbacks import moments, scores
 from stepwell.callbacks.gated import Gated, deciding_hook
+from stepwell.metrics.ranks import agreed
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import whole_number
@@ -128,9 +129,10 @@ class EarlyStopping(Gated):
 
     def _run_early_stopping_check(self, trainer: Any) -> None:
         """Subclasses written for Lightning call it by this name, to check at a moment of their own."""
-        done, metrics = moments.batches_done(trainer), trainer.callback_metrics
+        done = moments.batches_done(trainer)
         if done == self._checked_at or trainer.sanity_checking:
             return
+        metrics = agreed(trainer, trainer.callback_metrics, self.monitor, self)
         score = scores.read_score(metrics, self.monitor)
         if score is None and self.strict:
             raise RuntimeError(scores.not_logged(self, self.monitor, metrics))

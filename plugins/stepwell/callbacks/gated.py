@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepwell.hooks import Callback
+from stepwell.metrics.ranks import several_ranks
 from stepwell_runtime.signatures import overridden, placeholder
 
 
@@ -29,7 +30,10 @@ class Gated(Callback):
         self._passed["on_train_epoch_end"] = _batches(trainer)
 
     def _may_act(self, trainer: Any, hook: str) -> bool:
-        return not overridden(self, hook) or self._passed.get(hook) == _batches(trainer)
+        if not overridden(self, hook):
+            return True
+        passed = self._passed.get(hook) == _batches(trainer)
+        return any(trainer.strategy.exchange(passed, f"{hook}'s super()")) if several_ranks(trainer) else passed
 
 
 def deciding_hook(trainer: Any, on_train_epoch_end: bool | None) -> str:

@@ -9,7 +9,8 @@ from time import monotonic
 from typing import Any
 
 from stepwell.callbacks import moments, saving_options, scores
-from stepwell.callbacks.checkpoint_files import CheckpointFiles, metrics_of
+from stepwell.callbacks.alarm import Alarm
+from stepwell.callbacks.checkpoint_files import CheckpointFiles
 from stepwell.callbacks.gated import deciding_hook
 from stepwell_runtime.events import Event
 from stepwell_runtime.subscription import Order
@@ -62,7 +63,7 @@ class ModelCheckpoint(CheckpointFiles):
         self.every_n_epochs = 1 if self._no_interval else every_n_epochs or 0
         self.train_time_interval = train_time_interval
         self.save_on_train_epoch_end = save_on_train_epoch_end
-        self._due = math.inf
+        self._alarm = Alarm()
 
     @property
     def state_key(self) -> str:
@@ -79,6 +80,7 @@ class ModelCheckpoint(CheckpointFiles):
                 "train.completed": self._after_training,
             }
             moments.listen(trainer, Order.PERSIST, handlers)
+            self._alarm.subscribe(trainer, self.state_key)
 
     def _begin(self, event: Event) -> None:
         super()._begin(event)
@@ -92,14 +94,14 @@ class ModelCheckpoint(CheckpointFiles):
     def _wind_clock(self) -> None:
         rolling = self._no_interval and self.monitor is None and self.save_top_k == 1
         interval = self.LONGEST_GAP if rolling else self.train_time_interval
-        self._due = math.inf if interval is None else monotonic() + interval.total_seconds()
+        self._alarm.set(math.inf if interval is None else monotonic() + interval.total_seconds())
 
     def _after_batch(self, event: Event) -> None:
         if self.every_n_train_steps:
             step = event.trainer.global_step
             if step and step % self.every_n_train_steps == 0 and self._may_act(event.trainer, "on_train_batch_end"):
                 self._save(event.trainer)
-        elif monotonic() >= self._due and self._may_act(event.trainer, "on_train_batch_end"):
+        elif self._alarm.rings(event.trainer, monotonic()) and self._may_act(event.trainer, "on_train_batch_end"):
             self._save(event.trainer)
             if self._no_interval:
                 # The save at the epoch's end is still wanted, even if it comes at this very step.
@@ -139,5 +141,5 @@ class ModelCheckpoint(CheckpointFiles):
         """False if the score is still that of an earlier validation, and so of other weights."""
         if self.monitor is None:
             return True
-        score, before = scores.read_score(metrics_of(trainer), self.monitor), self.current_score
+        score, before = scores.read_score(self._metrics(trainer), self.monitor), self.current_score
         return score is not None and (before is None or float(score) != float(before))

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from stepwell.metrics.ranks import several_ranks
 from stepwell_runtime.state import TrainerFn
+
+_Answer = TypeVar("_Answer")
 
 
 def listen(trainer: Any, order: int, handlers: Mapping[str, Callable[[Any], None]]) -> None:
     """Subscribes, for this run, handlers whose state is all in checkpoints."""
     for pattern, handler in handlers.items():
         trainer.on(pattern, handler, order=order, durable=True, this_run=True)
+
+
+def ask_rank_zero(trainer: Any, question: Callable[[], _Answer]) -> _Answer:
+    """Rank 0's answer, on all ranks. Only it writes, so only it knows what is on the disk, or on its way there."""
+    if not several_ranks(trainer):
+        return question()
+    answer: _Answer = trainer.strategy.broadcast(question() if trainer.is_global_zero else None)
+    return answer
 
 
 def fitting(trainer: Any) -> bool:

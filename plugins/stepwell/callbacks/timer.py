@@ -109,6 +109,8 @@ class Timer(Callback):
         self._ask_if_over(event.trainer)
 
     def _ask_if_over(self, trainer: Any) -> None:
+        if not getattr(trainer, "is_global_zero", True):
+            return  # One clock counts: the one that checkpoints hold.
         # Once is enough, since a request that comes before the minimums waits for them.
         if self.duration is not None and self._checked >= self.duration and not self._asked:
             trainer.should_stop = self._asked = True

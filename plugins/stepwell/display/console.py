@@ -55,8 +55,18 @@ class _Messages(logging.Handler):
 _messages = _Messages()
 
 
+class _OnlyWarnings(logging.Filter):
+    """For the ranks that would repeat rank 0's messages to a host that has set up logging."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.levelno != logging.INFO
+
+
 class Console:
     """Prints the results of `validate` and `test`, and shows Stepwell's messages unless the host handles them."""
+
+    def __init__(self) -> None:
+        self._quiet = _OnlyWarnings()
 
     def attach(self, runtime: Any) -> None:
         runtime.on("run.ready", self._show_messages, order=0, durable=True)
@@ -67,9 +77,12 @@ class Console:
     def _show_messages(self, event: Event) -> None:
         if getattr(event.trainer, "is_global_zero", True):
             _messages.join(id(self))
+        else:
+            log.addFilter(self._quiet)
 
     def _hide_messages(self, event: Event) -> None:
         _messages.leave(id(self))
+        log.removeFilter(self._quiet)
 
     def _print_results(self, event: RunEvent) -> None:
         options, results = event.options, event.result

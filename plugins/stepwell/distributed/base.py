@@ -19,6 +19,7 @@ from stepwell.distributed.failures import Failures
 from stepwell.distributed.group import Group, join
 from stepwell.distributed.meetings import Meetings
 from stepwell.distributed.parts import Ranks
+from stepwell.distributed.preparing import prepare_once
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.single import OnDevice
 from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
@@ -181,6 +182,7 @@ class Distributed(OnDevice):
     def _begin(self, runtime: Runtime) -> None:
         runtime.on("teardown.ready", self._report, order=Order.PLACE - 90, durable=True, this_run=True)
         self._seed = self.broadcast(torch.initial_seed() if self._seed is None else self._seed)
+        runtime.bus.around("prepare_data", prepare_once, order=Order.PLACE, this_run=True)
         Sharding(runtime, self, partial(getattr, self, "_seed"))
         for plugin in runtime.plugins:
             if isinstance(plugin, Checkpoints):

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
+from stepwell.loggers.silent import Silent
 from stepwell.loggers.table import START, Mark, Table, first_row
 from stepwell_runtime import limits
 
@@ -39,8 +40,10 @@ class CSVLogger(FolderLogger):
         self._saved_at = monotonic()
 
     @property
-    def experiment(self) -> Table:
-        """The table, whose `path` is the file's."""
+    def experiment(self) -> Any:
+        """The table, whose `path` is the file's. On the ranks that don't write, a stand-in."""
+        if not self.writes:
+            return Silent()
         if self._table is None:
             super().claim()
             self._table = Table(self._join(self.log_dir, self.NAME_METRICS_FILE))
@@ -50,6 +53,8 @@ class CSVLogger(FolderLogger):
         self.experiment.flush()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if not self.writes:
+            return
         table = self.experiment
         table.log_metrics(self._prefixed(metrics), step)
         if len(table.waiting) >= self._most_waiting or monotonic() - self._saved_at > _FLUSH_SECONDS:

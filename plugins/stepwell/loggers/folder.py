@@ -14,6 +14,7 @@ from stepwell.loggers.files import PathLike, locate
 from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.hparams_yaml import save_hparams_to_yaml
 from stepwell.loggers.logger import Logger
+from stepwell.strategies.process import rank_zero_only
 from stepwell_runtime.errors import MisconfigurationException
 
 _NO_HPARAMS = b"{}\n"
@@ -40,6 +41,8 @@ class FolderLogger(Logger):
         self._first = ""
         #: The folder that was claimed before the run turned out to continue an earlier version.
         self._spare: str | None = None
+        #: Whether this process writes, once a run has said so.
+        self._writing: bool | None = None
 
     @property
     def name(self) -> str:
@@ -64,9 +67,28 @@ class FolderLogger(Logger):
     def log_dir(self) -> str:
         return self._folder_of(self.version)
 
+    @property
+    def writes(self) -> bool:
+        """Whether this process is the one that writes. In the others, every call is taken and does nothing."""
+        return rank_zero_only(lambda: True, default=False)() if self._writing is None else self._writing
+
+    def lead(self) -> None:
+        """Makes this process the one that writes, and claims the folder."""
+        self._writing = True
+        self.claim()
+
+    def hand_over(self) -> None:
+        """Lets go of open files, since a copy of this logger in another process is about to write to them."""
+        self._close()
+
+    def follow(self, version: int | str) -> None:
+        """Takes the version that another process has claimed."""
+        self._close()
+        self._version, self._claimed, self._writing = version, True, False
+
     def claim(self) -> None:
         """Makes the folder, and settles the version for good."""
-        while not self._claimed:
+        while not self._claimed and self.writes:
             system, folder = locate(self.log_dir)
             system.makedirs(folder, exist_ok=True)
             # A file decides, not the folder, since a script may have made `log_dir` to put things of its own there.
@@ -81,7 +103,7 @@ class FolderLogger(Logger):
 
     def save(self) -> None:
         self.claim()
-        if self._hparams_changed:
+        if self._hparams_changed and self.writes:
             save_hparams_to_yaml(self._join(self.log_dir, self.NAME_HPARAMS_FILE), self.hparams)
             self._hparams_changed = False
 

@@ -17,6 +17,7 @@ from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.logger import Logger
 from stepwell.loggers.tensorboard_logger import TensorBoardLogger
 from stepwell.metrics import Metrics
+from stepwell.metrics.ranks import several_ranks
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, RunEvent
@@ -90,10 +91,18 @@ class Logging:
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
         on = partial(trainer.on, durable=True, this_run=True)
-        self._active = list(self.loggers) if getattr(trainer, "is_global_zero", True) else []
-        self._own = [logger for logger in self._active if FolderLogger in type(logger).__mro__]
+        spawning = getattr(getattr(trainer, "strategy", None), "only_waits", False)
+        for logger in _with_folders(self.loggers) if spawning else ():
+            logger.hand_over()
+        writing = getattr(trainer, "is_global_zero", True) and not spawning
+        self._active = list(self.loggers) if writing else []
+        self._own = _with_folders(self._active)
         for logger in self._own:
-            logger.claim()
+            logger.lead()
+        if several_ranks(trainer):
+            on("setup.ready", self._share_versions, order=Order.PLACE - 1)
+            # Again, since the checkpoint that was found may belong to an earlier version.
+            on("setup.completed", self._share_versions, order=Order.PLACE + 1)
         if self._active and "checkpoint" in trainer.bus.machines:
             on("checkpoint.ready", self._save_for_checkpoint, order=Order.REPORT)
         if self._own and "checkpoint_search" in trainer.bus.namespace:
@@ -102,6 +111,13 @@ class Logging:
             on("checkpoint_loaded", self._return_to_versions, order=Order.PLACE)
         if self._loaded is not None and event.options.fn is TrainerFn.FITTING:
             self.load_state_dict(self._loaded)
+
+    def _share_versions(self, event: Event) -> None:
+        trainer = self._trainer
+        versions = trainer.strategy.broadcast([logger.version for logger in self._own])
+        # Not strict: a script may give only rank 0 a logger.
+        for logger, version in zip(_with_folders(self.loggers), () if self._active else versions, strict=False):
+            logger.follow(version)
 
     def _note_search(self, event: SearchEvent) -> None:
         self._searched = event.wanted != "best"
@@ -189,6 +205,10 @@ class Logging:
             if entry := next((each for each in saved if each["kind"] == type(logger).__name__), None):
                 saved.remove(entry)
                 yield logger, entry
+
+
+def _with_folders(loggers: list[Any]) -> list[FolderLogger]:
+    return [logger for logger in loggers if FolderLogger in type(logger).__mro__]
 
 
 def _state(loggers: list[FolderLogger], marks: list[Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from stepwell.loggers.files import PathLike, locate
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.hparams import as_dict
+from stepwell.loggers.silent import Silent
 
 
 class TensorBoardLogger(FolderLogger):
@@ -51,6 +52,8 @@ class TensorBoardLogger(FolderLogger):
     @property
     def experiment(self) -> Any:
         """The `SummaryWriter`, for images, histograms and text. It's closed when a run ends, and opened when needed."""
+        if not self.writes:
+            return Silent()
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -87,13 +90,13 @@ class TensorBoardLogger(FolderLogger):
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
         elif not isinstance(metrics, Mapping):
             metrics = {"hp_metric": metrics}
-        if metrics:
+        if metrics and self.writes:
             self.log_metrics(metrics, step or 0)
             for summary in hparams(dict(_flat(self.hparams)), dict(self._prefixed(metrics))):
                 self.experiment.file_writer.add_summary(summary, step)
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
-        if not self._log_graph:
+        if not (self._log_graph and self.writes):
             return
         example = getattr(model, "example_input_array", None) if input_array is None else input_array
         if example is None:

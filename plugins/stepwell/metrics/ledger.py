@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +78,15 @@ class Ledger:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.values, self.sums = dict(state["values"]), sums_from(state["sums"])
         self.step_line, self.line = dict(state["step_line"]), dict(state["line"])
+
+
+def weighted(route: Route, value: Scalar, weight: int) -> Scalar:
+    """The total of an accumulator that holds only `value`."""
+    return value if route.reduction != "mean" else value * weight if weight else 0.0
+
+
+def reduced(route: Route, total: Scalar, weight: float) -> Scalar:
+    return total if route.reduction != "mean" else total / weight if weight else math.nan
 
 
 def plain_sums(sums: dict[str, Sum]) -> list[tuple[Any, ...]]:

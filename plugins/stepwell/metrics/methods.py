@@ -77,18 +77,19 @@ class LogMethods:
             on_step: record this step's value. The default in a training batch.
             on_epoch: reduce the values of the epoch. The default everywhere else.
             reduce_fx: "mean", which is weighted by batch size, "sum", "max" or "min".
-            sync_dist: reduce over all processes too, each of which must then log the value.
+            sync_dist: reduce over the processes too: over those that log this name.
             add_dataloader_idx: with several loaders, add "/dataloader_idx_<n>" to the name.
             batch_size: the weight in the mean. By default, the length of the batch's first tensor.
             metric_attribute: never needed, since a `Metric` is found wherever the module keeps it.
-            rank_zero_only: only one process logs this value, so it is never reduced over processes.
+            rank_zero_only: only one process logs this value, so not even a `Metric` is reduced over processes.
         """
         if enable_graph or sync_dist_group is not None or unsupported:
             _refuse(name, enable_graph=enable_graph or None, sync_dist_group=sync_dist_group, **unsupported)
         if batch_size is not None and type(batch_size) is not int:
             batch_size = checked_batch_size(batch_size)
-        sync_dist = sync_dist and not rank_zero_only
-        options = log_options(prog_bar, logger, on_step, on_epoch, reduce_fx, sync_dist, add_dataloader_idx, batch_size)
+        options = log_options(
+            prog_bar, logger, on_step, on_epoch, reduce_fx, sync_dist, add_dataloader_idx, batch_size, rank_zero_only
+        )
         trainer = self._trainer
         if trainer is None or trainer.state.fn is None:
             warnings.warn(f"self.log({name!r}) was called outside a run, so nothing is recorded.", stacklevel=2)

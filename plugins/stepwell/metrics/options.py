@@ -30,6 +30,7 @@ class LogOptions(NamedTuple):
     sync_dist: bool = False
     add_dataloader_idx: bool = True
     batch_size: int | None = None
+    rank_zero_only: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -42,6 +43,7 @@ def log_options(
     sync_dist: bool,
     add_dataloader_idx: bool,
     batch_size: int | None,
+    rank_zero_only: bool,
 ) -> LogOptions:
     wanted = reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx
     reduction = next((name for name, spellings in _REDUCTIONS.items() if wanted in spellings), None)
@@ -55,9 +57,10 @@ def log_options(
         None if on_step is None else bool(on_step),
         None if on_epoch is None else bool(on_epoch),
         reduction,
-        bool(sync_dist),
+        bool(sync_dist and not rank_zero_only),
         bool(add_dataloader_idx),
         None if batch_size is None else checked_batch_size(batch_size),
+        bool(rank_zero_only),
     )
 
 

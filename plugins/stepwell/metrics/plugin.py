@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -11,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.metrics import torchmetric
-from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, sums_from
+from stepwell.metrics import ranks, torchmetric
+from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, reduced, sums_from
 from stepwell.metrics.options import LogOptions
 from stepwell.metrics.routes import BAR, LOGGER, Place, Route, route
+from stepwell.metrics.steps import SyncedSteps
 from stepwell.metrics.torchmetric import MetricObjects, Snapshot
 from stepwell.metrics.values import Scalar, batch_size, batch_sizes, scalar
 from stepwell_runtime.errors import MisconfigurationException
@@ -47,6 +47,8 @@ class Metrics:
         self._fetched: dict[str, float] = {}
         #: What was assigned to `callback_metrics` in this run and isn't a number. Checkpoints don't keep it.
         self._other: dict[str, Any] = {}
+        #: There during a run with several ranks.
+        self._synced: SyncedSteps | None = None
 
     def attach(self, runtime: Any) -> None:
         self._trainer, self._train_batch = runtime, runtime.bus.machines["train_batch"]
@@ -94,7 +96,7 @@ class Metrics:
         values = {key: value for key, (value, _) in ledger.values.copy().items()}
         for way, total, weight, name in ledger.sums.copy().values():
             if way.epoch_key is not None and name is None:
-                values[way.epoch_key] = _reduced(way, total, weight) if type(total) is float else None
+                values[way.epoch_key] = reduced(way, total, weight) if type(total) is float else None
         known = {key: value if type(value) is float else fetched.get(key) for key, value in values.items()}
         return {key: value for key, value in known.items() if value is not None}
 
@@ -115,7 +117,7 @@ class Metrics:
             if way.epoch_key is None or way.shown & audience != audience or (name and audience):
                 continue
             if name is None:
-                value = _reduced(way, total, weight)
+                value = reduced(way, total, weight)
             elif name in self._objects.by_name and (value := torchmetric.peek(self._objects.by_name[name])) is not None:
                 value = scalar(way.epoch_key, value)
             else:
@@ -150,11 +152,14 @@ class Metrics:
                 return
             value = scalar(key, value)
         if way.step_key is not None:
-            self._record_step(way, self._synced(value, way.reduction) if way.sync else value)
+            self._record_step(way, value)
+            if way.sync and self._synced is not None:
+                weight = options.batch_size
+                self._synced.add(way, value, batch_size(self._trainer.fields.batch) if weight is None else weight)
         if way.epoch_key is None:
             return
         if not way.scope:
-            self._ledger.settle(way, self._synced(value, way.reduction) if way.sync else value)
+            self._settle_outside_a_pass((way, value, 1, None), value)
         elif (weight := options.batch_size) is not None:
             self._ledger.add(way, value, weight)
         else:
@@ -169,10 +174,22 @@ class Metrics:
         if way.shown & LOGGER:
             (ledger.step_line if way.scope == "train_epoch" else ledger.line)[key] = value
 
+    def _settle_outside_a_pass(self, entry: Sum, value: Scalar | None) -> None:
+        """With several ranks, this rank's value stands in until the next exchange."""
+        if value is not None:
+            self._ledger.settle(entry[0], value)
+        if self._synced is not None and ranks.is_shared(entry):
+            self._ledger.sums[entry[0].slot] = entry
+
     def _record_metric(self, key: str, metric: Any, way: Route) -> None:
         value = torchmetric.step_value(metric)
         if not way.scope:
-            self._ledger.settle(way, scalar(key, metric.compute()))
+            if self._synced is None:
+                self._ledger.settle(way, scalar(key, metric.compute()))
+            else:
+                own = torchmetric.peek(metric)
+                entry = (way, 0.0, 0, self._objects.name(metric, way.slot))
+                self._settle_outside_a_pass(entry, None if own is None else scalar(key, own))
             return
         self._ledger.sums[way.slot] = (way, 0.0, 0, self._objects.name(metric, way.slot))
         if way.step_key is not None and value is not None:
@@ -226,13 +243,6 @@ class Metrics:
         self._routes[key, place] = (options, way)
         return way
 
-    def _synced(self, value: Scalar, reduction: str) -> Scalar:
-        if getattr(self._trainer, "world_size", 1) == 1:
-            return value
-        device = self._trainer.module.device
-        tensor = torch.as_tensor(value, dtype=torch.float64 if device.type == "cpu" else torch.float32, device=device)
-        return scalar("sync_dist", self._trainer.strategy.reduce(tensor.clone(), reduce_op=reduction))
-
     # Passes.
 
     def _begin_run(self, event: RunEvent) -> None:
@@ -241,6 +251,11 @@ class Metrics:
             self._ledger = self._fit_ledger
         elif event.options.fn is not TrainerFn.PREDICTING:
             self._ledger = Ledger()
+        trainer, self._synced = self._trainer, None
+        if ranks.several_ranks(trainer):
+            self._synced = SyncedSteps(trainer, self._record_step)
+            for signal in ("train.started", "train.completed"):
+                trainer.on(signal, self._end_pass, order=Order.DECIDE - 1, durable=True, this_run=True)
 
     def _find_objects(self, event: Event) -> None:
         self._objects.find(self._trainer)
@@ -265,25 +280,37 @@ class Metrics:
             self._discard(event.machine)  # What a pass that failed has left.
 
     def _end_pass(self, event: Event) -> None:
-        ledger, settled = self._ledger, []
-        for way, total, weight, name in ledger.of(event.machine).values():
-            if way.epoch_key is None or not (name is None or name in self._objects.by_name):
+        ledger, objects, settled = self._ledger, self._objects.by_name, []
+        sums = ledger.of(event.machine)
+        if self._synced is not None:
+            sums, computed = self._pool({**ledger.of(""), **sums}, event.name)
+        for way, total, weight, name in sums.values():
+            if way.epoch_key is None:
                 continue
-            if name is not None:
-                settled.append((way, scalar(way.epoch_key, self._objects.by_name[name].compute())))
-            elif way.sync and way.reduction == "mean":
-                settled.append((way, _reduced(way, self._synced(total, "sum"), float(self._synced(weight, "sum")))))
-            else:
-                settled.append((way, self._synced(total, way.reduction) if way.sync else _reduced(way, total, weight)))
+            if name is None:
+                settled.append((way, reduced(way, total, weight)))
+            elif self._synced is not None and name in computed and not way.own:
+                settled.append((way, computed[name]))
+            elif name in objects:
+                value = objects[name].compute() if self._synced is None else torchmetric.compute_alone(objects[name])
+                settled.append((way, scalar(way.epoch_key, value)))
         for way, value in settled:
             ledger.settle(way, value)
             if way.epoch_key is not None and ledger is not self._fit_ledger:
                 self._results[way.epoch_key] = (value, way.loader)
-        self._discard(event.machine)
+        self._discard(event.machine, sums)
+        if self._synced is not None:
+            ledger.drop("")
 
-    def _discard(self, scope: str) -> None:
-        for *_, name in self._ledger.of(scope).values():
-            if name in self._objects.by_name:
+    def _pool(self, sums: dict[str, Sum], label: str) -> tuple[dict[str, Sum], dict[str, Scalar]]:
+        """`sums` with those that are shared made all ranks', and the values of the shared `Metric` objects."""
+        strategy = self._trainer.strategy
+        shared = ranks.pool(strategy, {slot: each for slot, each in sums.items() if ranks.is_shared(each)}, label)
+        return {**sums, **shared}, ranks.compute_together(strategy, self._objects.by_name, shared.values())
+
+    def _discard(self, scope: str, sums: dict[str, Sum] | None = None) -> None:
+        for way, _, _, name in (sums or self._ledger.sums).values():
+            if way.scope == scope and name in self._objects.by_name:
                 torchmetric.reset(self._objects.by_name[name])
         self._ledger.drop(scope)
 
@@ -299,9 +326,13 @@ class Metrics:
             self._objects.restore(parked[1])
 
     def _feed_scheduler(self, event: SchedulerEvent) -> None:
-        if event.monitor is not None:
-            value = self._current(0).get(event.monitor)
-            event.metric = None if value is None else self._as_tensors({"": value})[""]
+        if (monitor := event.monitor) is None:
+            return
+        if self._synced is not None and self._train_batch.is_open:
+            self._synced.reduce_now()
+        value = self._current(0).get(monitor)
+        own = self._as_tensors({} if value is None else {monitor: value})
+        event.metric = ranks.agreed(self._trainer, own, monitor, event.scheduler).get(monitor)
 
     def _leave_device(self, event: Event) -> None:
         self._ledger.load_state_dict(self._ledger.state_dict())
@@ -346,10 +377,6 @@ class Metrics:
         if self._trainer is not None:
             self._objects.find(self._trainer)
             self._objects.restore(state["objects"])
-
-
-def _reduced(way: Route, total: Scalar, weight: float) -> Scalar:
-    return total if way.reduction != "mean" else total / weight if weight else math.nan
 
 
 def _state(copies: tuple[Any, ...], objects: dict[str, Snapshot], parked: _Parked | None) -> dict[str, Any]:

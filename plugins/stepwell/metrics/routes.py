@@ -36,6 +36,8 @@ class Route(NamedTuple):
     loader: int | None
     #: Names the accumulator.
     slot: str
+    #: Whether it stays this rank's own even if it's a `Metric`.
+    own: bool = False
 
 
 def route(name: str, options: LogOptions, place: Place) -> Route:
@@ -67,4 +69,5 @@ def route(name: str, options: LogOptions, place: Place) -> Route:
         sync=options.sync_dist,
         loader=place.loader,
         slot=f"{place.scope} {place.phase} {name}{end}",
+        own=options.rank_zero_only,
     )

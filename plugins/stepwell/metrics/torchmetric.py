@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -30,14 +32,77 @@ def step_value(metric: Any) -> Any:
 
 def peek(metric: Any) -> Any:
     """The value so far in this process, or `None` if there is none yet. Leaves the metric as it is."""
-    before = metric._to_sync, metric._computed
-    metric._to_sync = False
     try:
-        return metric.compute() if metric.update_called or not metric.metric_state else None
+        return compute_alone(metric) if metric.update_called or not metric.metric_state else None
     except (ValueError, RuntimeError, IndexError):  # Too few samples. A lasting fault is raised at the epoch's end.
         return None
+
+
+def compute_alone(metric: Any) -> Any:
+    """The value in this process. Starts no collective, and leaves no cached value that would spare a later one."""
+    with ExitStack() as stack:
+        for each in _within(metric):
+            stack.enter_context(_set(each, _to_sync=False, _computed=each._computed))
+        return metric.compute()
+
+
+def states(metric: Any) -> list[Snapshot]:
+    """What another process needs for `compute_over`."""
+    return [(each._update_count, _moved(each.metric_state, "cpu") if _pooled(each) else {}) for each in _within(metric)]
+
+
+def compute_over(metric: Any, parts: list[list[Snapshot]], on_all_ranks: bool) -> Any:
+    """The value over the `states` of several processes. Leaves the metric as it is.
+
+    torchmetrics' own collectives fail or hang where a rank has had no data, or fewer items in a list.
+    """
+    with ExitStack() as stack:
+        for each, *snapshots in zip(_within(metric), *parts, strict=True):
+            changes = {"_computed": None, "_to_sync": each._to_sync and on_all_ranks and not _pooled(each)}
+            if used := [state for count, state in snapshots if count]:
+                changes["_update_count"] = sum(count for count, _ in snapshots)
+            for key, reduce in each._reductions.items() if used and _pooled(each) else ():
+                changes[key] = _moved(_merged([state[key] for state in used], reduce), _device(each, used[0][key]))
+            stack.enter_context(_set(each, **changes))
+        return metric.compute()
+
+
+def _within(metric: Any) -> list[Any]:
+    """Wrappers and arithmetic keep their states in other metrics."""
+    return [each for each in metric.modules() if is_metric(each)]
+
+
+def _pooled(metric: Any) -> bool:
+    """False if it's to stay this rank's own, or has its own way of gathering."""
+    usual = type(metric)._sync_dist is sys.modules["torchmetrics"].Metric._sync_dist
+    return bool(metric._to_sync and usual and metric.dist_sync_fn is None and metric.process_group is None)
+
+
+def _merged(parts: list[Any], reduce: Any) -> Any:
+    if isinstance(parts[0], list):
+        items = [item for part in parts for item in part]
+        return reduce(items) if items and reduce is not None else items
+    if len(parts) == 1:
+        return parts[0]
+    if reduce is sys.modules["torchmetrics"].utilities.data.dim_zero_cat:
+        return reduce(parts)
+    stacked = torch.stack(torch.broadcast_tensors(*parts))  # type: ignore[no-untyped-call]
+    return stacked if reduce is None else reduce(stacked)
+
+
+def _device(metric: Any, state: Any) -> Any:
+    return "cpu" if metric.compute_on_cpu and isinstance(state, list | _Prefix) else metric.device
+
+
+@contextmanager
+def _set(metric: Any, **attributes: Any) -> Iterator[None]:
+    own = vars(metric)
+    before = {key: own[key] for key in attributes}
+    own.update(attributes)
+    try:
+        yield
     finally:
-        metric._to_sync, metric._computed = before
+        own.update(before)
 
 
 def reset(metric: Any) -> None:
@@ -127,9 +192,9 @@ class MetricObjects:
 
     def restore(self, snapshots: dict[str, Snapshot]) -> None:
         self._idle = {}
-        for name, (count, states) in snapshots.items():
+        for name, (count, saved) in snapshots.items():
             metric = self.by_name.get(name)
-            if metric is None or set(states) != set(metric.metric_state):
+            if metric is None or set(saved) != set(metric.metric_state):
                 if count:
                     warnings.warn(
                         f"The saved state of the Metric {name!r} has no object to go to, so its value for this epoch "
@@ -138,16 +203,15 @@ class MetricObjects:
                     )
                 continue
             with torch.inference_mode(False):
-                for key, state in states.items():
-                    device = "cpu" if metric.compute_on_cpu and isinstance(state, list | _Prefix) else metric.device
-                    setattr(metric, key, _moved(state, device))
+                for key, state in saved.items():
+                    setattr(metric, key, _moved(state, _device(metric, state)))
             metric._update_count, metric._computed = count, None
             if not count:
                 metric._forward_cache = None
 
 
 def on_cpu(snapshots: dict[str, Snapshot]) -> dict[str, Snapshot]:
-    return {name: (count, _moved(states, "cpu")) for name, (count, states) in snapshots.items()}
+    return {name: (count, _moved(saved, "cpu")) for name, (count, saved) in snapshots.items()}
 
 
 def _moved(state: Any, device: Any) -> Any:

@@ -132,6 +132,11 @@ class Tuner:
     def _skips(self, model: Any) -> bool:
         if not isinstance(model, Module):
             raise MisconfigurationException(f"A finder was given a {type(model).__name__}. Give a stepwell.Module.")
+        if (ranks := self._trainer.world_size) > 1:
+            raise MisconfigurationException(
+                f"The finders run in one process, and this trainer has {ranks}. Tune with a Trainer(devices=1) in a "
+                "script of its own, and give the result to the module."
+            )
         if self._trainer.fast_dev_run:
             warnings.warn("fast_dev_run is on, so nothing is tuned.", stacklevel=1)
         return bool(self._trainer.fast_dev_run)

@@ -1,0 +1,44 @@
+"""A clock that goes off at the same batch on all ranks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from stepwell.metrics.ranks import several_ranks
+
+
+class Alarm:
+    """The ranks' clocks differ, so one that is past the time calls a meeting, and it rings from then on."""
+
+    def __init__(self) -> None:
+        self._due = math.inf
+        #: Its name on the ballot, in a run with several ranks.
+        self._key: str | None = None
+        self._past = self._called = self._agreed = False
+
+    def subscribe(self, trainer: Any, key: str) -> None:
+        self._key, self._called = key if several_ranks(trainer) else None, False
+        if self._key is not None:
+            trainer.on("vote", self._vote, durable=True, this_run=True)
+            trainer.on("voted", self._count, durable=True, this_run=True)
+
+    def set(self, due: float) -> None:
+        self._due, self._past, self._agreed = due, False, False
+
+    def rings(self, trainer: Any, now: float) -> bool:
+        self._past = now >= self._due
+        if self._key is None:
+            return self._past
+        if self._past and not (self._called or self._agreed):
+            self._called = True
+            trainer.strategy.call_meeting()
+        return self._agreed
+
+    def _vote(self, event: Any) -> None:
+        if self._past:
+            event.ballot[self._key] = True
+
+    def _count(self, event: Any) -> None:
+        self._called = False
+        self._agreed = self._agreed or any(self._key in each for each in event.ballots)
