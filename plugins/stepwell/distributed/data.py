@@ -98,6 +98,8 @@ class Sharding:
             on("prepare_loader.ready", self._shard)
         on("load_data.processed", self._even_out)
         on("train_epoch.ready", self._even_out)
+        for signal in ("load_data.processed", "train_epoch.ready"):
+            on(signal, self._take_part)
 
     def _shard(self, event: LoaderEvent) -> None:
         strategy = self._strategy
@@ -116,6 +118,15 @@ class Sharding:
             feed.size = min(sizes)
         if any(streams) and self._streams is None:
             self._streams = self._on("fetch.processed", self._end_together)
+
+    def _take_part(self, event: Event) -> None:
+        """A rank with no batch to evaluate would skip the pass, and with it the hooks and meetings of the others."""
+        feeds = {stage: each for stage, each in self._runtime.data.feeds.items() if stage != "train" and each}
+        own = [stage for stage, each in feeds.items() if any(feed.size for feed in each)]
+        ranks = self._strategy.exchange(own, "counting the evaluation batches")
+        for stage in feeds.keys() - own:
+            if any(stage in each for each in ranks):
+                feeds[stage][0].size = 1  # It is an upper bound: an empty loader still gives nothing.
 
     def _end_together(self, event: FetchEvent) -> None:
         # A batch that is fetched again for the hooks that missed it may be so on this rank only.

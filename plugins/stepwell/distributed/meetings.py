@@ -70,7 +70,7 @@ class Meetings:
 
     def _count_batches(self, event: LoaderEvent) -> None:
         feed = self._runtime.data.feeds[event.stage][event.dataloader_idx]
-        sure = feed.length is not None and not any(map(is_stream, feed.loaders))
+        sure = feed.length and not any(map(is_stream, feed.loaders))
         self._common_batches = min(self.exchange(feed.size if sure else 0, event.name))
 
     def _is_gate(self, event: BatchEvent) -> bool:
