@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepwell.callbacks.scores import improves
-from stepwell.checkpoints import load_checkpoint
+from stepwell.checkpoints import files
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Shelf:
     def wrote(self, path: str) -> bool:
         """Whether the file is this run's. Once it has been pruned, another run is free to take its name."""
         try:
-            states = load_checkpoint(path, map_location="cpu")["callbacks"].values()
+            states = files.peek(path)["callbacks"].values()
         except Exception:
             return False
         return any(isinstance(state, dict) and state.get("run_id") == self.run_id for state in states)

@@ -2,7 +2,7 @@
 
 from stepwell.checkpoints.connector import Checkpoints
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
-from stepwell.checkpoints.files import CheckpointError, load_checkpoint
+from stepwell.checkpoints.files import CheckpointError, load_checkpoint, merge_checkpoint
 from stepwell.checkpoints.plain import storable
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "LoadEvent",
     "SearchEvent",
     "load_checkpoint",
+    "merge_checkpoint",
     "storable",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from stepwell.checkpoints import storage
+from stepwell.checkpoints import sharded, storage
 
 _NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
 
@@ -17,7 +17,7 @@ def number_of(path: str) -> int | None:
 
 def paths_in(folder: str) -> list[str]:
     """The cluster checkpoints in `folder`, highest number first."""
-    numbered = [(number, path) for path in storage.files_in(folder) if (number := number_of(path)) is not None]
+    numbered = [(number, path) for path in sharded.checkpoints_in(folder) if (number := number_of(path)) is not None]
     return [path for _, path in sorted(numbered, reverse=True)]
 
 

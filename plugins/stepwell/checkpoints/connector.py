@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from stepwell.checkpoints import cluster, contents, files, search, storage
+from stepwell.checkpoints import cluster, contents, files, search, sharded, storage
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.team import Team
 from stepwell.checkpoints.writer import Writer
@@ -90,6 +90,7 @@ class Checkpoints:
         target, background = storage.normalize(path), background and self._runtime.running
 
         def store(checkpoint: dict[str, Any]) -> None:
+            self.team.review(checkpoint)
             self.team.store(checkpoint, (amend and amend(checkpoint)) or target, write, together)
 
         def write(checkpoint: dict[str, Any], final: str) -> None:
@@ -107,7 +108,7 @@ class Checkpoints:
     def remove(self, path: _Path) -> None:
         """Removes a file once the saves before this call are on disk. If one of them fails, the file stays."""
         if self.team.leads:
-            self._writer.submit(partial(storage.remove, storage.normalize(path)), self._fail_the_run)
+            self._writer.submit(partial(sharded.remove, storage.normalize(path)), self._fail_the_run)
         if not self._runtime.running:
             self.wait()
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stepwell.checkpoints import sharded
 from stepwell.checkpoints.files import CheckpointError
 from stepwell.checkpoints.plain import Encoder, storable
 from stepwell_runtime.runtime import LOOPS, Runtime
@@ -85,13 +86,14 @@ def restore_data_module(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
 
 def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
     saved, strict = checkpoint["state_dict"], getattr(module, "strict_loading", True) is not False
-    if lazy := {key: each for key, each in module.state_dict().items() if nn.parameter.is_lazy(each)}:
+    own, saved = module.state_dict(), copy.copy(saved)
+    saved.update({key: sharded.like(each, own.get(key)) for key, each in saved.items()})
+    if lazy := {key: each for key, each in own.items() if nn.parameter.is_lazy(each)}:
         # A layer that had no values yet was saved as an empty one, and would be given that shape.
-        saved = copy.copy(saved)
         saved.update({key: each for key, each in lazy.items() if _shape(saved.get(key)) == (0,)})
     refusal = f"{path} is for another model than this {type(module).__name__}"
     # torch copies what fits before it complains, which would spoil the module's weights.
-    if not _adapts_on_loading(module) and (differences := _differences(module.state_dict(), saved, strict)):
+    if not _adapts_on_loading(module) and (differences := _differences(own, saved, strict)):
         raise CheckpointError(f"{refusal}: {differences}. Give a checkpoint of this model.")
     try:
         module.load_state_dict(saved, strict=strict)
@@ -128,6 +130,8 @@ def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) ->
     schedulers = [config.scheduler for config in runtime.lr_scheduler_configs]
     # A checkpoint from before the optimizers were made has none, and neither has a trainer that hasn't run.
     if checkpoint["optimizer_states"] and (runtime.running or runtime.optimizers):
+        for optimizer, state in zip(runtime.optimizers, checkpoint["optimizer_states"], strict=False):
+            _spread_like_parameters(optimizer, state)
         _restore_each("optimizer", runtime.optimizers, checkpoint["optimizer_states"], path)
         for optimizer in runtime.optimizers:
             # Or a scheduler that steps first in this process would warn that it has come before its optimizer.
@@ -146,6 +150,13 @@ def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) ->
         progress.total.set(runtime.current_epoch)
         progress.current.set(runtime.current_epoch)
         runtime.fit_loop.restarting = True
+
+
+def _spread_like_parameters(optimizer: Any, saved: dict[str, Any]) -> None:
+    for group, saved_group in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False):
+        for parameter, key in zip(group["params"], saved_group["params"], strict=False):
+            if isinstance(state := saved.get("state", {}).get(key), dict):
+                state.update({name: sharded.like(each, parameter) for name, each in state.items()})
 
 
 def restore_loop(runtime: Runtime, checkpoint: dict[str, Any], fn: TrainerFn) -> None:
@@ -172,10 +183,15 @@ def experiment_of(runtime: Runtime) -> dict[str, str]:
     chosen = [dict(getattr(owner, "hparams", None) or {}) for owner in (module, runtime.datamodule)]
     kept = [{name: value for name, value in each.items() if storable(value)} for each in chosen]
     return {
-        "class": type(module).__qualname__,
+        # fully_shard gives a module a class of its own making.
+        "class": next(each for each in type(module).__mro__ if "FSDPModule" not in _ancestors(each)).__qualname__,
         "shapes": shapes_of(module.state_dict()),
         "hyperparameters": _digest(Encoder().encode(kept)),
     }
+
+
+def _ancestors(kind: type) -> list[str]:
+    return [each.__name__ for each in kind.__mro__]
 
 
 def shapes_of(weights: Mapping[str, Any]) -> str:

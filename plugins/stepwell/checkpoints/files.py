@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from stepwell.checkpoints import storage
+from stepwell.checkpoints import sharded, storage
 from stepwell.checkpoints.plain import Decoder, Encoder
 from stepwell_runtime.errors import MisconfigurationException
 
@@ -43,15 +43,19 @@ def encode(checkpoint: dict[str, Any], copy: bool) -> dict[str, Any]:
 
 
 def write(encoded: dict[str, Any], path: str) -> None:
+    replacement = sharded.Replacement(path, by_folder=False)
     try:
+        replacement.begin()
         storage.write(path, lambda file: torch.save(encoded, file))
     except Exception as error:
+        replacement.undo()
         # torch's writer hides a failed write behind an error of its own.
         cause = error.__context__ if isinstance(error, RuntimeError) and error.__context__ else error
         reason = getattr(cause, "strerror", None) or f"{type(cause).__name__}: {cause}"
         message = f"The checkpoint {path} could not be written: {reason}. Earlier checkpoints are untouched."
         number = getattr(cause, "errno", None)
         raise (OSError(message) if number is None else OSError(number, message)) from error
+    replacement.finish()
 
 
 def load_checkpoint(
@@ -68,6 +72,11 @@ def load_checkpoint(
     if left_out:
         warnings.warn(f"In {path}, {describe_left_out(left_out)}.", stacklevel=2)
     return checkpoint
+
+
+def merge_checkpoint(folder: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
+    """Writes the sharded checkpoint in `folder` to `path` as one ordinary file. All of it must fit in memory."""
+    write(_read_path(folder, None, weights_only=True, verify=True), storage.normalize(path))
 
 
 def describe_left_out(left_out: list[str]) -> str:
@@ -94,6 +103,8 @@ def _read_path(path: Any, map_location: Any, weights_only: bool, verify: bool) -
     if not isinstance(path, str | os.PathLike):
         raise MisconfigurationException(f"{path!r} doesn't name a checkpoint. Give a path or a URL.")
     path = storage.normalize(path)
+    if sharded.is_sharded(path):
+        return _read_folder(path, map_location, weights_only, verify)
     try:
         with storage.reading(path) as file:
             return _read(file, path, map_location, weights_only, verify)
@@ -101,6 +112,24 @@ def _read_path(path: Any, map_location: Any, weights_only: bool, verify: bool) -
         raise FileNotFoundError(f"There is no checkpoint at {path}.") from error
     except IsADirectoryError:
         raise CheckpointError(f"{path} is a folder. Give the path of a checkpoint file in it.") from None
+
+
+def _read_folder(path: str, map_location: Any, weights_only: bool, verify: bool) -> dict[str, Any]:
+    if not sharded.is_whole(path):
+        raise CheckpointError(f"{path} isn't whole: its save didn't finish. Use an earlier checkpoint.")
+    index = _read_path(storage.join(path, sharded.INDEX), map_location, weights_only, verify)
+    listing = index.pop(sharded.KEY, None)
+    version = listing.get("format") if isinstance(listing, dict) else None
+    if version != sharded.FORMAT:
+        raise CheckpointError(
+            f"The shards of {path} have format {version}, and this Stepwell reads {sharded.FORMAT}. Upgrade Stepwell."
+        )
+    device = map_location.get("cpu") if isinstance(map_location, dict) else map_location
+    try:
+        pieces = sharded.Pieces(path, listing)
+        return sharded.filled(index, pieces, "cpu" if callable(device) else device or "cpu") if verify else index
+    except sharded.Damage as error:
+        raise CheckpointError(f"{path} is damaged: {error}. Use an earlier checkpoint.") from None
 
 
 def _read(file: BinaryIO, name: str, map_location: Any, weights_only: bool, verify: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from stepwell.checkpoints import cluster, files, parts, storage
+from stepwell.checkpoints import cluster, files, parts, sharded, storage
 from stepwell.checkpoints.contents import non_finite_weights
 
 log = logging.getLogger("stepwell")
@@ -48,7 +48,7 @@ def auto_saves_in(folder: str) -> list[str]:
         return [path for path in paths if _SOUND_AUTO_SAVES.fullmatch(storage.split(path)[1])]
 
     by_ranks = [path for each in named(storage.folders_in(folder)) for path in storage.shared_files_in(each)]
-    return [*named(storage.files_in(folder)), *by_ranks]
+    return [*named(sharded.checkpoints_in(folder)), *by_ranks]
 
 
 def furthest(header: dict[str, Any]) -> Any:

@@ -35,6 +35,9 @@ class Team:
         """Before a checkpoint is taken: whether all processes are taking it. The caller may have `promised` that."""
         return True
 
+    def review(self, checkpoint: dict[str, Any]) -> None:
+        """Before the path is chosen: marks the checkpoint as torn if another process's part of it is."""
+
     def store(self, checkpoint: dict[str, Any], path: str, write: Write, together: bool) -> None:
         """Sees to it that the checkpoint is written. `write(checkpoint, path)` makes an ordinary file."""
         write(checkpoint, path)

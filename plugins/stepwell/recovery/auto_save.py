@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from stepwell.checkpoints import CheckpointError, Checkpoints, contents, files, storage
+from stepwell.checkpoints import CheckpointError, Checkpoints, contents, files, sharded, storage
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
 from stepwell_runtime.errors import MisconfigurationException, add_note
 from stepwell_runtime.events import Event
@@ -102,11 +102,16 @@ class AutoSave:
         if name := contents.non_finite_weights(self._runtime.module, checkpoint["state_dict"]):
             header["torn"] = f"{name} held nan or inf"
         path = storage.join(self.root_dir, TORN_AUTO_SAVE if header.get("torn") else AUTO_SAVE)
-        if storage.is_local(path) and os.path.isdir(path):  # Several ranks have saved here.
-            os.rename(path, numbered(path))
-        elif storage.exists(path) and not self._is_in_our_past(path):
-            storage.duplicate(path, free := numbered(path))
-            self._set_aside = free
+        if not self._connector.team.leads:
+            return path
+        if storage.exists(path) and not self._is_in_our_past(path):
+            if storage.is_local(path) and os.path.isdir(path):  # Several ranks have saved here.
+                os.rename(path, numbered(path))
+            elif sharded.is_sharded(path):
+                path = numbered(path)  # An object store can't rename a folder.
+            else:
+                storage.duplicate(path, free := numbered(path))
+                self._set_aside = free
         if header.get("torn"):
             log.warning(
                 "Saving to %s for study only, since %s. Resume from an earlier checkpoint.", path, header["torn"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepwell.checkpoints import sharded
 from stepwell_runtime.events import Event, OptimizerEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import Order
@@ -37,7 +38,7 @@ def put_back(runtime: Runtime, gradients: Gradients) -> None:
     for index, saved in gradients.items():
         for parameter, gradient in zip(_parameters(runtime.optimizers[index]), saved, strict=True):
             if gradient is not None:
-                parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
+                parameter.grad = sharded.like(gradient, parameter).to(parameter.device, parameter.dtype, copy=True)
 
 
 class ManualGradients:

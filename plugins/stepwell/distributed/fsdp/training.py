@@ -1,0 +1,135 @@
+"""Training steps on a sharded model, which all ranks must take the same way."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import LBFGS
+
+from stepwell.distributed.fsdp.model import ShardedModel
+from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
+from stepwell_runtime.events import BackwardEvent, ClosureEvent, Event, ForwardEvent
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.subscription import Order
+
+if TYPE_CHECKING:
+    from stepwell.distributed.fsdp.strategy import FSDP
+
+log = logging.getLogger("stepwell")
+
+
+class Training:
+    """Lives for one `fit`. Gradients are reduced on every batch, so that accumulating them needs only shards."""
+
+    def __init__(self, runtime: Runtime, strategy: FSDP, model: ShardedModel, count: Callable[[], None]) -> None:
+        self._runtime, self._strategy, self._model, self._count = runtime, strategy, model, count
+        #: The units that have been gathered since the ranks last compared, in order.
+        self._way: list[int] = []
+        self._has_skipped = False
+        model.on_enter = self._note
+        self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.PLACE)
+        on("configure_optimizers.completed", self._begin)
+        on("backward.ready", self._before_backward, order=Order.REPORT + 200)
+        on("optimizer_step.processed", self._after_update, order=Order.PLACE - 90)
+        on("train_batch.processed", self._settle, order=Order.PLACE - 95)
+        on("validation.started", self._share_buffers)
+        on("train.processed", self._share_buffers)
+        on("teardown.started", self._end)
+        runtime.bus.around("forward", self._step, order=Order.PLACE - 10, this_run=True)
+
+    def _begin(self, event: Event) -> None:
+        runtime = self._runtime
+        if any(isinstance(each, LBFGS) for each in runtime.optimizers):
+            raise MisconfigurationException(
+                "LBFGS needs whole weights and one loss, so it can't be sharded. Give devices=1."
+            )
+        held = {id(each) for each in event.module.parameters()}
+        groups = [group for optimizer in runtime.optimizers for group in optimizer.param_groups]
+        if any(id(each) not in held for group in groups for each in group["params"]):
+            raise MisconfigurationException(
+                "An optimizer holds a parameter that the module doesn't, and sharding has replaced them all. "
+                "Make the optimizer in configure_optimizers, from the parameters that the module has then."
+            )
+        if not event.module.automatic_optimization:
+            self._on("closure.processed", self._check_reduced)
+        listeners = runtime.bus.subscribers("closure.processed")
+        if any(not each.durable and each.name != "clip_gradients" for each in listeners):
+            # Before clipping too, which is a collective that a veto turns off.
+            for order in (Order.DECIDE - 1, Order.REPORT + 200):
+                self._on("closure.processed", self._share_veto, order=order)
+
+    def _note(self, index: int) -> None:
+        self._way.append(index)
+        self._count()
+
+    def _step(self, event: ForwardEvent, work: Callable[[], Any]) -> Any:
+        if event.stage != "train":
+            return work()
+        model = self._model
+        model.holding = True
+        try:
+            model.gather_root()
+            outputs = work()
+        finally:
+            model.holding = False
+        if not event.module.automatic_optimization:
+            self._compare("the end of training_step")
+            return outputs
+        if not (skipping := self._compare("the end of training_step", outputs is None)):
+            return outputs
+        model.settle()
+        if len(skipping) < self._strategy.world_size and self._strategy.is_global_zero and not self._has_skipped:
+            self._has_skipped = True
+            log.warning("training_step returned None on rank %d, so all ranks skip that batch.", skipping[0])
+        return None
+
+    def _compare(self, where: str, skipping: bool = False) -> list[int]:
+        """Makes sure that all ranks have gathered the same units, and returns those that skip the batch."""
+        strategy, way, self._way = self._strategy, hash(tuple(self._way)), []
+        try:
+            said = strategy.exchange((way, skipping), where)
+        except DeadlockDetectedException as error:
+            if not skipping or strategy.group is None or strategy.group.broken:
+                raise
+            raise DeadlockDetectedException(
+                f"training_step returned None on rank {strategy.global_rank} before it had called the layers that "
+                "the other ranks are gathering. Return None after the forward pass, or on all ranks."
+            ) from error
+        if other := next((rank for rank, each in enumerate(said) if each[0] != said[0][0]), None):
+            raise DeadlockDetectedException(
+                f"Ranks 0 and {other} have called different layers, and so have gathered wrong weights. "
+                "Under FSDP, training must call the same sharded layers in the same order on all ranks."
+            )
+        return [rank for rank, (_, skips) in enumerate(said) if skips]
+
+    def _before_backward(self, event: BackwardEvent) -> None:
+        if not event.module.automatic_optimization:
+            self._compare("manual_backward")
+        self._count()
+        event.loss = self._model.ready_for_backward(event.loss)
+
+    def _check_reduced(self, event: ClosureEvent) -> None:
+        if self._model.has_unreduced_gradients():
+            raise MisconfigurationException(
+                "Some gradients were never reduced. Call self.manual_backward(loss), not loss.backward()."
+            )
+
+    def _share_veto(self, event: ClosureEvent) -> None:
+        if event.updating:
+            event.skip_update = any(self._strategy.exchange(bool(event.skip_update), "before an update"))
+
+    def _after_update(self, event: Event) -> None:
+        self._model.reshard()
+
+    def _settle(self, event: Event) -> None:
+        self._model.settle()
+
+    def _share_buffers(self, event: Event) -> None:
+        self._strategy.barrier(f"sharing the buffers at {event.name}")
+        self._model.share_buffers()
+
+    def _end(self, event: Event) -> None:
+        self._model.on_enter = None
