@@ -101,9 +101,15 @@ class Ranks(Team):
         strategy.barrier("saving a checkpoint")
         if resumable:
             self._collect(checkpoint)
-        if self.leads:
-            write(checkpoint, path)
-        strategy.barrier("writing a checkpoint")
+        problem = None
+        try:
+            if self.leads:
+                write(checkpoint, path)
+        except (CheckpointError, OSError) as error:
+            problem = error
+        # All ranks raise it, so that a caller who catches it is still in step with the others.
+        if (first_problem := strategy.exchange(problem, "writing a checkpoint")[0]) is not None:
+            raise problem or first_problem
 
     def part_of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         return parts.part_of(checkpoint, self._strategy.own_buffers())
