@@ -9,12 +9,12 @@ from itertools import groupby
 from typing import Any
 
 from stepwell.remote import printable
+from stepwell.remote.places import label, path
 
 Snapshot = dict[str, Any]
 
 _COUNTERS = ("ready", "started", "processed", "completed")
-#: The machines that only lead from a batch to its work. The first line names one only if it's the innermost.
-_PLUMBING = ("training_batch_loop", "optimizer_loop", "manual_optimization", "optimizer_step", "closure")
+_STACK = "Stack of the training thread, innermost last"
 
 
 def duration(seconds: float) -> str:
@@ -28,17 +28,13 @@ def duration(seconds: float) -> str:
 
 def headline(snapshot: Snapshot) -> str:
     """The open machines from the outside in, and how long the innermost has been in its state."""
-    active, machines = snapshot["active"], snapshot["machines"]
-    if not active:
-        return f"run {machines['run']['state']} ({duration(machines['run']['seconds'])})"
-    names = [name for name in active[:-1] if name not in _PLUMBING] + active[-1:]
-    path = " › ".join(f"{_label(snapshot, name)} {machines[name]['state']}" for name in names)
-    return printable(f"{path} ({duration(machines[active[-1]]['seconds'])})")
+    innermost = snapshot["machines"][(snapshot["active"] or ["run"])[-1]]
+    return printable(f"{' › '.join(path(snapshot))} ({duration(innermost['seconds'])})")
 
 
 def report(snapshot: Snapshot, full: bool = False) -> list[str]:
     facts = [
-        ("Run", f"{snapshot['id']}: {snapshot['fn']} of {snapshot['module']}, {_status(snapshot)}"),
+        ("Run", f"{snapshot['id']}: {snapshot['fn']} of {snapshot['module']}, {status(snapshot)}"),
         ("Command", " ".join(snapshot["command"])),
         ("Progress", _progress(snapshot)),
         ("Handler", snapshot["handler"] or "none"),
@@ -49,30 +45,50 @@ def report(snapshot: Snapshot, full: bool = False) -> list[str]:
         "Learning rates": _numbers(zip(snapshot["learning_rate_names"], snapshot["learning_rates"], strict=True)),
         "Changes from outside": snapshot["changes"][-10:],
         "Exception": (snapshot["exception"] or "").split("\n") if snapshot["exception"] else [],
-        "Stack of the training thread, innermost last": _stack(snapshot["stack"], full),
+        _STACK: _stack(snapshot["stack"], full),
     }
-    lines = [headline(snapshot), "", *_columns(facts)]
+    return [headline(snapshot), "", *columns(facts), *_sections(sections)]
+
+
+def stall(snapshot: Snapshot, full: bool = False) -> list[str]:
+    """What a rank has written about a stall."""
+    sections = {"Machines": _tree(snapshot, full), _STACK: _stack(snapshot["stack"], full)}
+    if full:
+        sections.update((name, text.rstrip().split("\n")) for name, text in list(snapshot["stacks"].items())[1:])
+    return [headline(snapshot), "", *columns([("Handler", snapshot["handler"] or "none")]), *_sections(sections)]
+
+
+def _sections(sections: dict[str, list[str]]) -> list[str]:
+    lines = []
     for title, body in sections.items():
         if body:
-            lines += ["", title, *(f"  {printable(line)}" for line in body)]
+            lines += ["", printable(title), *(f"  {printable(line)}" for line in body)]
     return lines
 
 
 def listing(snapshots: list[Snapshot]) -> list[str]:
+    """A row for each run. If some are ranks, two more columns say of which job."""
     rows: list[Sequence[object]] = [("PID", "ID", "SCRIPT", "MODULE", "STATUS", "EPOCH", "STEP", "AGE", "WHERE")]
     for each in snapshots:
         if "error" in each:
             rows.append((each["pid"], each["id"], "-", "-", "no answer", "-", "-", "-", each["error"]))
             continue
         script = os.path.basename(each["command"][0]) if each["command"] else ""
-        what = (each["pid"], each["id"], script or "-", each["module"], _status(each))
+        what = (each["pid"], each["id"], script or "-", each["module"], status(each))
         age = duration(time.time() - each["started_at"])
         rows.append((*what, each["epoch"], each["global_step"], age, headline(each).rpartition(" › ")[2]))
-    return _columns(rows)
+    if any(each.get("job") for each in snapshots):
+        parts, previous = [("JOB", "RANK")], None
+        for each in snapshots:
+            job = each.get("job")
+            parts.append((job * (job != previous), f"{each['rank']} of {each['world_size']}") if job else ("-", "-"))
+            previous = job
+        rows = [(*part, *row) for part, row in zip(parts, rows, strict=True)]
+    return columns(rows)
 
 
-def _status(snapshot: Snapshot) -> str:
-    return "paused" if snapshot["paused"] else "pausing" if snapshot["pausing"] else str(snapshot["status"])
+def status(snapshot: Snapshot) -> str:
+    return "paused" if snapshot["paused"] else "pausing" if snapshot.get("pausing") else str(snapshot["status"])
 
 
 def _progress(snapshot: Snapshot) -> str:
@@ -86,28 +102,19 @@ def _progress(snapshot: Snapshot) -> str:
     return ", ".join([*parts, f"running for {duration(time.time() - snapshot['started_at'])}"])
 
 
-def _label(snapshot: Snapshot, name: str) -> str:
-    """A machine's name, with the index that the user's code sees for its open pass."""
-    if name == "train_epoch":
-        return f"{name} {snapshot['epoch']}"
-    if name.endswith("_batch"):
-        return f"{name} {max(snapshot['machines'][name]['current']['ready'] - 1, 0)}"
-    return name
-
-
 def _tree(snapshot: Snapshot, full: bool) -> list[str]:
     machines, active = snapshot["machines"], snapshot["active"]
     labels = {
-        name: "  " * (depth - 1) + "└ " * bool(depth) + _label(snapshot, name) for depth, name in enumerate(active)
+        name: "  " * (depth - 1) + "└ " * bool(depth) + label(snapshot, name) for depth, name in enumerate(active)
     }
     for name, machine in machines.items():
         if machine["state"] == "failed" or (full and machine["state"] != "idle"):
             labels.setdefault(name, name)
     rows: list[Sequence[object]] = [("", "state", "for", *_COUNTERS)]
-    for name, label in labels.items():
+    for name, text in labels.items():
         machine = machines[name]
-        rows.append((label, machine["state"], duration(machine["seconds"]), *map(machine["total"].get, _COUNTERS)))
-    return _columns(rows)
+        rows.append((text, machine["state"], duration(machine["seconds"]), *map(machine["total"].get, _COUNTERS)))
+    return columns(rows)
 
 
 def _stack(frames: list[dict[str, Any]], full: bool) -> list[str]:
@@ -124,10 +131,10 @@ def _stack(frames: list[dict[str, Any]], full: bool) -> list[str]:
 
 
 def _numbers(values: Iterable[tuple[str, float]]) -> list[str]:
-    return _columns((name, f"{value:.6g}") for name, value in values)
+    return columns((name, f"{value:.6g}") for name, value in values)
 
 
-def _columns(rows: Iterable[Sequence[object]]) -> list[str]:
+def columns(rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

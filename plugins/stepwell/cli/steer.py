@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from stepwell.cli import choice, render
-from stepwell.remote import RemoteError, ask, printable
+from stepwell.remote import RemoteError, ask, live_runs, printable
+from stepwell.remote.jobs import jobs_of
 
 #: The exit status of a command that the run has taken, and not yet carried out.
 NOT_YET = 4
@@ -56,7 +57,7 @@ def _set(args: argparse.Namespace) -> int:
 
 def _save(args: argparse.Namespace) -> int:
     path = args.path
-    if path is None and args.pid is not None and not re.fullmatch(r"[0-9]+(-[0-9a-f]{6})?", args.pid):
+    if path is None and args.pid is not None and not _is_a_run(args.pid):
         args.pid, path = None, args.pid
     if path and "://" not in path:
         path = os.path.abspath(os.path.expanduser(path))  # The run has another working folder.
@@ -67,8 +68,13 @@ def _save(args: argparse.Namespace) -> int:
     return _send("save", args, path=path)
 
 
+def _is_a_run(word: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]+(-[0-9a-f]{6})?", word)) or any(job.id == word for job in jobs_of(live_runs()))
+
+
 def _send(command: str, args: argparse.Namespace, **arguments: Any) -> int:
-    run = choice.choose(args.pid)
+    job, named = choice.choose(args.pid)
+    run = named or job.first  # Any rank passes a command on to all.
     reply = ask(run, command, args.timeout, **arguments)
     done, not_yet = _WORDS[command]
     if reply.get("unsaved"):

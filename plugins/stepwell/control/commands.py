@@ -53,16 +53,19 @@ class Commands:
         """Asks the run to leave after the present batch, so that it can be resumed. Doesn't wait for that."""
         self._session.stop()
 
-    def call(self, fn: Callable[[Any], _Result]) -> Future[_Result]:
+    def call(self, fn: Callable[[Any], _Result], *, all_ranks: bool = False) -> Future[_Result]:
         """Runs `fn(trainer)` on the training thread: where it's held, or else between the next two batches.
 
         Generators, the modules' modes and the gradient mode are put back afterwards. The future gets the result,
-        what `fn` raised, or `RunEnded`.
+        what `fn` raised, or `RunEnded`. With `all_ranks`, every rank runs a pickled copy of `fn`, at the same step.
         """
-        return self._session.call(fn)
+        return self._session.call(fn, all_ranks)
 
     def break_at(self, pattern: str, when: Callable[[Any], Any] | None = None) -> Subscription:
-        """Holds the run at each signal that matches, if `when(event)`, until the subscription is removed."""
+        """Holds the run at each signal that matches, if `when(event)`, until the subscription is removed.
+
+        With several ranks it calls `pause` there instead, so the hold comes between two batches.
+        """
         return self._session.break_at(pattern, when)
 
     def _until_held(self, timeout: float | None, ask: Callable[[Session], Future[bool]]) -> bool:

@@ -6,6 +6,7 @@ import threading
 
 from stepwell.control.commands import Commands
 from stepwell.control.session import GATE, Session
+from stepwell.strategies.votes import declare_votes
 from stepwell_runtime.events import Event
 from stepwell_runtime.runtime import Runtime
 
@@ -20,6 +21,7 @@ class Control(Commands):
 
     def attach(self, runtime: Runtime) -> None:
         self._session = Session(runtime)
+        declare_votes(runtime)
         runtime.on("run.ready", self._begin, order=-GATE, durable=True)
         for ending in ("completed", "failed", "suspended"):
             runtime.on(f"run.{ending}", self._end, order=GATE + 2, durable=True)

@@ -1,6 +1,7 @@
 """What has been asked of one run, and the subscribers that hold its thread to serve that.
 
 The *gate* stands between two batches, and is subscribed only while a pause, a step or a call is waiting for it.
+With several ranks it always is, since an order can come at a meeting during the very signal that the gate hears.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ from functools import partial
 from typing import Any
 
 from stepwell.control.calls import serve
+from stepwell.control.team import Team, Wish, only_waits, strategy_of
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
+from stepwell_runtime.run import STAGES
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Subscription, check_callable
@@ -59,6 +62,7 @@ class Session:
         #: Whether the run did begin, once that is known.
         self.begun = promise()
         self.closed = promise()
+        self._team: Team | None = None
         self._changed = threading.Condition()
         self._over = self._wanted = self._serving = False
         self._steps = 0
@@ -70,7 +74,12 @@ class Session:
 
     @property
     def pausing(self) -> bool:
-        return self._wanted and not self.held
+        wish = self._own_wish
+        return (self._wanted if wish is None else wish != "resume") and not self.held
+
+    @property
+    def _own_wish(self) -> Wish | None:
+        return None if self._team is None else self._team.last_wish
 
     @property
     def on_training_thread(self) -> bool:
@@ -79,6 +88,8 @@ class Session:
     # Its life.
 
     def reserve(self, paused: bool) -> None:
+        if paused:
+            self._refuse_if_only_waiting("start(paused=True)")
         with self._changed:
             if self.reserved or self.runtime.running:
                 raise MisconfigurationException(
@@ -89,8 +100,22 @@ class Session:
     def begin(self) -> None:
         with self._changed:
             self.thread = threading.get_ident()
+            if (strategy := strategy_of(self.runtime)) is not None and not only_waits(self.runtime):
+                self._join(Team(self.runtime, strategy))
             self._update()
         self.begun.set_result(True)
+
+    def _join(self, team: Team) -> None:
+        self._team = team
+        if self._wanted:
+            self._wanted = False
+            team.propose("begin paused")
+        # Before the strategy votes, so that it knows of any suspension that ends a hold.
+        self.listen("vote", team.vote, -GATE)
+        self.listen("voted", partial(self._count, team), GATE)
+        self.listen("setup.ready", lambda event: setattr(team, "joined", True), -GATE)
+        if (fn := self.runtime.state.fn) is not TrainerFn.FITTING and fn is not None:
+            self.listen(f"{STAGES[fn]}.started", partial(self._before_evaluation, team), GATE)
 
     def end(self) -> None:
         """The run has sent its last signal, and takes no more commands."""
@@ -104,9 +129,9 @@ class Session:
         with self._changed:
             self.end()
             unserved, self._calls = self._calls, deque()
-        for _, future in unserved:
-            if future.set_running_or_notify_cancel():
-                future.set_exception(RunEnded("The run ended before it came to this call. Use the trainer directly."))
+        futures = [future for _, future in unserved if future.set_running_or_notify_cancel()]
+        for future in futures + ([] if self._team is None else self._team.unserved()):
+            future.set_exception(RunEnded("The run ended before it came to this call. Use the trainer directly."))
         for waiting in (self.closed, self._asked, self._next_hold, self.begun):
             if not waiting.done():
                 waiting.set_result(False)
@@ -117,8 +142,7 @@ class Session:
         with self._changed:
             if self.thread is None or self.held:
                 return self.next_hold()
-            self._wanted, self._steps = True, 0
-            self._update()
+            self._wish("pause")
             return self._asked
 
     def step(self, n: int) -> Future[bool]:
@@ -126,9 +150,7 @@ class Session:
         with self._changed:
             if self.thread is None:
                 return self.next_hold()
-            self._wanted, self.held = True, False
-            self._steps += n
-            self._update()
+            self._wish("step", n)
             return self._asked
 
     def next_hold(self) -> Future[bool]:
@@ -140,10 +162,8 @@ class Session:
     def resume(self) -> None:
         with self._changed:
             if self.thread is not None:
-                self._wanted, self.held, self._steps = False, False, 0
-                self._update()
-                asked, self._asked = self._asked, promise()
-                asked.set_result(False)
+                self._wish("resume")
+                self._give_up_asking()
 
     def stop(self) -> None:
         with self._changed:
@@ -153,23 +173,29 @@ class Session:
                 self.held = False
                 self._changed.notify_all()
 
-    def call(self, fn: Callable[[Any], Any]) -> Future[Any]:
+    def call(self, fn: Callable[[Any], Any], all_ranks: bool) -> Future[Any]:
         check_callable(fn, "function", "trainer")
         future: Future[Any] = Future()
-        if self.on_training_thread:
+        team = self._team if limits.switch("all_ranks", all_ranks) else None
+        if self.thread is not None:
+            self._refuse_if_only_waiting("call")
+        if self.on_training_thread and team is None:
             self._serve(fn, future)  # At once, or a handler that waits for the result would wait for itself.
             return future
         with self._changed:
             if self.thread is None:
                 future.set_exception(RunEnded("No run is under way to take this call. Use the trainer directly."))
-            else:
+            elif team is None:
                 self._calls.append((fn, future))
-                self._update()
+            else:
+                team.propose_errand(fn, future)
+            self._update()
         return future
 
     def break_at(self, pattern: str, when: Callable[[Any], Any] | None) -> Subscription:
         if when is not None:
             check_callable(when, "condition", "event")
+        self._refuse_if_only_waiting("break_at")
         return self.listen(pattern, partial(self._break, when), GATE + 1)
 
     def listen(self, pattern: str, handler: Callable[[Any], Any], order: int, **options: Any) -> Subscription:
@@ -180,8 +206,33 @@ class Session:
                 subscription.remove()
             return subscription
 
+    def _refuse_if_only_waiting(self, command: str) -> None:
+        if only_waits(self.runtime):
+            raise MisconfigurationException(
+                f"{command} can't reach the ranks from here, since this process only waits for those it has spawned. "
+                "Use the stepwell command, or trainer.control in a hook, or strategy='ddp'."
+            )
+
+    def _wish(self, wish: Wish, steps: int = 0) -> None:
+        self._refuse_if_only_waiting(wish)
+        if self._team is None:
+            self._obey(wish, steps)
+        else:
+            self.held = self.held and wish == "pause"
+            self._team.propose(wish, steps)
+        self._update()
+
+    def _obey(self, wish: Wish, steps: int) -> None:
+        self._wanted = wish != "resume"
+        self._steps = self._steps + steps if wish == "step" else 0
+        self.held = self.held and self._wanted and not self._steps
+
+    def _give_up_asking(self) -> None:
+        asked, self._asked = self._asked, promise()
+        asked.set_result(False)
+
     def _update(self) -> None:
-        if self.thread is None or not (self._wanted or self._calls):
+        if self.thread is None or not (self._wanted or self._calls or self._team):
             while self._gate:
                 self._gate.pop().remove()
         elif not self._gate:
@@ -192,19 +243,42 @@ class Session:
     # On the training thread.
 
     def _at_gate(self, event: Event) -> None:
-        runtime = self.runtime
+        runtime, team = self.runtime, self._team
+        if not (self._wanted or self._calls or (team is not None and team.errands)):
+            return
         if self._serving or runtime.sanity_checking or not self.on_training_thread:
             return
         if any(each.name.endswith("_batch") and each.name != event.machine for each in runtime.active_machines()):
+            return
+        if team is not None and not team.all_come_to(event):
+            self._serve_calls()
             return
         counts = runtime.state.fn is not TrainerFn.FITTING or event.machine == "train_batch"
         # A batch whose end is only being told again after a resume was worked on in the run before.
         if counts and event.state == "completed" and not event.resumed:
             with self._changed:
                 self._steps = max(self._steps - 1, 0)
-        self._hold(event)
-        if event.machine == "fetch":
+        if team is None:
+            self._hold(event)
+        else:
+            self._hold_together(team, event)
+        if event.machine == "fetch" and (team is None or team.leaving):
             runtime.honour_suspension()  # The loop has already looked, and would train one more batch.
+
+    def _count(self, team: Team, event: Event) -> None:
+        with self._changed:
+            team.count(event, self._obey)
+            if not self._wanted and team.last_wish is None:
+                self._give_up_asking()
+        # Only a meeting shows that all ranks have an evaluation's batch.
+        if (team.errands or self._wanted) and not self.held:
+            team.call_meeting()
+
+    def _before_evaluation(self, team: Team, event: Event) -> None:
+        team.meet()
+        self._hold_together(team, event)
+        if team.leaving:
+            self.runtime.honour_suspension()
 
     def _break(self, when: Callable[[Any], Any] | None, event: Event) -> None:
         if self._serving or not self.on_training_thread or self._last_hold == self._place(event):
@@ -215,9 +289,10 @@ class Session:
         except Exception:
             log.exception("The condition of the breakpoint at %s failed, so the run is held there.", event.name)
         with self._changed:
-            self._wanted, self._steps = True, 0
-            self._update()
-        self._hold(event)
+            self._wish("pause")
+        # The other ranks may be anywhere, and would wait for this one in a collective until that times out.
+        if self._team is None:
+            self._hold(event)
 
     def _place(self, event: Event) -> tuple[str, float]:
         machine = self.runtime.bus.machines.get(event.machine)
@@ -227,9 +302,7 @@ class Session:
         """Serves the calls that have come, and stays for as long as a pause is wanted."""
         try:
             while True:
-                # Only those that are there now, so that a stream of calls can't keep a run from training.
-                for _ in range(len(self._calls)):
-                    self._serve(*self._calls.popleft())
+                self._serve_calls()
                 with self._changed:
                     if self.runtime.suspension is not None and self._calls and self._last_hold == self._place(event):
                         self._last_hold = None  # One more round, for what was asked just before the stop.
@@ -243,6 +316,31 @@ class Session:
                         self._changed.wait(_POLL_SECONDS)
         finally:
             self.held = False
+
+    def _hold_together(self, team: Team, event: Event) -> None:
+        """`_hold` on all ranks. They keep meeting, so no collective lasts long, and only what all know ends it."""
+        try:
+            while True:
+                while team.errands:
+                    team.run_errand(self._serve)
+                self._serve_calls()
+                with self._changed:
+                    if not self._wanted or self._steps or team.leaving:
+                        return
+                    if self.runtime.suspension is None:
+                        if not self.held and team.last_wish is None:
+                            self._announce_hold(event)
+                        if not (self._calls or team.has_news):
+                            self._changed.wait(_POLL_SECONDS)
+                self._serve_calls()
+                team.meet()
+        finally:
+            self.held = False
+
+    def _serve_calls(self) -> None:
+        # Only those that are there now, so that a stream of calls can't keep a run from training.
+        for _ in range(len(self._calls)):
+            self._serve(*self._calls.popleft())
 
     def _announce_hold(self, event: Event) -> None:
         self.held, self._last_hold = True, self._place(event)

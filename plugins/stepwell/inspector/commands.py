@@ -13,14 +13,17 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from stepwell.checkpoints import Checkpoints
-from stepwell.control import Control
+from stepwell.control import Control, RunEnded
+from stepwell.control.team import only_waits
 from stepwell.inspector import rates, view
 from stepwell.inspector.server import Answer
 from stepwell.recovery import AutoSave
 from stepwell.remote import RemoteError, RunAddress, printable
+from stepwell.remote.jobs import Member
 from stepwell_runtime.errors import Suspension
 from stepwell_runtime.runtime import Runtime
 
@@ -37,6 +40,8 @@ class Commands:
     def __init__(self, runtime: Runtime, control: Control, address: RunAddress) -> None:
         self._runtime, self._control, self._address = runtime, control, address
         self._thread, self._started_at = threading.get_ident(), time.time()
+        #: Set once the run has joined a job of several ranks.
+        self.member: Member | None = None
         self._exception: str | None = None
         self._changes: deque[str] = deque(maxlen=100)
         self._waiting: list[Future[Any]] = []
@@ -51,6 +56,8 @@ class Commands:
     def respond(self, command: str, arguments: dict[str, Any]) -> Answer:
         if command not in _NAMES:
             raise RemoteError(f"There is no command {command!r:.80}. Give one of: {', '.join(_NAMES)}.")
+        if command not in ("snapshot", "stop") and only_waits(self._runtime):
+            raise RemoteError("This process only waits for the ranks that it starts. Ask one of those, once it is up.")
         method: Callable[..., Answer] = getattr(self, f"_{command}")
         if command != "snapshot" or arguments:
             try:
@@ -64,12 +71,17 @@ class Commands:
             **view.describe(self._runtime, self._thread),
             "pid": self._address.pid,
             "id": self._address.id,
+            **self._part_in_job(),
             "started_at": self._started_at,
             "paused": self._control.paused,
             "pausing": self._control.pausing,
             "exception": self._exception,
             "changes": list(self._changes.copy()),
         }
+
+    def _part_in_job(self) -> dict[str, Any]:
+        member = self.member or Member()
+        return {"job": member.job or None, "rank": member.rank or 0, "world_size": member.world_size}
 
     def _pause(self) -> Answer:
         with suppress(TimeoutError):
@@ -104,7 +116,7 @@ class Commands:
             path = os.path.join(saver.root_dir, f"saved-{self._address.id}-{self._saves}.ckpt")
         if not (isinstance(path, str) and 0 < len(path) < 4096) or "\0" in path:
             raise RemoteError(f"A checkpoint can't be saved to {path!r:.80}. Give the path of a file.")
-        future = self._call(f"save {path}", lambda: saver.save(path))
+        future = self._call(f"save {path}", partial(_save_to, path))
         return lambda: self._reply(self._is_done(future), path=path)
 
     def _set(self, name: Any, value: Any, optimizer: Any = None) -> Answer:
@@ -117,36 +129,30 @@ class Commands:
         runtime = self._runtime
         if not self._fitting:
             raise RemoteError(f"This run is a {runtime.state.fn}, and only a fit has a learning rate.")
-
-        def work() -> dict[str, float]:
-            rates.change(runtime, float(value), optimizer)
-            for logger in getattr(runtime, "loggers", ()) if getattr(runtime, "is_global_zero", True) else ():
-                try:
-                    logger.log_metrics(metrics={"outside/lr": float(value)}, step=runtime.global_step)
-                except Exception as error:  # The rate is set, and the reply must not say otherwise.
-                    log.warning("%s could not record the new learning rate: %s", type(logger).__name__, error)
-            return rates.current(runtime)
-
+        work = partial(_set_rate, float(value), optimizer)
         future = self._call(f"set lr {value:g}" + f" for optimizer {optimizer}" * (optimizer is not None), work)
         return lambda: self._reply(True, rates=future.result()) if self._is_done(future) else self._reply(False)
 
-    def _call(self, what: str, work: Callable[[], Any]) -> Future[Any]:
-        """Has the training thread do `work` between two batches, and records how that went."""
-
-        def recorded(_: Runtime) -> Any:
-            try:
-                result = work()
-            except Exception as error:
-                self._record(f"{what} failed: {error}")
-                raise
-            self._record(what)
-            return result
+    def _call(self, what: str, work: Callable[[Runtime], Any]) -> Future[Any]:
+        """Has every rank's training thread do `work` between two batches, and records how that went."""
 
         self._waiting = [each for each in self._waiting if not each.done()]
         if len(self._waiting) >= _MAX_WAITING:
             raise RemoteError(f"{_MAX_WAITING} commands are waiting for the present batch to end. Ask again after it.")
-        self._waiting.append(future := self._control.call(recorded))
-        return future
+        recorded: Future[Any] = Future()
+
+        def finish(future: Future[Any]) -> None:
+            error = future.exception()
+            if not isinstance(error, RunEnded):
+                self._record(what if error is None else f"{what} failed: {error}")
+            if error is None:
+                recorded.set_result(future.result())
+            else:
+                recorded.set_exception(error)
+
+        self._control.call(work, all_ranks=True).add_done_callback(finish)
+        self._waiting.append(recorded)
+        return recorded
 
     def _until_held(self) -> dict[str, Any]:
         pausing = self._control.pausing  # Read first, since it ends as the hold begins.
@@ -187,3 +193,17 @@ class Commands:
         scribe = threading.Thread(target=log.warning, args=("From outside: %s", text), name="stepwell-log", daemon=True)
         scribe.start()
         scribe.join(0.1)
+
+
+def _save_to(path: str, runtime: Runtime) -> None:
+    next(each for each in runtime.plugins if isinstance(each, Checkpoints)).save(path, together=True)
+
+
+def _set_rate(value: float, optimizer: int | None, runtime: Runtime) -> dict[str, float]:
+    rates.change(runtime, value, optimizer)
+    for logger in getattr(runtime, "loggers", ()) if getattr(runtime, "is_global_zero", True) else ():
+        try:
+            logger.log_metrics(metrics={"outside/lr": value}, step=runtime.global_step)
+        except Exception as error:  # The rate is set, and the reply must not say otherwise.
+            log.warning("%s could not record the new learning rate: %s", type(logger).__name__, error)
+    return rates.current(runtime)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
+import os
 from functools import partial
 from typing import Any
 
 from stepwell.control import control_of
+from stepwell.control.team import only_waits, strategy_of
 from stepwell.inspector.commands import Commands
 from stepwell.inspector.server import Server
 from stepwell.remote import RunAddress, folder
+from stepwell.remote.jobs import Member, announce
 from stepwell_runtime.events import Event
 from stepwell_runtime.runtime import Runtime
 
@@ -32,6 +36,7 @@ class Inspector:
         self._runtime, self._control = runtime, control_of(runtime)
         on = partial(runtime.on, durable=True)
         on("run.ready", self._open, order=_FIRST)
+        on("setup.ready", self._name_job, order=_FIRST)
         for signal in ("train.failed", "teardown.ready"):
             on(signal, self._note_exception, order=_FIRST)
         for state in ("completed", "failed", "suspended"):
@@ -43,9 +48,23 @@ class Inspector:
             address = folder.new_address()
             self._commands = Commands(self._runtime, self._control, address)
             self._server, self.address = Server(address, self._commands.respond), address
+            if only_waits(self._runtime):
+                announce(address, Member())
         except Exception as error:
             # Not warnings.warn, which a filter can turn into the very failure that this avoids.
             log.warning("The inspector could not start, and the run goes on without it: %s", error)
+
+    def _name_job(self, event: Event) -> None:
+        strategy = strategy_of(self._runtime)
+        if strategy is None or self.address is None or self._commands is None:
+            return
+        starter = multiprocessing.parent_process()
+        parent = (starter and starter.pid) or os.getppid()
+        self._commands.member = Member(strategy.job_id, strategy.global_rank, strategy.world_size, parent)
+        try:
+            announce(self.address, self._commands.member)
+        except OSError as error:
+            log.warning("The inspector will show this rank apart from its job: %s", error)
 
     def _note_exception(self, event: Event) -> None:
         if self._commands is not None and event.exception is not None:

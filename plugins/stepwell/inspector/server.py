@@ -71,7 +71,7 @@ class Server:
         if os.getpid() != self._address.pid:
             return
         self._closing.set()
-        self._unlink()
+        folder.remove(self._address)
         with suppress(OSError):
             self._bell.send(b".")
         self._thread.join(1.0)
@@ -95,12 +95,8 @@ class Server:
             os.unlink(draft)
             raise
 
-    def _unlink(self) -> None:
-        with suppress(OSError):
-            os.unlink(self._address.path)
-
     def _release(self) -> None:
-        self._unlink()
+        folder.remove(self._address)
         self.close_sockets()
         _servers.discard(self)
 

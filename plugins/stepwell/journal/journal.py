@@ -14,6 +14,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from stepwell.control.team import only_waits, strategy_of
 from stepwell.journal.format import BLOCK_BYTES
 from stepwell.journal.ring import Ring, Template, template
 from stepwell_runtime.errors import MisconfigurationException
@@ -37,6 +38,7 @@ class Journal:
     """Appends every transition to the file at `path`, which never grows beyond `max_bytes`.
 
     The oldest transitions make room for new ones. If the file can't be written, the run goes on with a warning.
+    Each of several ranks has its own file: `train.journal` becomes `train.rank0.journal`, and so on.
     """
 
     def __init__(self, path: str | os.PathLike[str], max_bytes: int = 8 * 2**20) -> None:
@@ -66,6 +68,7 @@ class _Recorder:
 
     def __init__(self, journal: Journal, runtime: Runtime) -> None:
         self._journal, self._runtime = journal, runtime
+        self._path = journal.path
         self._ring: Ring | None = None
         self._origin = 0.0
         #: For each signal its record's template, and what reads the number of its epoch, batch or loader.
@@ -83,8 +86,11 @@ class _Recorder:
             "started_at": time.time(),
         }
         self._origin, self._cut = perf_counter(), None
+        self._path = path = self._journal.path
+        if (strategy := strategy_of(self._runtime)) is not None and not only_waits(self._runtime):
+            self._path = path.parent / f"{path.stem}.rank{strategy.global_rank}{path.suffix}"
         try:
-            self._ring = Ring(self._journal.path, self._journal.max_bytes, run, self._open_passes)
+            self._ring = Ring(self._path, self._journal.max_bytes, run, self._open_passes)
         except Exception as error:
             self._give_up(error)
 
@@ -144,7 +150,7 @@ class _Recorder:
 
     def _give_up(self, error: Exception) -> None:
         reason = getattr(error, "strerror", None) or str(error)
-        log.warning("Can't keep a journal at %r: %s. The run goes on without one.", str(self._journal.path), reason)
+        log.warning("Can't keep a journal at %r: %s. The run goes on without one.", str(self._path), reason)
         if self._ring is not None:
             with contextlib.suppress(Exception):
                 self._ring.give_up(reason)

@@ -94,12 +94,22 @@ def clear_if_stale(run: RunAddress) -> bool:
         except ConnectionRefusedError:
             # Other systems also refuse when a live socket's queue is full.
             if _LINUX or not _exists(run.pid):
-                with suppress(OSError):
-                    os.unlink(run.path)
+                remove(run)
                 return True
         except OSError:
             pass
     return False
+
+
+def card_path(run: RunAddress) -> str:
+    """The file in which a rank names its job."""
+    return os.path.splitext(run.path)[0] + ".rank"
+
+
+def remove(run: RunAddress) -> None:
+    for path in (run.path, card_path(run)):
+        with suppress(OSError):
+            os.unlink(path)
 
 
 @contextmanager

@@ -55,13 +55,13 @@ class _Site:
         raise web.HTTPFound(f"{request.path}/")
 
     async def state(self, request: web.Request) -> web.Response:
-        runs = sorted(self.watcher.runs.values(), key=lambda run: run.ended)
+        runs = sorted(self.watcher.runs.values(), key=lambda run: (run.ended, run.rank or 0))
         first = min(runs, key=lambda run: run.address.pid != self.pid, default=None)
         run = self.watcher.runs.get(request.query.get("run", ""), first)
         if run is not None:
             self.watcher.show(run)
-        listed = [each.summary() for each in runs]
-        return _json({"runs": listed, "run": run and run.describe(), "problem": self.watcher.problem})
+        shown = {"run": run and run.describe(), "job": run and self.watcher.job_of(run)}
+        return _json({"runs": [each.summary() for each in runs], **shown, "problem": self.watcher.problem})
 
     async def curves(self, request: web.Request) -> web.Response:
         run = self._run(request)

@@ -11,6 +11,10 @@ from time import monotonic, time
 from typing import Any
 
 from stepwell.remote import RemoteError, RunAddress, ask, live_runs
+from stepwell.remote.comparison import compare, is_waiting, still_for
+from stepwell.remote.jobs import Job, jobs_of
+from stepwell.remote.places import short_path
+from stepwell.remote.stack import telling_line
 from stepwell.ui.curves import Curves
 from stepwell.ui.timing import Timing
 from stepwell.ui.tree import Tree
@@ -29,6 +33,8 @@ class WatchedRun:
         self.address = address
         self.curves, self.rates = Curves(), Curves()
         self.ended = False
+        self.job: Job | None = None
+        self.rank: int | None = None
         self.problem: str | None = None
         self.shown_at = float("-inf")
         self._snapshot: dict[str, Any] = {}
@@ -67,7 +73,28 @@ class WatchedRun:
 
     def summary(self) -> dict[str, Any]:
         named = {name: self._snapshot.get(name) for name in ("module", "fn")}
-        return {"id": self.address.id, "pid": self.address.pid, "status": self.status, "ended": self.ended, **named}
+        who = {"id": self.address.id, "pid": self.address.pid, "rank": self.rank}
+        return {**who, "status": self.status, "ended": self.ended, **named}
+
+    def as_rank(self) -> dict[str, Any]:
+        """What is shown of it beside the other ranks."""
+        if not (snapshot := self._snapshot):
+            return self.summary()
+        answers = self.status != "silent"
+        return {
+            **self.summary(),
+            "global_step": snapshot["global_step"],
+            "where": short_path(snapshot),
+            "line": telling_line(snapshot["stack"]),
+            "seconds": still_for(snapshot) if answers else monotonic() - self._answered_at,
+            "waits": snapshot["blocked_in"] if answers and is_waiting(snapshot) else None,
+        }
+
+    def evidence(self) -> dict[str, Any] | None:
+        """What `compare` needs of it, once that is known."""
+        if self.status == "silent":
+            return {"rank": self.rank, "error": self.problem}
+        return {**self._snapshot, "rank": self.rank} if self._snapshot else None
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -82,6 +109,10 @@ class WatchedRun:
             "stuck_seconds": self._timing.stuck_seconds,
             "time": self._timing.shares(),
         }
+
+
+def _live_jobs() -> list[Job]:
+    return jobs_of(live_runs())
 
 
 class Watcher:
@@ -107,18 +138,31 @@ class Watcher:
             run.problem = f"Its snapshot can't be read ({error!r}). Does it run another version of Stepwell?"
 
     def show(self, run: WatchedRun) -> None:
-        """Notes that a page is showing the run, which makes it polled often."""
+        """Notes that a page is showing the run, which makes it and its fellow ranks polled often."""
         now = monotonic()
-        if now - run.shown_at > HIDDEN_INTERVAL and not run.ended:
-            self._wake[run.address.id].set()
-        run.shown_at = now
+        for each in self._ranks_with(run) or [run]:
+            if now - each.shown_at > HIDDEN_INTERVAL and not each.ended:
+                self._wake[each.address.id].set()
+            each.shown_at = now
+
+    def job_of(self, run: WatchedRun) -> dict[str, Any] | None:
+        """The ranks of the run's job that live on this machine, side by side."""
+        if run.job is None or not (ranks := self._ranks_with(run)):
+            return None
+        evidence = [found for each in ranks if (found := each.evidence()) is not None]
+        differs = compare(evidence, run.job.world_size)._asdict() if evidence else {"ranks": [], "reason": ""}
+        return {"world_size": run.job.world_size, "differs": differs, "ranks": [each.as_rank() for each in ranks]}
+
+    def _ranks_with(self, run: WatchedRun) -> list[WatchedRun]:
+        fellows = [] if run.job is None else [self.runs.get(each.id) for each in run.job.ranks.values()]
+        return [each for each in fellows if each is not None and not each.ended]
 
     async def watch(self) -> None:
         """Goes on until it is cancelled."""
         try:
             while True:
                 try:
-                    self._update(await asyncio.get_running_loop().run_in_executor(self._threads, live_runs))
+                    self._update(await asyncio.get_running_loop().run_in_executor(self._threads, _live_jobs))
                     self.problem = None
                 except (RemoteError, OSError) as error:
                     self.problem = str(error)
@@ -128,16 +172,22 @@ class Watcher:
                 task.cancel()
             self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _update(self, addresses: list[RunAddress]) -> None:
-        live = {address.id: address for address in addresses}
+    def _update(self, jobs: list[Job]) -> None:
+        live = {address.id: address for job in jobs for address in job.ranks.values()}
         for key in [key for key in live if key not in self._tasks]:
             run = self.runs.setdefault(key, WatchedRun(live[key]))
             run.ended, self._wake[key] = False, asyncio.Event()
             self._tasks[key] = asyncio.create_task(self._follow(run, self._wake[key]))
+        for job in (job for job in jobs if job.id is not None):
+            for rank, address in job.ranks.items():
+                self.runs[address.id].job, self.runs[address.id].rank = job, rank
         for key in self._tasks.keys() - live.keys():
             self._tasks.pop(key).cancel()
             del self._wake[key]
             self.runs[key].ended = True
+        for job in jobs:
+            if job.caller is not None:  # It hasn't ended, and its ranks stand for it.
+                self.runs.pop(job.caller.id, None)
         ended = sorted((run for run in self.runs.values() if run.ended), key=lambda run: run.shown_at)
         for run in ended[:-ENDED_RUNS_KEPT]:
             del self.runs[run.address.id]

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
+import shlex
 import threading
 from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from stepwell.control import Control
+from stepwell.control.team import only_waits, strategy_of
 from stepwell.watchdog.habits import Habits, Place
 from stepwell.watchdog.path import path_of
 from stepwell.watchdog.stall import Stall, all_stacks
+from stepwell.watchdog.witness import Witness
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.subscription import Order, check_callable
 
@@ -25,6 +29,8 @@ log = logging.getLogger("stepwell")
 
 #: How long the end of a run waits for an `on_stall` that hasn't returned.
 _JOIN_SECONDS = 5.0
+#: A rank looks for another's stall at one sample in so many, which spares a shared disk.
+_SAMPLES_PER_LOOK = 5
 
 
 class Watchdog:
@@ -59,16 +65,24 @@ class Watchdog:
 
     def attach(self, runtime: Runtime) -> None:
         runtime.on("run.ready", self._start, order=Order.PLACE - 80, durable=True)
+        runtime.on("setup.ready", self._join, order=Order.PLACE - 80, durable=True)
         runtime.on("restore.completed", self._count_from_here, order=Order.REPORT, durable=True)
         for ending in ("completed", "failed", "suspended"):
             runtime.on(f"run.{ending}", self._end, order=Order.REPORT + 2000, durable=True)
 
     def _start(self, event: Event) -> None:
+        if only_waits(event.trainer):
+            return
         watch = self._watches[id(event.trainer)] = _Watch(self, event.trainer)
         try:
             watch.thread.start()
         except RuntimeError as error:
             log.warning("The watchdog can't start: %s. The run goes on without it.", error)
+
+    def _join(self, event: Event) -> None:
+        watch, strategy = self._watches.get(id(event.trainer)), strategy_of(event.trainer)
+        if watch is not None and strategy is not None:
+            watch.witness = Witness(event.trainer, strategy, threading.get_ident())
 
     def _count_from_here(self, event: Event) -> None:
         if (watch := self._watches.get(id(event.trainer))) is not None:
@@ -92,6 +106,7 @@ class _Watch:
         self._training_thread = threading.get_ident()
         self._interval = min(1.0, max(0.002, (watchdog.limit or watchdog.floor) / 10))
         self.habits = Habits(runtime)
+        self.witness: Witness | None = None
         self.over = threading.Event()
         self.thread = threading.Thread(target=self._watch, name="stepwell-watchdog", daemon=True)
         self._sampled_at = perf_counter()
@@ -101,8 +116,12 @@ class _Watch:
 
     def _watch(self) -> None:
         try:
-            while not self.over.wait(self._interval):
+            for count in itertools.count(1):
+                if self.over.wait(self._interval):
+                    return
                 self._sample()
+                if self.witness is not None and count % _SAMPLES_PER_LOOK == 0:
+                    self.witness.answer_others(self._was_paused)
         except Exception:
             log.warning("The watchdog has failed. The run goes on without it.", exc_info=True)
 
@@ -143,6 +162,8 @@ class _Watch:
 
     def _report(self, stall: Stall) -> None:
         log.warning("%s", str(stall))
+        if self.witness is not None and self.witness.report():
+            log.warning("To see all ranks side by side: stepwell inspect %s", shlex.quote(self.witness.folder))
         if self._watchdog.on_stall is not None:
             try:
                 self._watchdog.on_stall(stall)

@@ -1,3 +1,10 @@
+export const LABELS = {
+  connecting: "Connecting", running: "Running", pausing: "Pausing", paused: "Paused", stuck: "Stuck?",
+  silent: "No answer", ended: "Ended", failed: "Failed", offline: "Unknown",
+};
+
+export const rankName = (run) => typeof run.rank === "number" && `rank ${run.rank}`;
+
 export const count = (value) => value.toLocaleString("en-US");
 
 export function number(value, digits = 4) {

@@ -2,15 +2,12 @@ import { Refusal, get } from "./api.js";
 import { showControls } from "./controls.js";
 import { showCurves } from "./curves.js";
 import { byId, list, write } from "./dom.js";
-import { count, duration } from "./format.js";
+import { LABELS, count, duration, rankName } from "./format.js";
 import { showMachines } from "./machines.js";
 import { showChanges, showFigures, showShares, showStack } from "./panels.js";
+import { showRanks } from "./ranks.js";
 
 const [POLL_MS, CURVES_MS, RETRY_MS] = [120, 600, 1000];
-const LABELS = {
-  connecting: "Connecting", running: "Running", pausing: "Pausing", paused: "Paused", stuck: "Stuck?",
-  silent: "No answer", ended: "Ended", failed: "Failed", offline: "Unknown",
-};
 
 // The choice of run is kept in the address, so that a reload keeps it.
 const chosen = () => location.hash.slice(1);
@@ -26,10 +23,13 @@ function notify(status, title = "", text = "", exception = "") {
   byId("exception").hidden = !exception;
 }
 
-function noticeOf(run) {
+function noticeOf(run, job) {
   const seen = run.module ? ` Below is how it was last seen, at step ${count(run.global_step)}.` : "";
   switch (run.status) {
     case "stuck": {
+      if (job?.differs.ranks.length && !job.differs.ranks.includes(run.rank)) {
+        return ["The job may be stuck.", `${job.differs.reason} Choose a rank below to see its stack.`];
+      }
       const place = run.active.at(-1) + (run.handler ? `, in the handler ${run.handler},` : "");
       const text = `Nothing has moved in ${place} for ${duration(run.stuck_seconds)}. The stack below shows the line.`;
       return ["The run may be stuck.", text];
@@ -56,7 +56,8 @@ function showStatus(run) {
 }
 
 function showPicker(runs, id) {
-  const name = (run) => [run.module, run.fn, `PID ${run.pid}`, run.ended && "ended"].filter(Boolean).join(" · ");
+  const name = (run) =>
+    [run.module, run.fn, rankName(run), `PID ${run.pid}`, run.ended && "ended"].filter(Boolean).join(" · ");
   const twin = (run) => runs.some((other) => other !== run && name(other) === name(run));
   const options = runs.map((run) => [name(run) + (twin(run) ? ` · ${run.id}` : ""), run.id]);
   list(byId("picker"), options, (option) => new Option(...option));
@@ -66,7 +67,7 @@ function showPicker(runs, id) {
 
 async function refresh() {
   const asked = chosen();
-  const { runs, run, problem } = await get("state", asked);
+  const { runs, run, job, problem } = await get("state", asked);
   if (asked !== chosen()) return;
   if (run?.id !== shown?.id) curvesAt = -Infinity;
   shown = run;
@@ -74,10 +75,11 @@ async function refresh() {
   byId("empty").hidden = Boolean(run || problem);
   byId("run").hidden = !run;
   if (problem) notify("silent", "Runs can't be listed.", problem);
-  else notify(run?.status, ...(run ? noticeOf(run) : []));
+  else notify(run?.status, ...(run ? noticeOf(run, job) : []));
   if (!run) return;
   if (run.id !== asked) history.replaceState(null, "", `#${run.id}`);
   showStatus(run);
+  showRanks(job, run.id);
   showMachines(run);
   showShares(run.time);
   showStack(run.stack ?? []);

@@ -1,5 +1,5 @@
 import { byId, element, list, write } from "./dom.js";
-import { count, duration, lastParts, number } from "./format.js";
+import { count, duration, lastParts, number, rankName } from "./format.js";
 
 const LIBRARY = /\/(site-packages|dist-packages|lib\/python[\d.]+)\//;
 const of = (limit) => (typeof limit === "number" && limit > 0 ? `of ${count(limit)}` : "");
@@ -11,7 +11,7 @@ export function showFigures(run) {
   const command = program && [lastParts(program, 1), ...options].join(" ");
   const texts = {
     module: run.module ?? `Process ${run.pid}`,
-    about: [run.fn, `PID ${run.pid}`, command].filter(Boolean).join("  ·  "),
+    about: [run.fn, rankName(run), `PID ${run.pid}`, command].filter(Boolean).join("  ·  "),
     epoch: orDash(run.epoch, count),
     epochs: fitting ? of(run.max_epochs) : "",
     batch: orDash(run.batches_done, count),

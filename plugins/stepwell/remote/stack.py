@@ -1,0 +1,50 @@
+"""A thread's stack as plain data, and what it tells of waiting for other ranks."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import re
+import sys
+import traceback
+from typing import Any
+
+# These keep a reply within a message's limit.
+_MAX_FRAMES, _MAX_TEXT = 200, 200
+_LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[0-9.]+)/|^<frozen ")
+_COLLECTIVE = ("torch.distributed.", "torch.nn.parallel.distributed.", "stepwell.distributed.")
+#: A collective is reached through these, which say nothing themselves.
+_NEUTRAL = ("threading.", "queue.", "concurrent.", "contextlib.", "selectors.", "torch.futures.", "torch._ops.")
+
+
+def telling_line(stack: list[dict[str, Any]]) -> str:
+    """The innermost call in the user's own code, or if there is none, the innermost of all."""
+    own = [frame for frame in stack if not (frame["internal"] or _LIBRARY.search(frame["file"]))]
+    return "".join(f"{os.path.basename(at['file'])}:{at['line']} in {at['function']}" for at in (own or stack)[-1:])
+
+
+def describe_thread(thread: int) -> dict[str, Any]:
+    """`stack` has the frames, outermost first, in which `internal` marks Stepwell's own.
+
+    `blocked_in` is "collective", "backward" or `None`. The sum of the gradients is native code within `backward`, so
+    from Python a wait for it looks just like computing them.
+    """
+    innermost = sys._current_frames().get(thread)
+    frames = [] if innermost is None else itertools.islice(traceback.walk_stack(innermost), _MAX_FRAMES)
+    # Frames hold the step's tensors, so they are let go of before any file is read.
+    places = [(frame.f_code, line or 0, f"{frame.f_globals.get('__name__')}.") for frame, line in frames]
+    del innermost, frames
+    stack = [
+        {
+            "file": code.co_filename[-1000:],
+            "line": line,
+            "function": code.co_name[:_MAX_TEXT],
+            "code": linecache.getline(code.co_filename, line).strip()[:_MAX_TEXT],
+            "internal": module.startswith(("stepwell.", "stepwell_runtime.")),
+        }
+        for code, line, module in reversed(places)
+    ]
+    last = next((module for _, _, module in places if not module.startswith(_NEUTRAL)), "")
+    in_backward = "backward" if last.startswith("torch.autograd.") else None
+    return {"stack": stack, "blocked_in": "collective" if last.startswith(_COLLECTIVE) else in_backward}
