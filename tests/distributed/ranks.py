@@ -90,3 +90,20 @@ def results_of(function, world_size, *args, timeout=90):
     traces = [each.trace or each.kind for each in results if isinstance(each, Raised)]
     assert not traces, "\n".join(traces)
     return results
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def ddp_flags(**flags):
+    """The flags of a `Trainer` for the ranks that were started."""
+    return {"devices": int(os.environ["WORLD_SIZE"]), "strategy": "ddp", "accelerator": "cpu", **flags}
+
+
+def be_impatient():
+    """Shortens the waits in which a rank sees whether the others fail or save too, for tests in which they don't."""
+    from stepwell.distributed import failures, meetings, parts
+
+    failures.ALIKE_SECONDS, failures.GRACE_SECONDS = 0.02, 0.5
+    meetings.ASK_AFTER_SECONDS, parts.CONVENE_SECONDS = 0.3, 0.3

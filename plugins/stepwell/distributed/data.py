@@ -8,10 +8,11 @@ from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, SequentialSampler
 
 from stepwell.data import SeededLoader
-from stepwell.data.seeded import mix, seeded
+from stepwell.data.seeded import mix, seed_all, seeded
 from stepwell.distributed.meetings import is_stream
 from stepwell.strategies import Strategy
 from stepwell_runtime.data import workers
@@ -73,6 +74,8 @@ def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callabl
     # A DataLoader refuses to have its samplers assigned, and its subclasses can't be built anew in general.
     own = copy.copy(loader)
     vars(own)["_iterator"] = None
+    if rank:
+        own.worker_init_fn = partial(_begin_worker, loader.worker_init_fn, rank)
     if by_sample:
         batches = copy.copy(batches)
         batches.sampler, batches.drop_last = share, batches.drop_last and training
@@ -80,6 +83,13 @@ def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callabl
     else:
         vars(own)["sampler" if batches is None else "batch_sampler"] = share
     return own
+
+
+def _begin_worker(users: Callable[[int], None] | None, rank: int, worker: int) -> None:
+    """Ranks that were seeded alike would otherwise augment their samples with the same random numbers."""
+    seed_all(mix(torch.initial_seed(), rank))
+    if users is not None:
+        users(worker)
 
 
 def _is_sharded(loader: Any) -> bool:

@@ -22,7 +22,9 @@ from stepwell.distributed.group import FOREVER, Group
 from stepwell_runtime.errors import DeadlockDetectedException
 from stepwell_runtime.runtime import Runtime
 
-#: How long a rank waits to see whether the others fail by themselves, or for a note on what broke its collective.
+#: How long a rank waits to see whether the others fail by themselves.
+ALIKE_SECONDS = 2.0
+#: How long it waits for the store, and for a note on what broke its collective.
 PATIENCE_SECONDS = 2.0
 #: How long a step may go on after another rank has failed, before it is interrupted.
 GRACE_SECONDS = 8.0
@@ -95,7 +97,7 @@ class Failures:
         group, key = self._group, f"{self._key}/{type(exception).__name__}"
         group.store.compare_set(self._key, "", _note(f"Rank {group.rank} failed with {_described(exception)}", False))
         group.store.add(key, 1)
-        self._alike = _wait_until(lambda: group.store.add(key, 0) == group.size, PATIENCE_SECONDS)
+        self._alike = _wait_until(lambda: group.store.add(key, 0) == group.size, ALIKE_SECONDS)
 
     def _settle(self, store: Any, text: str, gone: bool) -> None:
         if self.note is None:

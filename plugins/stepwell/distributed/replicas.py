@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS
 
+from stepwell.strategies import Strategy
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BackwardEvent, ClosureEvent, Event, ForwardEvent
 from stepwell_runtime.runtime import Runtime
@@ -58,24 +59,12 @@ class Replicas:
 
     def _prepare(self, event: Event) -> None:
         module = event.module
-        if getattr(self._runtime, "sync_batchnorm", False):
-            if self._strategy.root_device.type == "cpu":
-                raise MisconfigurationException(
-                    "sync_batchnorm=True needs GPUs, and this run is on the CPU. Leave it out."
-                )
-            nn.SyncBatchNorm.convert_sync_batchnorm(module)
-        if lazy := [name for name, each in module.named_parameters() if nn.parameter.is_lazy(each)]:
-            raise MisconfigurationException(
-                f"{lazy[0]} has no shape yet, so the ranks can't share it. Call the module on a batch in setup."
-            )
-        shapes = self._strategy.exchange([tuple(each.shape) for each in module.parameters()], "comparing the modules")
-        if other := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None):
-            raise MisconfigurationException(f"Ranks 0 and {other} have different parameters. Build the same module.")
-        _broadcast([*module.parameters(), *module.buffers()])
+        prepare(module, self._strategy)
+        broadcast([*module.parameters(), *module.buffers()])
 
     def _share_buffers(self, event: Event) -> None:
         self._strategy.barrier(f"sharing the buffers at {event.name}")
-        _broadcast(event.module.buffers())
+        broadcast(event.module.buffers())
 
     def _begin_training(self, event: Event) -> None:
         runtime, self._step = self._runtime, _Step(event.module)
@@ -95,9 +84,8 @@ class Replicas:
             around("forward", self._forward_manually)
             around("backward", self._backward_manually)
         # A handler of the user's may veto an update. The built-in ones go by gradients that all ranks share.
-        if any(
-            not each.durable and each.name != "clip_gradients" for each in runtime.bus.subscribers("closure.processed")
-        ):
+        subscribers = runtime.bus.subscribers("closure.processed")
+        if any(not each.durable and each.name != "clip_gradients" for each in subscribers):
             self._on("closure.processed", self._share_veto, order=Order.REPORT + 200)
 
     # Wrapping.
@@ -155,12 +143,13 @@ class Replicas:
             del attributes["module"]
             return work()
 
+        before = ddp.require_backward_grad_sync
         attributes.update(module=self._step, require_backward_grad_sync=sync)
         try:
             return ddp(step)
         finally:
             attributes.pop("module", None)
-            attributes["require_backward_grad_sync"] = True
+            attributes["require_backward_grad_sync"] = before
 
     def _zero(self) -> Tensor:
         """A loss that gives every parameter a gradient of zero, the last parameter first."""
@@ -237,8 +226,23 @@ class Replicas:
         return work()
 
 
+def prepare(module: Any, strategy: Strategy) -> None:
+    """Converts BatchNorm layers if asked to, and refuses a module that the ranks can't share."""
+    if getattr(module.trainer, "sync_batchnorm", False):
+        if strategy.root_device.type == "cpu":
+            raise MisconfigurationException("sync_batchnorm=True needs GPUs, and this run is on the CPU. Leave it out.")
+        nn.SyncBatchNorm.convert_sync_batchnorm(module)
+    if lazy := [name for name, each in module.named_parameters() if nn.parameter.is_lazy(each)]:
+        raise MisconfigurationException(
+            f"{lazy[0]} has no shape yet, so the ranks can't share it. Call the module on a batch in setup."
+        )
+    shapes = strategy.exchange([tuple(each.shape) for each in module.parameters()], "comparing the modules")
+    if other := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None):
+        raise MisconfigurationException(f"Ranks 0 and {other} have different parameters. Build the same module.")
+
+
 @torch.no_grad()
-def _broadcast(tensors: Iterable[Tensor]) -> None:
+def broadcast(tensors: Iterable[Tensor]) -> None:
     """Gives all ranks rank 0's values."""
     for tensor in tensors:
         values = tensor.detach().contiguous()

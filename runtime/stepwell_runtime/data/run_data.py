@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell_runtime import limits
 from stepwell_runtime.data import workers
 from stepwell_runtime.data.feed import Feed
-from stepwell_runtime.data.structure import check_loader, flatten, is_collection, map_loaders
+from stepwell_runtime.data.structure import check_loader, flatten, is_collection, length_of, map_loaders
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Fields
 from stepwell_runtime.signatures import overridden
@@ -36,6 +36,8 @@ class RunData:
         #: The keys or indices of each evaluation stage's loaders, if they came in a dict or a list.
         self._keys: dict[str, list[Any] | range] = {}
         self._loaded: dict[str, list[Any]] = {}
+        #: The loaders that weren't empty as they were given, though a subscriber may have left none of their batches.
+        self._had_batches: set[tuple[str, int]] = set()
         self._sought: dict[str, list[dict[str, Any]]] = {}
         #: The epoch in which the loaders were last asked for again, and the generators just before that.
         self._reload: tuple[int, Any] | None = None
@@ -169,6 +171,7 @@ class RunData:
 
     def _prepare(self, stage: str, index: int, loader: Any) -> Any:
         check_loader(loader, stage)
+        (self._had_batches.add if length_of(loader) else self._had_batches.discard)((stage, index))
         machine = self._runtime.bus.machines["prepare_loader"]
         fields = machine.fields
         fields.loader, fields.dataloader_idx, fields.stage = loader, index, stage
@@ -190,7 +193,7 @@ class RunData:
                     feed.sought = before.sought
                     before.close()
             feed.size = limits.batches_within(name, limit, feed.length)
-            if feed.length == 0:
+            if feed.length == 0 and (stage, index) not in self._had_batches:
                 warnings.warn(f"The {stage} loader is empty, so it is skipped. Check its data.", stacklevel=1)
             elif feed.length and not feed.size:
                 log.warning("%s=%s leaves none of %d batches, so they are skipped.", name, limit, feed.length)

@@ -1,0 +1,137 @@
+"""Which samples each rank gets."""
+
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
+
+from stepwell.data import SeededLoader
+from stepwell.distributed.data import shard
+from tests.distributed.ranks import ddp_flags, rank, results_of
+from tests.models import Regressor, quiet_trainer
+
+NUMBERS = list(range(11))
+LOADERS = {
+    "in order": lambda: DataLoader(NUMBERS, 2),
+    "shuffled": lambda: DataLoader(NUMBERS, 2, shuffle=True),
+    "own generator": lambda: DataLoader(NUMBERS, 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "weighted": lambda: DataLoader(NUMBERS, 2, sampler=WeightedRandomSampler([1] * 11, 11, replacement=False)),
+    "own batches": lambda: DataLoader(NUMBERS, batch_sampler=[[0], [1, 2, 3], [4, 5], [6, 7, 8, 9, 10]]),
+    "unbatched": lambda: DataLoader(NUMBERS, batch_size=None),
+    "seeded": lambda: SeededLoader(DataLoader(NUMBERS, 3, shuffle=True)),
+}
+
+
+def numbers_of(batches):
+    return [number for batch in batches for number in torch.as_tensor(batch).flatten().tolist()]
+
+
+def shares(make, world_size, training):
+    found = []
+    for own in range(world_size):
+        torch.manual_seed(own)
+        loader = shard(make(), own, world_size, training, lambda: 7)
+        found.append(list(loader))
+        assert len(found[-1]) == len(loader)
+    return found
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 16])
+@pytest.mark.parametrize("name", LOADERS)
+def test_evaluation_sees_each_sample_once_and_training_equally_many_batches(name, world_size):
+    assert sorted(number for each in shares(LOADERS[name], world_size, False) for number in numbers_of(each)) == NUMBERS
+    training = shares(LOADERS[name], world_size, True)
+    assert len(set(map(len, training))) == 1
+    assert {number for each in training for number in numbers_of(each)} == set(NUMBERS)
+
+
+def test_drop_last_drops_what_one_process_would():
+    found = shares(lambda: DataLoader(NUMBERS, 3, drop_last=True), 2, False)
+    assert sorted(numbers_of(found[0] + found[1])) == list(range(9))
+
+
+def draw(batch):
+    return torch.rand(()).item()
+
+
+def test_workers_of_ranks_with_one_seed_draw_different_numbers():
+    drawn = []
+    for own in (0, 1, 1):
+        torch.manual_seed(0)
+        drawn.append(list(shard(DataLoader([0, 1], num_workers=1, collate_fn=draw), own, 2, True, int)))
+    assert drawn[0] != drawn[1] == drawn[2]
+
+
+def test_the_users_loader_is_untouched_and_one_that_is_sharded_is_kept():
+    whole = DataLoader(NUMBERS, 2)
+    assert len(shard(whole, 0, 2, True, int)) == 3
+    assert numbers_of(whole) == NUMBERS
+    own = DataLoader(NUMBERS, sampler=DistributedSampler(NUMBERS, 2, 0))
+    assert shard(own, 0, 2, True, int) is own
+
+
+class Noting(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def training_step(self, batch, batch_idx):
+        self.seen.setdefault(self.current_epoch, []).extend(numbers_of([batch]))
+        return self(torch.ones(4)).sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.seen.setdefault("validation", []).extend(numbers_of([batch]))
+
+    def predict_step(self, batch, batch_idx):
+        return batch
+
+
+class Stream(IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        return iter(range(self.size))
+
+
+class Overstated(Stream):
+    def __len__(self):
+        return 10
+
+
+def seen_in(training, validation=None, **flags):
+    module = Noting()
+    trainer = quiet_trainer(**ddp_flags(enable_checkpointing=False, num_sanity_val_steps=0, **flags))
+    trainer.fit(module, training, [[0]] if validation is None else validation)
+    return module.seen
+
+
+def on_three_ranks():
+    torch.manual_seed(rank())
+    warnings.filterwarnings("error", ".*is empty")
+    size = (5, 3, 4)[rank()]
+    return {
+        "shuffled": seen_in(DataLoader(range(12), 2, shuffle=True), DataLoader(range(7), 2)),
+        "few": seen_in(DataLoader(range(3)), DataLoader(range(2))),
+        "streams": seen_in(DataLoader(Stream(size)), DataLoader(Stream(size)), accumulate_grad_batches=2),
+        "overstated": seen_in(DataLoader(Overstated(size))),
+        "lists": seen_in(list(range(size)), val_check_interval=0.5),
+        "whole": seen_in(DataLoader(range(3)), use_distributed_sampler=False),
+        "predicted": numbers_of(quiet_trainer(**ddp_flags()).predict(Noting(), DataLoader(range(7), 2))),
+    }
+
+
+def test_ranks_share_the_data_and_end_their_epochs_together():
+    ranks = results_of(on_three_ranks, 3)
+    epochs = [[number for each in ranks for number in each["shuffled"][epoch]] for epoch in (0, 1)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(12))
+    assert epochs[0] != epochs[1]
+    assert Counter(number for each in ranks for number in each["shuffled"]["validation"]) == dict.fromkeys(range(7), 2)
+    assert [each["few"].get("validation") for each in ranks] == [[0, 0], [1, 1], None]
+    for each, size in zip(ranks, (5, 3, 4), strict=True):
+        for name in ("streams", "overstated", "lists", "whole"):
+            assert each[name][0] == each[name][1] == [0, 1, 2]
+        assert each["streams"]["validation"] == 2 * list(range(size))
+    assert [each["predicted"] for each in ranks] == [[0, 3, 6], [1, 4], [2, 5]]
