@@ -1,9 +1,8 @@
-import os
-
 import pytest
 import torch
 
 import stepwell as sw
+from stepwell.distributed import DDP, FSDP
 from stepwell.strategies import SingleDevice
 from tests.models import Regressor
 
@@ -126,16 +125,31 @@ def test_an_impossible_choice_is_refused(machine, gpus, flags, message):
         sw.Trainer(**flags)
 
 
-@pytest.mark.parametrize("flags", [{"devices": 2}, {"num_nodes": 2}, {"devices": 2, "strategy": "fsdp"}])
-def test_a_run_on_several_processes_is_refused_before_anything_happens(flags):
-    module = Regressor()
-    module.prepare_data = lambda: pytest.fail("the run began")
-    with pytest.raises(sw.MisconfigurationException, match=r"2 processes.*devices=1"):
-        sw.Trainer(accelerator="cpu", **flags).fit(module)
-    assert os.listdir() == []
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("ddp", ("ddp", "popen", None)),
+        ("ddp_find_unused_parameters_true", ("ddp", "popen", True)),
+        ("ddp_spawn_find_unused_parameters_false", ("ddp_spawn", "spawn", False)),
+        ("ddp_fork", ("ddp_spawn", "fork", None)),
+        ("ddp_notebook_find_unused_parameters_true", ("ddp_spawn", "fork", True)),
+    ],
+)
+def test_a_name_spells_out_the_options_of_ddp(name, expected):
+    strategy = sw.Trainer(accelerator="cpu", devices=2, strategy=name).strategy
+    assert (strategy.name, strategy.start_method, strategy.find_unused_parameters) == expected
 
 
-@pytest.mark.parametrize("strategy", ["ddp", SingleDevice("cpu")])
+def test_a_strategy_object_takes_its_devices_from_the_trainer(machine):
+    machine(2)
+    assert chosen(strategy=DDP(find_unused_parameters=True)) == ("ddp", "cuda:0", 2, 2, 2)
+    assert chosen(strategy=DDP(start_method="spawn"), accelerator="cpu", devices=3) == ("ddp_spawn", "cpu", 0, 3, 3)
+    assert chosen(strategy=FSDP(), devices=[1], num_nodes=4) == ("fsdp", "cuda:1", 1, 1, 4)
+    with pytest.raises(sw.MisconfigurationException, match="start_method='thread'"):
+        DDP(start_method="thread")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", SingleDevice("cpu"), DDP()])
 def test_any_strategy_of_one_process_trains(strategy):
     trainer = sw.Trainer(accelerator="cpu", strategy=strategy, max_steps=2, barebones=True)
     trainer.fit(Regressor())

@@ -13,7 +13,7 @@ import torch
 from stepwell.checkpoints import Checkpoints
 from stepwell.distributed import collectives
 from stepwell.distributed.data import Sharding
-from stepwell.distributed.environment import Placement, find_placement
+from stepwell.distributed.environment import Placement, find_placement, unplaced
 from stepwell.distributed.exchange import exchange
 from stepwell.distributed.failures import Failures
 from stepwell.distributed.group import Group, join
@@ -36,6 +36,8 @@ class Distributed(OnDevice):
 
     state_key = "Distributed"
     _NAME = "ddp"
+    #: Whether this process has workers make its runs, and takes no part in them.
+    only_waits = False
 
     def __init__(
         self,
@@ -148,7 +150,7 @@ class Distributed(OnDevice):
     def _as_a_rank(self, event: RunEvent, work: Callable[[], Any]) -> Any:
         runtime = event.trainer
         if self.placement is None:
-            raise MisconfigurationException("This process wasn't started as a rank. Start the script with torchrun.")
+            raise unplaced(self.choice)
         backend = self.process_group_backend or ("nccl" if self.root_device.type == "cuda" else "gloo")
         self.group = group = join(self.placement, backend, self.timeout, self.link_timeout)
         self.job_id, group.runs = group.job_id, group.runs + 1

@@ -17,7 +17,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stepwell.distributed.environment import Placement, connect
+from stepwell.distributed.environment import Placement
+from stepwell.distributed.launch import assemble
+from stepwell.distributed.rendezvous import connect
 
 #: For waits that only a peer, or a failure, may end.
 FOREVER = timedelta(days=20)
@@ -85,7 +87,7 @@ def join(placement: Placement, backend: str, timeout: timedelta, link_timeout: f
     if _current is not None and (_current.broken or dist.group.WORLD is not _current.default):
         _current.close()
     if _current is None:
-        _current = Group(placement, backend, timeout, link_timeout)
+        _current = Group(assemble(placement, timeout), backend, timeout, link_timeout)
         atexit.register(_current.close)
     return _current
 

@@ -11,16 +11,20 @@ import torch
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException, nearest
 
-_STRATEGIES = {
-    "single": "single",
-    "single_device": "single",
-    "ddp": "ddp",
-    "ddp_find_unused_parameters_true": "ddp",
-    "ddp_find_unused_parameters_false": "ddp",
-    "ddp_spawn": "ddp_spawn",
-    "ddp_spawn_find_unused_parameters_true": "ddp_spawn",
-    "ddp_spawn_find_unused_parameters_false": "ddp_spawn",
-    "fsdp": "fsdp",
+#: The ways to say "ddp", each with the name that it's read back as and the options of `DDP` that it stands for.
+_DDP: dict[str, tuple[str, dict[str, Any]]] = {
+    "ddp": ("ddp", {}),
+    "ddp_spawn": ("ddp_spawn", {"start_method": "spawn"}),
+    "ddp_fork": ("ddp_spawn", {"start_method": "fork"}),
+    "ddp_notebook": ("ddp_spawn", {"start_method": "fork"}),
+}
+_DDP |= {
+    f"{spelling}_find_unused_parameters_{str(find).lower()}": (name, {**options, "find_unused_parameters": find})
+    for spelling, (name, options) in _DDP.items()
+    for find in (True, False)
+}
+_STRATEGIES = {"single": "single", "single_device": "single", "fsdp": "fsdp"} | {
+    spelling: name for spelling, (name, _) in _DDP.items()
 }
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps")
 
@@ -47,8 +51,8 @@ def choose(accelerator: Any = "auto", devices: Any = "auto", strategy: Any = "au
         return Choice("single" if processes == 1 else "ddp", chosen, num_nodes)
     if not isinstance(strategy, str) or strategy not in _STRATEGIES:
         raise MisconfigurationException(
-            f"strategy={strategy!r} isn't supported. Give 'auto', 'single', 'ddp', 'ddp_spawn', 'fsdp' or a "
-            f"Strategy.{nearest(str(strategy), _STRATEGIES)}"
+            f"strategy={strategy!r} isn't supported. Give 'auto', 'single', 'ddp', 'ddp_spawn', 'ddp_fork', 'fsdp' "
+            f"or a Strategy.{nearest(str(strategy), _STRATEGIES)}"
         )
     if _STRATEGIES[strategy] == "single" and processes > 1:
         if devices == "auto" and num_nodes == 1:
@@ -58,6 +62,11 @@ def choose(accelerator: Any = "auto", devices: Any = "auto", strategy: Any = "au
             f"{processes}. Give devices=1 and num_nodes=1, or strategy='ddp'."
         )
     return Choice(_STRATEGIES[strategy], chosen, num_nodes)
+
+
+def ddp_options(strategy: str) -> dict[str, Any]:
+    """The arguments of `DDP` that a strategy's name spells out."""
+    return dict(_DDP[strategy][1]) if strategy in _DDP else {}
 
 
 def count_devices(kind: str) -> int:

@@ -53,13 +53,15 @@ def rank_zero_only(function: Callable[_Arguments, _Result], default: Any = None)
 
     @functools.wraps(function)
     def on_rank_zero(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any:
-        return function(*args, **kwargs) if _rank() == 0 else default
+        return function(*args, **kwargs) if _is_first() else default
 
     return on_rank_zero
 
 
-def _rank() -> int:
+def _is_first() -> bool:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank()
-    given = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
-    return next((int(value) for value in given if value.isdecimal()), 0)
+        return torch.distributed.get_rank() == 0
+    if (rank := os.environ.get("RANK", "")).isdecimal():
+        return int(rank) == 0
+    given = (os.environ.get(name, "") for name in ("LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    return not any(int(value) for value in given if value.isdecimal())

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from stepwell.callbacks import Timer
-from stepwell.distributed import DDP
+from stepwell.distributed import DDP, FSDP
+from stepwell.distributed.base import Distributed
+from stepwell.distributed.environment import find_launcher, fit_to_launcher
+from stepwell.distributed.launch import is_interactive
 from stepwell.hooks import Callback
 from stepwell.loggers import default_logger
 from stepwell.strategies import LossScaling, MixedPrecision, Precision, SingleDevice, Strategy
-from stepwell.strategies.choice import choose
+from stepwell.strategies.choice import Choice, choose, ddp_options
 from stepwell.strategies.precision import precision_for
 from stepwell.trainer.spellings import DeviceFlags
 from stepwell_runtime import limits
@@ -121,19 +124,32 @@ def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
     for each in plugins:
         if isinstance(each, Strategy):
             raise MisconfigurationException(f"plugins holds {each!r}. Pass it as strategy= instead.")
+    if isinstance(flags.strategy, Distributed):
+        return flags.strategy.on(_choice(flags._replace(strategy=flags.strategy.name)))
     if isinstance(flags.strategy, Strategy):
         own = flags.strategy.choice
         accelerator = own.devices[0].type if flags.accelerator == "auto" else flags.accelerator
         asked = choose(accelerator, len(own.devices) if flags.devices == "auto" else flags.devices)
         same_devices = asked.devices[0].type == own.devices[0].type and len(asked.devices) == len(own.devices)
-        if not same_devices or flags.num_nodes not in (1, own.num_nodes):
+        if not same_devices or flags.num_nodes not in (None, own.num_nodes):
             raise MisconfigurationException(
                 f"strategy={flags.strategy!r} contradicts accelerator={flags.accelerator!r}, "
                 f"devices={flags.devices!r} and num_nodes={flags.num_nodes}. Leave those three out."
             )
         return flags.strategy
-    choice = choose(*flags)
-    return SingleDevice(choice.devices[0], name=choice.name) if choice.world_size == 1 else DDP().on(choice)
+    choice = _choice(flags)
+    if choice.world_size == 1:
+        return SingleDevice(choice.devices[0], name=choice.name)
+    if choice.name == "fsdp":
+        return FSDP().on(choice)
+    if flags.strategy == "auto" and is_interactive() and find_launcher() is None:
+        return strategy(flags._replace(strategy="ddp_notebook"), plugins)
+    return DDP(**ddp_options(flags.strategy)).on(choice)
+
+
+def _choice(flags: DeviceFlags) -> Choice:
+    choice = choose(flags.accelerator, flags.devices, flags.strategy, flags.num_nodes or 1)
+    return fit_to_launcher(choice, devices_given=flags.devices != "auto", nodes_given=flags.num_nodes is not None)
 
 
 def precision(flag: Any, chosen: Strategy, plugins: list[Any]) -> Precision:

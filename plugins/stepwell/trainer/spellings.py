@@ -102,7 +102,7 @@ def reloading(every_n_epochs: Any, every_epoch: Any) -> Any:
 
 
 class DeviceFlags(NamedTuple):
-    """The four flags as 2.x has them."""
+    """The four flags as 2.x has them. `num_nodes` stays `None` if it was left out, for a launcher to decide."""
 
     accelerator: Any
     devices: Any
@@ -143,7 +143,7 @@ def device_flags(given: DeviceFlags, gpus: Any, num_processes: Any) -> DeviceFla
         strategy = "auto"
     elif strategy == "auto" and counted is not None and several and num_nodes == 1:
         strategy = "ddp_spawn"
-    return DeviceFlags(accelerator, devices, strategy, num_nodes)
+    return DeviceFlags(accelerator, devices, strategy, given.num_nodes and num_nodes)
 
 
 def _counted(accelerator: Any, devices: Any, gpus: Any, num_processes: Any) -> tuple[str, Any] | None:

@@ -1,0 +1,78 @@
+"""Child processes that can't outlive their parent."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+#: Ties itself to the parent and then becomes the command, which keeps the tie. Python's `preexec_fn` could do the
+#: same, but may deadlock in a process that has threads.
+_TIE = f"""
+import ctypes, os, sys
+ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, ctypes.c_ulong(9))
+if os.getppid() == int(sys.argv[1]):
+    os.execv(sys.argv[2], sys.argv[2:])
+"""
+#: Names the parent where the kernel can't be asked to, so that the child watches it by itself.
+_PARENT = "STEPWELL_PARENT_PID"
+
+
+def start(command: Sequence[str], variables: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
+    """Runs `command`, with `variables` added to its environment, for no longer than this process lives."""
+    environment = {**os.environ, **variables}
+    # As torchrun does: each process would otherwise take a thread for every core.
+    environment.setdefault("OMP_NUM_THREADS", "1")
+    if sys.platform == "linux":
+        command = [sys.executable, "-I", "-S", "-c", _TIE, str(os.getpid()), *command]
+    else:
+        environment[_PARENT] = str(os.getpid())
+    started: Future[subprocess.Popen[bytes]] = Future()
+
+    def keep() -> None:
+        # Linux kills the child when the *thread* that started it ends, so this one stays for as long as the child.
+        try:
+            child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options)
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            started.set_result(child)
+            child.wait()
+
+    threading.Thread(target=keep, name="stepwell-child", daemon=True).start()
+    return started.result()
+
+
+def follow(parent: int | None = None) -> None:
+    """In a child: ends this process when `parent` ends. By default that is the one that called `start`."""
+    if parent is None:
+        if _PARENT not in os.environ:
+            return
+        parent = int(os.environ.pop(_PARENT))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=_watch, args=(parent,), name="stepwell-parent", daemon=True).start()
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def describe_end(code: int) -> str:
+    """How a process ended, from the code that `subprocess` reports."""
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by {next((each.name for each in signal.Signals if each == -code), f'signal {-code}')}"
