@@ -18,7 +18,7 @@ from torch import Tensor
 from stepwell.callbacks import filenames, folders, moments, scores
 from stepwell.callbacks.gated import Gated
 from stepwell.callbacks.shelf import OnDisk, OnShelf, Shelf, Writes
-from stepwell.checkpoints import LoadEvent, SearchEvent, storage
+from stepwell.checkpoints import LoadEvent, SearchEvent, sharded, storage
 from stepwell.loggers import save_hparams_to_yaml
 from stepwell.metrics.ranks import agreed, several_ranks
 from stepwell_runtime.errors import MisconfigurationException
@@ -121,6 +121,8 @@ class CheckpointFiles(Gated):
             )
             handlers: dict[str, Any] = {"checkpoint_loaded": self._note_source, "restore.processed": self._begin}
             moments.listen(trainer, Order.PERSIST, handlers)
+            if several_ranks(trainer):  # Only now do all know which log version the run goes on in.
+                moments.listen(trainer, Order.PERSIST, {"setup.completed": self._choose_folder})
 
     def _wait(self, event: Event) -> None:
         event.trainer.checkpoint_connector.wait()
@@ -144,7 +146,7 @@ class CheckpointFiles(Gated):
         self._searched = True
         self._choose_folder(event)
         for folder in self._own_folders():
-            event.paths.extend(path for path in storage.files_in(folder) if path.endswith(self.FILE_EXTENSION))
+            event.paths.extend(path for path in sharded.checkpoints_in(folder) if path.endswith(self.FILE_EXTENSION))
 
     def _own_folders(self) -> list[str]:
         """Where this run's files may be. A logger begins in a new version, before the checkpoint is found."""

@@ -35,7 +35,7 @@ class LearningRateMonitor(Callback):
     def subscribe(self, trainer: Any) -> None:
         if not moments.fitting(trainer) or trainer.fast_dev_run:
             return
-        if not trainer.loggers:
+        if not trainer.loggers and trainer.is_global_zero:
             raise MisconfigurationException(
                 "LearningRateMonitor has no logger to write to. Give the trainer one, or leave the monitor out."
             )
@@ -75,7 +75,7 @@ class LearningRateMonitor(Callback):
                 extras[f"{name}-momentum"] = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
             if self.log_weight_decay:
                 extras[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
-        for logger in trainer.loggers if rates or extras else ():
+        for logger in trainer.loggers if (rates or extras) and trainer.is_global_zero else ():
             logger.log_metrics(metrics={**rates, **extras}, step=steps_done(trainer))
         self.log_dict({**rates, **extras}, logger=False, batch_size=1)
         for name, rate in rates.items():

@@ -91,11 +91,7 @@ class Logging:
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
         on = partial(trainer.on, durable=True, this_run=True)
-        spawning = getattr(getattr(trainer, "strategy", None), "only_waits", False)
-        for logger in _with_folders(self.loggers) if spawning else ():
-            logger.hand_over()
-        writing = getattr(trainer, "is_global_zero", True) and not spawning
-        self._active = list(self.loggers) if writing else []
+        self._active = list(self.loggers) if getattr(trainer, "is_global_zero", True) else []
         self._own = _with_folders(self._active)
         for logger in self._own:
             logger.lead()
