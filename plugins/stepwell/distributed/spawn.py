@@ -94,6 +94,8 @@ class Spawner:
             raise environment.unplaced(self._strategy.choice)
         if options.fn is TrainerFn.PREDICTING:
             options = replace(options, return_predictions=False)
+        for logger in getattr(runtime, "loggers", ()):
+            getattr(logger, "hand_over", bool)()  # Or each worker would write the rows that it holds.
         job, self._joined = Job(runtime, self, options, runtime.generators.read()), False
         packed = self._pack(job) if self._method == "spawn" else b""
         with ExitStack() as stack:
