@@ -7,6 +7,7 @@ import warnings
 from contextlib import redirect_stdout
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -31,10 +32,8 @@ def world():
 def make_trainer(root, **flags):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     quiet.update(enable_model_summary=False, inspector=False, watchdog=False, max_epochs=1)
-    strategy = "ddp" if world() > 1 else "auto"
-    return sw.Trainer(
-        default_root_dir=root, accelerator="cpu", devices=world(), strategy=strategy, **{**quiet, **flags}
-    )
+    quiet.update(accelerator="cpu", devices=world(), strategy="ddp" if world() > 1 else "auto")
+    return sw.Trainer(default_root_dir=root, **{**quiet, **flags})
 
 
 def loader(samples):
@@ -259,6 +258,9 @@ def resumed(root, failures=()):
         def on_training(self, batch, batch_idx):
             self.log_all("train", self.norm(batch[:, None]) * batch[:, None] * self.weight.detach(), on_epoch=True)
 
+        def on_train_batch_end(self, outputs, batch):
+            self.log("late", batch.mean(), on_step=False, sync_dist=True)
+
         def validation_step(self, batch):
             self.log_all("val", self.norm(batch[:, None]) * self.weight)
 
@@ -335,6 +337,28 @@ def writing(root):
     }
 
 
+def two_nodes(root):
+    """Which of a data module and a module each rank prepares, as the only rank of its machine."""
+    prepared = []
+
+    class Everywhere(sw.DataModule):
+        def prepare_data(self):
+            prepared.append("each node")
+
+        def train_dataloader(self):
+            return loader(6)
+
+    class Once(Base):
+        prepare_data_per_node = False
+
+        def prepare_data(self):
+            prepared.append("once")
+
+    with mock.patch.dict(os.environ, LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=os.environ["RANK"]):
+        make_trainer(root, devices=1, num_nodes=2).fit(Once(), datamodule=Everywhere())
+    return prepared
+
+
 def predicted(root):
     class Echo(Base):
         def forward(self, batch):
@@ -359,10 +383,9 @@ def refusals(root):
 
     messages = []
     for call in (lambda t: t.tuner.lr_find(Base(), loader(6)), lambda t: t.validate(Clashing(), loader(6))):
-        try:
+        with pytest.raises(sw.MisconfigurationException) as caught:
             call(make_trainer(root))
-        except sw.MisconfigurationException as error:
-            messages.append(str(error))
+        messages.append(str(caught.value))
     return messages
 
 

@@ -9,7 +9,7 @@ from tests.distributed import logging_ranks as scenarios
 from tests.distributed.ranks import results_of
 
 ON_BOTH = [scenarios.synced, scenarios.uneven, scenarios.decisions, scenarios.resumed, scenarios.predicted]
-ON_TWO = [scenarios.exchanges, scenarios.clocks, scenarios.step_plateau, scenarios.writing, scenarios.refusals]
+ON_TWO = [scenarios.exchanges, scenarios.clocks, scenarios.step_plateau, scenarios.writing, scenarios.two_nodes]
 
 
 def launch(folders, size, wanted):
@@ -19,7 +19,7 @@ def launch(folders, size, wanted):
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    return launch(tmp_path_factory, 2, [*ON_BOTH, *ON_TWO])
+    return launch(tmp_path_factory, 2, [*ON_BOTH, *ON_TWO, scenarios.refusals])
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +135,10 @@ def test_data_is_prepared_once_and_leaves_the_ranks_generators_alike(two):
     first, second = (rank["prepared"] for rank in two["writing"])
     assert first == second
     assert first[0] == "0"
+
+
+def test_data_is_prepared_on_each_node_unless_its_owner_says_once(two):
+    assert two["two_nodes"] == [["each node", "once"], ["each node"]]
 
 
 def test_a_prediction_writer_gets_each_sample_once_with_its_index(job):

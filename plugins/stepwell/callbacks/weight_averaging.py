@@ -92,14 +92,11 @@ class WeightAveraging(Callback):
             return
         if any(isinstance(each, WeightAveraging) and each is not self for each in trainer.callbacks):
             raise MisconfigurationException("The module can hold only one average. Give only one WeightAveraging.")
-        if several_ranks(trainer):
-            if trainer.strategy.name == "fsdp":
-                raise MisconfigurationException(
-                    "WeightAveraging needs the whole weights in each process, and strategy='fsdp' shards them. "
-                    "Leave the callback out, or give strategy='ddp'."
-                )
-            sharing = dict.fromkeys(("validation.ready", "train.processed"), self._share_buffers)
-            moments.listen(trainer, Order.PLACE - 1, sharing if self.use_buffers else {})
+        if several_ranks(trainer) and trainer.strategy.name == "fsdp":
+            raise MisconfigurationException(
+                "WeightAveraging needs the whole weights in each process, and strategy='fsdp' shards them. "
+                "Leave the callback out, or give strategy='ddp'."
+            )
         swaps: dict[str, Any] = {
             "restore.processed": self._begin,
             "train.ready": self._use_trained,
@@ -196,13 +193,6 @@ class WeightAveraging(Callback):
         self.n_averaged += 1
 
     # Swapping.
-
-    def _share_buffers(self, event: Event) -> None:
-        """Each rank's buffers follow its own batches, and checkpoints hold the average of rank 0's."""
-        buffers = [name for name, now in self._current().items() if not isinstance(now, nn.Parameter)]
-        if self._average and buffers:
-            first = moments.ask_rank_zero(event.trainer, lambda: {name: self._average[name].cpu() for name in buffers})
-            self._average.update({name: each.to(self._average[name].device) for name, each in first.items()})
 
     def _use_average(self, event: Event) -> None:
         if self._average and self._trained is None:

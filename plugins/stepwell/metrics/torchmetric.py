@@ -86,7 +86,7 @@ def _merged(parts: list[Any], reduce: Any) -> Any:
         return parts[0]
     if reduce is sys.modules["torchmetrics"].utilities.data.dim_zero_cat:
         return reduce(parts)
-    stacked = torch.stack(torch.broadcast_tensors(*parts))  # type: ignore[no-untyped-call]
+    stacked = torch.stack(torch.broadcast_tensors(*parts))
     return stacked if reduce is None else reduce(stacked)
 
 
