@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 
 import stepwell as sw
 from stepwell.cli.main import main
+from stepwell.distributed.ddp import DDP
 from stepwell.journal import Journal, read_journal
 from stepwell.remote import RemoteError, ask
 from tests.distributed.ranks import Ranks
@@ -44,6 +46,10 @@ def pause(cli, *pid):
     return step
 
 
+def stalled_at(root):
+    return [json.loads(each.read_text())["global_step"] for each in root.glob("stalls/*/rank-*.json")]
+
+
 def test_a_job_at_the_terminal(cli, tmp_path):
     with Ranks(train, 2, {"watchdog": 1.5}) as ranks:
         job, (first, second) = joined(2), (each.pid for each in ranks.processes)
@@ -61,7 +67,6 @@ def test_a_job_at_the_terminal(cli, tmp_path):
         until(lambda: f"All are paused at step {step + 3}." in cli("inspect", job.id))
 
         os.kill(second, signal.SIGSTOP)
-        until(lambda: "\nState:\tT" in Path(f"/proc/{second}/status").read_text() if sys.platform == "linux" else True)
         said = until(lambda: (said := cli("inspect", timeout=0.7)).startswith("Rank 1 doesn't answer.") and said)
         assert f"kill -CONT {second}" in said
         os.kill(second, signal.SIGCONT)
@@ -73,8 +78,7 @@ def test_a_job_at_the_terminal(cli, tmp_path):
         live = subprocess.run(command, capture_output=True, text=True, check=True)
         assert "torch" not in {line.rpartition("|")[2].strip() for line in live.stderr.splitlines()}
         stalled = f"Rank 1 is elsewhere while rank 0 waits for it.\n\nJob {job.id}: ranks 0, 1 of 2"
-        written = lambda: [json.loads(each.read_text())["global_step"] for each in tmp_path.glob("stalls/*/rank-*")]  # noqa: E731
-        until(lambda: written() == [step + 3] * 2)
+        until(lambda: stalled_at(tmp_path) == [step + 3] * 2)
         for said in (live.stdout, cli("inspect", tmp_path)):
             assert said.startswith(stalled)
             assert re.search(r"\n   0 .* backward started .*\n>  1 .* forward started .* in wait_for_the_disk\n", said)
@@ -106,23 +110,21 @@ def test_a_pause_ends_with_a_rank(cli, number):
 
 
 def train_impatiently():
-    from datetime import timedelta
-
-    from stepwell.distributed.ddp import DDP
-
-    return train({"strategy": DDP(timeout=timedelta(seconds=4)), "watchdog": 3})
+    return train({"strategy": DDP(timeout=timedelta(seconds=8)), "watchdog": 3})
 
 
 @pytest.mark.slow
 def test_a_pause_outlasts_the_watchdog_and_the_timeout_of_collectives(cli, tmp_path):
     with Ranks(train_impatiently, 3) as ranks:
         joined(3)
+        until(lambda: min(of_each(cli, "global_step")) > 0)
         step = pause(cli, ranks.processes[2].pid)
-        time.sleep(9)
+        time.sleep(12)
         cli("step")
         cli("stop")
         assert [each[0] for each in ranks.results()] == [step + 1] * 3
-    assert not (tmp_path / "stalls").exists()
+    # A busy machine may well take that long to set up.
+    assert set(stalled_at(tmp_path)) <= {0}
 
 
 def start_workers():

@@ -66,6 +66,12 @@ def test_silence_and_failure_come_first(seen):
     assert name_ranks([7, 0, 1, 2, 3, 9, 10]) == "ranks 0-3, 7, 9, 10"
 
 
+def test_the_first_rank_to_leave_a_long_pause_waits_for_nobody(seen):
+    first, second = job(seen, ("fetch", 1, 600, "collective"), ("fetch", 1, 600, None))
+    assert compare([{**first, "since_pause": 0.02}, {**second, "paused": True}], 2).ranks == []
+    assert compare([{**first, "since_pause": 30}, {**second, "since_pause": 30}], 2).ranks == [1]
+
+
 def test_a_large_stall_fits_a_screen_and_names_who_wrote_nothing(seen, tmp_path, capsys):
     waiting, folder = ("backward", 1, 70, "backward"), tmp_path / "stalls" / "j"
     folder.mkdir(parents=True)

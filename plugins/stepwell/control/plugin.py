@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from time import perf_counter
 
 from stepwell.control.commands import Commands
 from stepwell.control.session import GATE, Session
@@ -30,6 +31,11 @@ class Control(Commands):
     def training_thread(self) -> int | None:
         """The ident of the thread that is in the run, or `None` between runs."""
         return self._session.thread
+
+    @property
+    def since_pause(self) -> float | None:
+        """The seconds since this rank was last held with the others, or `None`. No machine moves during a hold."""
+        return None if (held_at := self._session.held_at) is None else perf_counter() - held_at
 
     def _begin(self, event: Event) -> None:
         self._session.begin()

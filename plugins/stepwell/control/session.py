@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from stepwell.control.calls import serve
@@ -57,6 +58,8 @@ class Session:
         #: The training thread's ident, from the run's first signal to its last.
         self.thread: int | None = None
         self.held = False
+        #: When several ranks last stood in a hold together, by `time.perf_counter`.
+        self.held_at: float | None = None
         #: Whether a handle owns the run, and will `close` the session when it has the outcome.
         self.reserved = False
         #: Whether the run did begin, once that is known.
@@ -327,6 +330,7 @@ class Session:
                 with self._changed:
                     if not self._wanted or self._steps or team.leaving:
                         return
+                    self.held_at = perf_counter()
                     if self.runtime.suspension is None:
                         if not self.held and team.last_wish is None:
                             self._announce_hold(event)

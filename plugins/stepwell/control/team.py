@@ -28,7 +28,7 @@ class Errand(NamedTuple):
     pickled: bytes
     future: Future[Any]
 
-    def __call__(self, runtime: Runtime) -> Any:
+    def run(self, runtime: Runtime) -> Any:
         return pickle.loads(self.pickled)(runtime)
 
 
@@ -114,13 +114,14 @@ class Team:
         if event.resumed or runtime.bus.machines["train_batch"].worked:
             return False
         if event.machine == "fetch":
-            return runtime.fields.stage == "train"
+            return bool(runtime.fields.stage == "train")
         return event.machine == "train_batch" or self._met_in == self._open_batch()
 
-    def run_errand(self, serve: Callable[[Errand, Future[Any]], None]) -> None:
+    def run_errand(self, serve: Callable[[Callable[[Any], Any], Future[Any]], None]) -> None:
         """Runs the next errand, and gives its future this rank's result, or else any rank's failure."""
         errand = self.errands[0]
-        serve(errand, outcome := Future())
+        outcome: Future[Any] = Future()
+        serve(errand.run, outcome)
         error = outcome.exception()
         failures = self._strategy.exchange(error and f"{type(error).__name__}: {error}", "a call for all ranks")
         self.errands.popleft()

@@ -75,6 +75,7 @@ class Commands:
             "started_at": self._started_at,
             "paused": self._control.paused,
             "pausing": self._control.pausing,
+            "since_pause": self._control.since_pause,
             "exception": self._exception,
             "changes": list(self._changes.copy()),
         }

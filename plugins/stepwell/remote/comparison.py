@@ -48,8 +48,11 @@ def compare(snapshots: Sequence[Snapshot], world_size: int, stalled: bool = Fals
 
 
 def still_for(snapshot: Snapshot) -> float:
-    """The seconds since any of the rank's machines moved."""
-    return float(min(machine["seconds"] for machine in snapshot["machines"].values()))
+    """The seconds since any of the rank's machines moved, or since it was let go from a pause."""
+    seconds = [machine["seconds"] for machine in snapshot["machines"].values()]
+    if not snapshot["paused"] and snapshot.get("since_pause") is not None:
+        seconds.append(snapshot["since_pause"])
+    return float(min(seconds))
 
 
 def is_waiting(snapshot: Snapshot, stalled: bool = False) -> bool:
@@ -77,7 +80,7 @@ def _accuse(culprits: Sequence[Snapshot], one: str, several: str) -> Verdict:
 
 def _is_awaited(rank: Snapshot, waiting: Sequence[Snapshot], stalled: bool) -> bool:
     if any(each["blocked_in"] == "collective" for each in waiting):
-        return rank["blocked_in"] != "collective"  # Or else it has only just arrived.
+        return bool(rank["blocked_in"] != "collective")  # Or else it has only just arrived.
     # The others may just have a long backward pass, which this rank is about to begin or has finished.
     stands = not rank["blocked_in"] and (stalled or still_for(rank) >= WAITING_SECONDS)
     return stands and any(_progress(rank) <= _progress(each) for each in waiting)
