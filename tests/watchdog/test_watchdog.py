@@ -180,7 +180,7 @@ def test_its_thread_lives_only_during_a_run_and_it_copies_at_any_time(ending):
 def test_it_hears_nothing_of_a_batch():
     bus = sw.Runtime(plugins=[Watchdog()]).bus
     heard = {name.split(".")[0] for name in bus.namespace for each in bus.subscribers(name) if "Watchdog" in each.name}
-    assert heard == {"run", "restore"}
+    assert heard == {"run", "setup", "restore"}
 
 
 @pytest.mark.parametrize(

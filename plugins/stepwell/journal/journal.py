@@ -14,7 +14,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from stepwell.control.team import only_waits, strategy_of
 from stepwell.journal.format import BLOCK_BYTES
 from stepwell.journal.ring import Ring, Template, template
 from stepwell_runtime.errors import MisconfigurationException
@@ -78,6 +77,8 @@ class _Recorder:
         self._tore_down_for: int | None = None
 
     def open(self, event: Event) -> None:
+        from stepwell.control.team import only_waits, strategy_of  # It imports torch, which readers must not.
+
         run = {
             "pid": os.getpid(),
             "host": socket.gethostname(),
