@@ -11,7 +11,6 @@ import io
 import os
 import re
 import secrets
-import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -65,29 +64,20 @@ def remove(path: str) -> None:
         return
     storage.remove(storage.join(path, INDEX))
     remove_pieces(path)
-    if storage.is_local(path):
-        storage.clear_abandoned(path)
-        with suppress(OSError):
-            os.rmdir(path)
+    storage.clear_abandoned(path)
+    storage.remove_folder(path, with_contents=False)
 
 
 def remove_pieces(path: str, keep: str | None = None) -> None:
     for folder in _pieces_in(path):
-        if storage.split(folder)[1] == keep:
-            continue
-        if storage.is_local(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-        else:
-            for each in storage.files_in(folder):
-                storage.remove(each)
+        if storage.split(folder)[1] != keep:
+            storage.remove_folder(folder, with_contents=True)
 
 
 def discard(path: str, name: str) -> None:
     """Removes the pieces of a save that failed, and its folder if there is nothing else."""
-    if storage.is_local(path):
-        shutil.rmtree(storage.join(path, name), ignore_errors=True)
-        with suppress(OSError):
-            os.rmdir(path)
+    storage.remove_folder(storage.join(path, name), with_contents=True)
+    storage.remove_folder(path, with_contents=False)
 
 
 class Replacement:

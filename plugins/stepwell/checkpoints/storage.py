@@ -81,6 +81,17 @@ def remove(path: str) -> None:
             system.rm_file(inner)
 
 
+def remove_folder(path: str, with_contents: bool) -> None:
+    """Removes as much as it can. Without `with_contents`, a folder that isn't empty stays."""
+    with suppress(OSError):
+        if is_local(path):
+            (shutil.rmtree if with_contents else os.rmdir)(path)
+        else:
+            system, inner = _file_system(path)
+            if with_contents or not system.ls(inner):
+                system.rm(inner, recursive=True)
+
+
 def duplicate(path: str, copy: str) -> None:
     """Gives the file at `path` a second name, which must be free."""
     if not is_local(path):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell.distributed.fsdp.model import ROOT, ShardedModel
+from stepwell.distributed.replicas import broadcast
 from stepwell.strategies import Strategy
 from stepwell_runtime.errors import DeadlockDetectedException
 from stepwell_runtime.events import Event
@@ -24,9 +25,16 @@ class Evaluation:
         #: The units whose `forward` is running here.
         self._inside: list[int] = []
         self._active = False
+        for signal in ("train.processed", *(f"{stage}.started" for stage in _STAGES)):
+            runtime.on(signal, self._share_buffers, order=Order.PLACE, durable=True, this_run=True)
         for stage in _STAGES:
             runtime.bus.around(f"{stage}_loader", self._loader, order=Order.PLACE, this_run=True)
         runtime.bus.around("forward", self._step, order=Order.PLACE - 10, this_run=True)
+
+    def _share_buffers(self, event: Event) -> None:
+        """Each rank has trained statistics of its own, and a sample's result must not depend on who gets it."""
+        self._strategy.barrier(f"sharing the buffers at {event.name}")
+        broadcast(event.module.buffers())
 
     def _loader(self, event: Event, work: Callable[[], Any]) -> Any:
         model = self._model
@@ -52,7 +60,7 @@ class Evaluation:
         return result
 
     def _enter(self, index: int) -> None:
-        if index not in self._inside and not (index == ROOT and self._model.root_is_gathered):
+        if index not in self._inside:
             while index not in self._round(index)[1]:
                 pass
         self._inside.append(index)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from stepwell.distributed.fsdp import units
 from stepwell.distributed.replicas import broadcast, prepare
+from stepwell.strategies.tensors import map_tensors
 from stepwell_runtime.errors import MisconfigurationException
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ def _call(work: Callable[[], _Result]) -> _Result:
     return work()
 
 
+def _cast_inputs(dtype: torch.dtype, layer: nn.Module, *inputs: Any) -> Any:
+    return map_tensors(lambda each: each.to(dtype) if each.is_floating_point() else each, inputs)
+
+
 def _is_sharded(layer: nn.Module) -> bool:
     return isinstance(layer, FSDPModule)
 
@@ -48,7 +53,7 @@ class ShardedModel:
     """Shards `module` for good. The root's weights are gathered whenever a step begins or a layer needs them."""
 
     def __init__(self, module: nn.Module, strategy: FSDP) -> None:
-        self._module, self._group = module, strategy.group
+        self._group = strategy.group
         self._mesh, self._device = strategy.mesh, strategy.root_device
         options: dict[str, Any] = {"reshard_after_forward": strategy.reshard_after_forward}
         if strategy.mp_policy is not None:
@@ -66,10 +71,17 @@ class ShardedModel:
             vars(module)["_within_root"] = _call
             register_fsdp_forward_method(module, "_within_root")
             self._within_root = root._within_root
+            # With its own hooks, the root would reduce and free its weights as soon as the backward pass leaves
+            # `forward`, though the step may have used them before calling that.
+            root._get_fsdp_state()._pre_forward_hook_handle.remove()
+            root._get_fsdp_state()._post_forward_hook_handle.remove()
         else:
             root = self._within_root = self._shard(_Root(module), {**options, "reshard_after_forward": False})
         if hasattr(root, "set_reshard_after_forward"):  # Before torch 2.8, a root never reshards after forward.
             root.set_reshard_after_forward(False, recurse=False)
+        policy = root._get_fsdp_state()._mp_policy
+        if policy.param_dtype is not None and policy.cast_forward_inputs:
+            module.register_forward_pre_hook(partial(_cast_inputs, policy.param_dtype), with_kwargs=True)
         self.units: list[Any] = [root, *(each for each in module.modules() if _is_sharded(each) and each is not root)]
         loose = list(_outside_units(module))
         self._root_weights = [
@@ -77,10 +89,9 @@ class ShardedModel:
         ]
         self._listen(loose)
         vars(module)[_KEPT_AS] = self
-        module._witness = module._witness.to(self._device)  # type: ignore[assignment]
-        self.share_buffers()
+        module._witness = module._witness.to(self._device)
+        broadcast(module.buffers())
         self.gather_root()  # FSDP takes the first unit that runs for the root.
-        self.settle()
 
     @classmethod
     def of(cls, module: nn.Module, strategy: FSDP) -> ShardedModel:
@@ -89,13 +100,18 @@ class ShardedModel:
         if found is None:
             prepare(module, strategy)
             units.check_shardable(module)
-            return cls(module, strategy)
-        if found._group is not strategy.group:
+            found = cls(module, strategy)
+        elif found._group is not strategy.group:
             raise MisconfigurationException(
                 f"This {type(module).__name__} is sharded over the processes of an earlier run, whose connections "
                 "are closed. Build the module anew, and pass ckpt_path to give it its weights."
             )
         found.settle()
+        if whole := [name for name, each in module.named_parameters() if not isinstance(each, DTensor)]:
+            raise MisconfigurationException(
+                f"The parameter {whole[0]} isn't sharded, so each rank would train its own. Build all layers before "
+                "the module's first run, or once only in setup or configure_model, and give no ignored_params."
+            )
         return found
 
     def _shard(self, layer: nn.Module, options: dict[str, Any]) -> Any:
@@ -110,10 +126,9 @@ class ShardedModel:
         for layer in loose:
             layer.register_forward_pre_hook(self._before_loose_layer, prepend=True)
             layer.register_forward_hook(self._after_loose_layer)
-        for index, unit in enumerate(self.units):
-            if not isinstance(unit, _Root):
-                unit.register_forward_pre_hook(partial(self._enter, index), prepend=True)
-                unit.register_forward_hook(partial(self._leave, index), always_call=True)
+        for index, unit in enumerate(self.units[1:], 1):
+            unit.register_forward_pre_hook(partial(self._enter, index), prepend=True)
+            unit.register_forward_hook(partial(self._leave, index), always_call=True)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, index: int, *_: Any) -> None:
@@ -153,9 +168,6 @@ class ShardedModel:
             if not shard.requires_grad:  # toggle_optimizer may have switched it off since it was gathered.
                 getattr(layer, name).requires_grad_(False)
         return hooked
-
-    def share_buffers(self) -> None:
-        broadcast(self._module.buffers())
 
     def has_unreduced_gradients(self) -> bool:
         weights = self._root_weights if self.root_is_gathered else ()

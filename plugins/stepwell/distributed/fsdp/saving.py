@@ -9,9 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Shard
 
 from stepwell.checkpoints import CheckpointError, contents, files, search, sharded, storage
@@ -112,8 +113,8 @@ class Shards(Ranks):
         """Has Distributed Checkpoint write `tensors`, and returns where their pieces lie."""
         assert self._strategy.group is not None
         try:
-            metadata: Any = dcp.save(tensors, checkpoint_id=folder, process_group=self._strategy.group.control)
-        except dcp.CheckpointException as error:
+            metadata: Any = save(tensors, checkpoint_id=folder, process_group=self._strategy.group.control)
+        except CheckpointException as error:
             rank, (cause, _) = min(error.failures.items())
             raise OSError(
                 f"The checkpoint {storage.split(folder)[0]} could not be written by rank {rank}: {cause}. "
@@ -160,7 +161,7 @@ def _is_distributed(value: Any) -> bool:
     return isinstance(value, DTensor)
 
 
-def _set_apart(tensors: dict[str, Tensor], names: dict[Any, str], tensor: DTensor, name: str) -> Any:
+def _set_apart(tensors: dict[str, Tensor], names: dict[Any, str], tensor: Any, name: str) -> Any:
     local = tensor.detach().to_local()
     if not any(each.is_shard() for each in tensor.placements):
         return tensor.detach().full_tensor()

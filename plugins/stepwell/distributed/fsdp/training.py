@@ -35,8 +35,6 @@ class Training:
         on("backward.ready", self._before_backward, order=Order.REPORT + 200)
         on("optimizer_step.processed", self._after_update, order=Order.PLACE - 90)
         on("train_batch.processed", self._settle, order=Order.PLACE - 95)
-        on("validation.started", self._share_buffers)
-        on("train.processed", self._share_buffers)
         on("teardown.started", self._end)
         runtime.bus.around("forward", self._step, order=Order.PLACE - 10, this_run=True)
 
@@ -126,10 +124,6 @@ class Training:
 
     def _settle(self, event: Event) -> None:
         self._model.settle()
-
-    def _share_buffers(self, event: Event) -> None:
-        self._strategy.barrier(f"sharing the buffers at {event.name}")
-        self._model.share_buffers()
 
     def _end(self, event: Event) -> None:
         self._model.on_enter = None
