@@ -87,8 +87,9 @@ def test_spawned_workers_find_the_scripts_own_classes():
         "class Own(Exception): pass\n"
         "class Failing(Regressor):\n"
         "    def on_train_start(self): raise Own('alike')\n"
+        "trainer = sw.Trainer(num_processes=2, barebones=True)\n"
         "if __name__ == '__main__':\n"
-        "    try: sw.Trainer(num_processes=2, barebones=True).fit(Failing())\n"
+        "    try: trainer.fit(Failing())\n"
         "    except Own as error: print(error)\n"
     )
     done = python("script.py")

@@ -1,7 +1,9 @@
 """Runs that the test's own process hands to workers. Forking is quick, and all but the start is the same."""
 
+import fcntl
 import os
 import signal
+import socket
 import threading
 import time
 from pathlib import Path
@@ -15,7 +17,7 @@ import stepwell as sw
 from stepwell.callbacks import EarlyStopping, ModelCheckpoint
 from stepwell.loggers import CSVLogger
 from tests.distributed.job import Net, bits
-from tests.distributed.ranks import results_of
+from tests.distributed.ranks import results_of, run_ranks
 from tests.models import Boom, Regressor, quiet_trainer
 
 
@@ -187,3 +189,42 @@ def test_a_handle_stops_the_workers():
     run = trainer.start(Regressor())
     run.stop()
     assert run.wait(60) is None and run.status == "stopped"
+
+
+def be_killed_while_waiting():
+    trainer, caller = forking(), os.getpid()
+
+    @trainer.on("train.ready")
+    def outstay(event):
+        with open("held", "a") as held:
+            fcntl.flock(held, fcntl.LOCK_SH)
+            trainer.strategy.barrier()
+            if trainer.is_global_zero:
+                os.kill(caller, signal.SIGKILL)
+            time.sleep(600)
+
+    trainer.fit(Regressor())
+
+
+@pytest.mark.timeout(120)
+def test_workers_end_with_a_caller_that_is_killed():
+    assert run_ranks(be_killed_while_waiting, 1)[0].kind == "killed"
+    with open("held") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)  # Returns once no worker lives to hold it.
+
+
+def fork_on_a_node(port):
+    node = os.environ.pop("RANK")
+    os.environ.update(NODE_RANK=node, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
+    module, trainer = Net(), forking(num_nodes=2, max_epochs=1)
+    trainer.fit(module)
+    return trainer.global_rank, trainer.global_step, bits(module)
+
+
+@pytest.mark.slow
+def test_each_of_two_machines_forks_its_own_workers():
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        first, second = results_of(fork_on_a_node, 2, reserved.getsockname()[1])
+    assert (first[:2], second[:2]) == ((0, 3), (2, 3)) and first[2] == second[2]

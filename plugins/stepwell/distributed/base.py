@@ -44,7 +44,7 @@ class Distributed(OnDevice):
         *,
         process_group_backend: str | None = None,
         timeout: timedelta = timedelta(minutes=30),
-        link_timeout: float = 16.0,
+        link_timeout: float = 12.0,
     ) -> None:
         super().__init__(Choice(self._NAME, (torch.device("cpu"),)))
         if not (isinstance(timeout, timedelta) and timeout > timedelta(0)):

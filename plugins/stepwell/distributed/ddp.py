@@ -34,7 +34,7 @@ class DDP(Distributed):
         start_method: str = "popen",
         process_group_backend: str | None = None,
         timeout: timedelta = timedelta(minutes=30),
-        link_timeout: float = 16.0,
+        link_timeout: float = 12.0,
         **options: Any,
     ) -> None:
         super().__init__(process_group_backend=process_group_backend, timeout=timeout, link_timeout=link_timeout)

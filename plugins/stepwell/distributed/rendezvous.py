@@ -29,6 +29,7 @@ _LONGEST_PAUSE_SECONDS = 0.2
 _DIAL_SECONDS = 2.0
 _NAMED_IN_ERRORS = 8
 _ABSENT = "absent"
+_stores: Any = dist  # Its type hints don't export the stores.
 
 #: The stores that this process serves, by port. Other ranks may come to one at any time, so it stays open.
 served: dict[int, Any] = {}
@@ -55,14 +56,14 @@ def serve(listener: socket.socket, timeout: timedelta) -> int:
     """Makes `listener` the job's store, and returns its port."""
     port: int = listener.getsockname()[1]
     options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
-    served[port] = dist.TCPStore(LOOPBACK, port, None, True, timeout, **options)
+    served[port] = _stores.TCPStore(LOOPBACK, port, None, True, timeout, **options)
     return port
 
 
 def connect(placement: Placement, timeout: timedelta) -> Any:
     """A new connection to the job's store."""
-    client = dist.TCPStore(placement.address, placement.port, None, False, timeout)
-    return dist.PrefixStore(f"stepwell/{placement.attempt}", client)
+    client = _stores.TCPStore(placement.address, placement.port, None, False, timeout)
+    return _stores.PrefixStore(f"stepwell/{placement.attempt}", client)
 
 
 class RollCall:

@@ -78,9 +78,10 @@ def main(descriptor: int, listener: int) -> None:
 
     def load() -> Job:
         global importing_main
-        importing_main = True
+        # A trainer that the script makes at its top level would take this worker for a launcher's, and refuse.
+        importing_main, world_size = True, os.environ.pop("WORLD_SIZE")
         multiprocessing.spawn.prepare(script)
-        importing_main = False
+        importing_main, os.environ["WORLD_SIZE"] = False, world_size
         try:
             job: Job = spawn_outcome.unpack(packed.pop())
         except (AttributeError, ImportError) as error:

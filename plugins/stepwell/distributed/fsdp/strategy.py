@@ -41,7 +41,7 @@ class FSDP(Distributed):
         mp_policy: Any = None,
         process_group_backend: str | None = None,
         timeout: timedelta = timedelta(minutes=30),
-        link_timeout: float = 16.0,
+        link_timeout: float = 12.0,
     ) -> None:
         super().__init__(process_group_backend=process_group_backend, timeout=timeout, link_timeout=link_timeout)
         if not isinstance(reshard_after_forward, bool):
