@@ -84,6 +84,8 @@ def built_in():
     for entry in pkgutil.walk_packages(sw.__path__, "stepwell."):
         if entry.name.split(".")[1] in ("tuning", "testing"):
             continue  # Theirs are attached to a trainer only while a search or a check lasts.
+        if entry.name.split(".")[1] == "distributed":
+            continue  # They need ranks, on which tests/distributed pickles and resumes them.
         for name, each in inspect.getmembers(importlib.import_module(entry.name), inspect.isclass):
             if each.__module__ == entry.name and hasattr(each, "attach") and not name.startswith("_"):
                 found.add(each)

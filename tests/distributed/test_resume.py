@@ -97,7 +97,7 @@ def sweeps(strides):
 def check_sweeps(world_size, strides, timeout=200):
     for each in results_of(sweeps, world_size, strides, timeout=timeout):
         for name, (wrong, served) in each.items():
-            assert wrong == {}, name
+            assert not wrong, "\n".join(f"{name} {place}: {found}" for place, found in wrong.items())
             assert served >= 0.5, name
 
 

@@ -40,6 +40,7 @@ class Meetings:
         self.reductions = 0
         self._exchanges = self._gates = self._asked = 0
         self._standing = self._deciding = self._stop_agreed = self._suspension_agreed = False
+        self._in_step = False
         self._due: set[int] = set()
         self._replies: list[Any] = []
         self._common_batches: float = 0
@@ -48,6 +49,7 @@ class Meetings:
         self._calls = Calls(group, self._reply, self._conclude)
         on = partial(runtime.on, durable=True, this_run=True)
         on("leaving", self._permit, order=Order.PLACE)
+        on("forward.ready", self._fall_into_step, once=True, order=_FIRST)
         on("train_batch.processed", self._after_work, order=_FIRST)
         on("train_batch.completed", self._after_batch, order=_LAST)
         for name in ("train.started", "train_epoch.started", "train_epoch.completed", "train.completed"):
@@ -68,6 +70,10 @@ class Meetings:
 
     # Gates.
 
+    def _fall_into_step(self, event: Event) -> None:
+        """After a failure, some ranks may have a batch to finish that the others have finished. That has no gates."""
+        self._in_step = True
+
     def _count_batches(self, event: LoaderEvent) -> None:
         feed = self._runtime.data.feeds[event.stage][event.dataloader_idx]
         sure = feed.length and not any(map(is_stream, feed.loaders))
@@ -75,8 +81,7 @@ class Meetings:
 
     def _is_gate(self, event: BatchEvent) -> bool:
         self._failures.check()
-        # After a failure, only some ranks may have to hear the end of a batch again.
-        return not event.resumed and (event.stage == "train" or event.batch_idx < self._common_batches)
+        return self._in_step and (event.stage == "train" or event.batch_idx < self._common_batches)
 
     def _after_work(self, event: BatchEvent) -> None:
         if self._is_gate(event):
@@ -128,7 +133,7 @@ class Meetings:
             if exchanges < self._exchanges and reductions > self.reductions:
                 raise DeadlockDetectedException(
                     f"Rank {self._group.rank} waits at {label!r} while rank {rank} waits for its gradients. "
-                    "All ranks must call all_gather, broadcast and barrier, not only some."
+                    "All ranks must call all_gather, broadcast and barrier, and cut an epoch short, not only some."
                 )
         if seconds > (self._asked + 1) * ASK_AFTER_SECONDS:
             self._asked += 1

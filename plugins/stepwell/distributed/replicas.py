@@ -165,8 +165,7 @@ class Replicas:
         if self._ddp is None or event.stage != "train" or event.optimizer is None:
             return work()
         self._syncing = syncing = event.updating
-        if syncing:
-            self._count_reduction()
+        self._count_reduction()  # Even a step that only accumulates may wait for rank 0's buffers.
         outputs = self._through_ddp(partial(self._or_stand_in, work) if syncing else work, syncing)
         if self._stand_in is None:
             return outputs
