@@ -28,6 +28,9 @@ PLAIN_SIGNALS = {
     "restore_point": "a unit of work begins, which an interruption would repeat from here",
     "resumed": "a resumed run has arrived at its saved place",
     "inexact": "a resumed run has found that its loader doesn't repeat itself",
+    "leaving": "a loop is about to act on a request to stop or suspend, which several ranks must first agree on",
+    "vote": "the ranks meet, and this rank's ballot is being filled in",
+    "voted": "the ranks have met, and all ballots are at hand",
     "checkpoint_loaded": "a checkpoint has been read: after `setup`, and before the weights are loaded",
     "checkpoint_search": '`ckpt_path` is `"best"`, `"last"` or `"auto"`, and candidate files are wanted',
 }
@@ -88,7 +91,11 @@ def event(event_type):
     for base in reversed(event_type.__mro__):
         types.update(inspect.get_annotations(base))
     rows = [
-        [code([name]), code([types[name].replace("|", r"\|")]), code(event_type.OPEN.get(name, ()))]
+        [
+            code([name]),
+            code([types[name].replace("|", r"\|")]),
+            code(state or "its signal" for state in event_type.OPEN.get(name, ())),
+        ]
         for name in event_type.FIELDS
     ]
     fields = table(["Field", "Type", "Can be assigned at"], rows)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import stepwell as sw
-from stepwell.metrics import Metrics
 from tests.metrics.scripted import Scripted, floats, quiet_trainer
 from tests.models import Regressor, loader
 

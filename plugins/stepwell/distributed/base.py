@@ -126,7 +126,7 @@ class Distributed(OnDevice):
         self.exchange(None, name or "barrier")
 
     def reduce(self, value: _Value, group: Any = None, reduce_op: Any = "mean") -> _Value:
-        return value if self.group is None else collectives.reduce(self, value, group, reduce_op)  # type: ignore[no-any-return]
+        return value if self.group is None else collectives.reduce(self, value, group, reduce_op)
 
     def all_gather(self, value: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Every rank's tensors, stacked along a new first dimension."""

@@ -51,7 +51,7 @@ def _gathered(strategy: Strategy, group: Any, sync_grads: bool, value: Any) -> A
                 f"all_gather stacks the ranks' tensors, and their shapes are {shapes}. Pad them, or get a list with "
                 "trainer.strategy.exchange(tensor.cpu(), 'a label')."
             )
-    return _Gather.apply(own if sync_grads else own.detach(), group)
+    return _Gather.apply(own if sync_grads else own.detach(), group)  # type: ignore[no-untyped-call]
 
 
 class _Gather(torch.autograd.Function):

@@ -64,7 +64,7 @@ def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callabl
         return loader
     batches: Any = loader.batch_sampler
     by_sample = loader.batch_size is not None or type(batches) is BatchSampler
-    whole = batches.sampler if by_sample else loader.sampler if batches is None else batches
+    whole: Any = batches.sampler if by_sample else loader.sampler if batches is None else batches
     count = len(whole)
     if training:
         count += -count % world_size

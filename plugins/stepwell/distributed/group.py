@@ -44,10 +44,10 @@ class Group:
         with _watched_by_the_kernel(link_timeout):
             # A connection serves one call at a time, so each thread has its own.
             self.store, self.listeners_store, self.lifelines_store = (
-                dist.PrefixStore(prefix, connect(placement, timeout)) for _ in range(3)
+                _within(prefix, connect(placement, timeout)) for _ in range(3)
             )
         if self._owns_default:
-            store = dist.PrefixStore("groups", self.store)
+            store = _within("groups", self.store)
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         self.default: Any = dist.group.WORLD
         self._backend = dist.get_backend()
@@ -90,6 +90,10 @@ def join(placement: Placement, backend: str, timeout: timedelta, link_timeout: f
         _current = Group(assemble(placement, timeout), backend, timeout, link_timeout)
         atexit.register(_current.close)
     return _current
+
+
+def _within(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
 
 
 @contextmanager

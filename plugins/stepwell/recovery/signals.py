@@ -79,7 +79,7 @@ class Signals:
     def _follow(self, event: VoteEvent) -> None:
         """A signal to one rank is a signal to all. If they got different ones, they go by the same of them."""
         if numbers := [ballot["signal"] for ballot in event.ballots if "signal" in ballot]:
-            number = _REQUEUE if _REQUEUE in numbers else numbers[0]
+            number = next((each for each in numbers if each == _REQUEUE), numbers[0])
             if number != self._received:
                 self._received, self._exception = number, _exception_for(number)
                 self._runtime.suspension = None

@@ -6,6 +6,7 @@ from stepwell.strategies.process import rank_zero_only, seed_everything
 from stepwell.strategies.scaling import LossScaling
 from stepwell.strategies.single import SingleDevice
 from stepwell.strategies.tensors import move_to_device
+from stepwell.strategies.votes import VoteEvent
 
 __all__ = [
     "LossScaling",
@@ -14,6 +15,7 @@ __all__ = [
     "SingleDevice",
     "Strategy",
     "TruePrecision",
+    "VoteEvent",
     "move_to_device",
     "rank_zero_only",
     "seed_everything",
