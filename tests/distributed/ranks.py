@@ -13,7 +13,17 @@ from typing import NamedTuple
 import torch
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "stepwell.trainer", "tests.models"])
+_context.set_forkserver_preload(
+    [
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+        "pytest",
+        "stepwell.trainer",
+        "tests.models",
+    ]
+)
 
 
 class Raised(NamedTuple):

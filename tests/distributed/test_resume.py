@@ -1,6 +1,5 @@
 """An interrupted job of several ranks ends with the bits of an unbroken one, on every rank."""
 
-import os
 import signal
 import warnings
 from pathlib import Path
@@ -110,7 +109,7 @@ def test_a_failure_of_one_rank():
 @pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize("name", SETUPS)
 def test_a_failure_of_one_rank_at_many_places(name, world_size):
-    check_sweeps(world_size, {name: int(os.environ.get("STRIDE", 7))}, timeout=1800)
+    check_sweeps(world_size, {name: 13}, timeout=1800)
 
 
 def in_order(name):

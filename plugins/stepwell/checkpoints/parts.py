@@ -47,7 +47,8 @@ def place_of(checkpoint: dict[str, Any]) -> tuple[int, ...]:
     position = checkpoint["position"]
     totals = {name: machine["total"] for name, machine in position["machines"].items()}
     passes = (totals[name]["completed"] for name in ("optimizer_step", "validation", "train_epoch"))
-    return (position["global_step"], totals["training_batch_loop"]["processed"], *passes)
+    batches = (totals[name]["processed"] for name in ("training_batch_loop", "train_batch"))
+    return (position["global_step"], *batches, *passes)
 
 
 def path_of(shared: str, rank: int) -> str:
