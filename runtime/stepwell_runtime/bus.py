@@ -32,6 +32,8 @@ _in_order = attrgetter("order", "serial")
 class Signal(blinker.NamedSignal):
     """A blinker signal whose receivers are called with the event."""
 
+    __slots__ = ("bus", "event_type", "is_muted", "listeners", "name_only", "read_fields")
+
     def __init__(self, name: str, bus: Bus, event_type: type[Event]) -> None:
         super().__init__(name)
         self.machine, _, self.state = name.partition(".")
@@ -76,8 +78,8 @@ class Signal(blinker.NamedSignal):
             handler, name = receiver, name_of(receiver)
         return Subscription(self.bus, self.name, handler, name, serial=self.bus.next_serial())
 
-    def announce(self, fields: Fields) -> None:
-        """Sends a signal that belongs to no machine."""
+    def announce(self, fields: Fields | tuple[Any, ...]) -> None:
+        """Sends a signal that belongs to no machine. Fields that are all closed can be given as a tuple, in order."""
         bus = self.bus
         event = self.event_type(self, bus.runtime, fields, None, False)
         outer = bus.current
@@ -276,6 +278,7 @@ class Bus:
         innermost_first = sorted(self._wrappers, key=_in_order, reverse=True)
         for name, machine in self.machines.items():
             machine.wrappers = tuple(each.handler for each in innermost_first if fnmatchcase(name, each.pattern))
+            machine.refresh()
 
     def _resolve_signals(self) -> None:
         for name in self.namespace:

@@ -76,12 +76,12 @@ class Event:
             _ALL_FIELDS[name] = None
 
     def __init__(
-        self, signal: Signal, trainer: Any, fields: Fields, exception: BaseException | None, resumed: bool
+        self, signal: Signal, trainer: Any, fields: Any, exception: BaseException | None, resumed: bool
     ) -> None:
         self._signal = signal
         self._module = trainer.module
         self._fields: Fields | None = fields
-        self._values = signal.read_fields(fields)
+        self._values = fields if type(fields) is tuple else signal.read_fields(fields)
         #: What is passing through, at `failed` and `suspended` and during teardown. Otherwise `None`.
         self.exception = exception
         #: Whether this pass was begun before an interruption, so that its start may have been heard already.
@@ -93,6 +93,8 @@ class Event:
     state: str = _reader("_signal.state")
     trainer: Any = _reader("_signal.bus.runtime")
     module: Any = _reader("_module")
+    #: The values of `FIELDS`, in their order. Reading them all at once is quicker.
+    values: tuple[Any, ...] = _reader("_values")
 
     def _open_fields(self) -> str:
         return ", ".join(name for name, states in self.OPEN.items() if self.state in states) or "nothing"

@@ -78,6 +78,16 @@ TABLE = _Table(
 _READY, _START, _PROCESS, _COMPLETE, _FAIL, _SUSPEND = (move.destinations for move in TABLE.events.values())  # type: ignore[attr-defined]
 
 
+def _both(first: _Destinations, second: _Destinations) -> _Destinations:
+    """Two moves with nobody to hear the state between them."""
+    both = _Destinations(first.move)
+    both.update({source: second[middle] for source, middle in first.items()})
+    return both
+
+
+_BEGIN, _FINISH = _both(_READY, _START), _both(_PROCESS, _COMPLETE)
+
+
 class Machine(Sender):
     """A model of `TABLE`. Get one from `Runtime.machine`, and drive it with `run`, or `begin` and `finish`."""
 
@@ -97,10 +107,37 @@ class Machine(Sender):
         self._own_progress = self.progress = Progress()
         self.count_in(self._own_progress)
 
-    # A pass. These two run nine times on every batch, so their moves are written out.
+    # A pass. These two run nine times on every batch, so they look for listeners before anything else.
 
     def begin(self, work: Callable[..., Any], *args: Any) -> Any:
         """Moves to `ready` and `started`, and returns the result of `work(*args)` within the wrappers."""
+        if self._start_is_heard or self.cut is not None:
+            return self._begin_aloud(work, args)
+        self.state = _BEGIN[self.state]
+        self.since = perf_counter()
+        self._odometer.begun += 1
+        try:
+            return work(*args) if args else work()
+        except BaseException as exception:
+            self.leave(exception)
+            raise
+
+    def finish(self, between: Callable[[], None] | None = None) -> None:
+        """Moves to `processed`, calls `between`, and moves to `completed`."""
+        try:
+            if self._on_processed or between:
+                self._process_aloud(between)
+            else:
+                self.state = _FINISH[self.state]
+                self._odometer.worked += 1
+            self.since = perf_counter()
+            if self._on_completed:
+                self._send(self._signals["completed"], self._on_completed)
+        except BaseException as exception:
+            self.leave(exception)
+            raise
+
+    def _begin_aloud(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if self.cut is not None:
             return self._begin_again(work, args)
         self.state = _READY[self.state]
@@ -109,12 +146,12 @@ class Machine(Sender):
         try:
             if self._on_ready:
                 self._odometer.unstarted += 1
-                self._send("ready", self._on_ready)
+                self._send(self._signals["ready"], self._on_ready)
                 self._odometer.unstarted -= 1
                 self.since = perf_counter()
             self.state = _START[self.state]
             if self._on_started:
-                self._send("started", self._on_started)
+                self._send(self._signals["started"], self._on_started)
             if self.wrappers:
                 return self._wrapped(work, args)
             return work(*args) if args else work()
@@ -122,25 +159,17 @@ class Machine(Sender):
             self.leave(exception)
             raise
 
-    def finish(self, between: Callable[[], None] | None = None) -> None:
-        """Moves to `processed`, calls `between`, and moves to `completed`."""
+    def _process_aloud(self, between: Callable[[], None] | None) -> None:
         self.state = _PROCESS[self.state]
         self.since = perf_counter()
         self._odometer.worked += 1
-        try:
-            if self._on_processed or between:
-                self._odometer.uncompleted += 1
-                self._send("processed", self._on_processed)
-                if between is not None:
-                    between()
-                self._odometer.uncompleted -= 1
-                self.since = perf_counter()
-            self.state = _COMPLETE[self.state]
-            if self._on_completed:
-                self._send("completed", self._on_completed)
-        except BaseException as exception:
-            self.leave(exception)
-            raise
+        self._odometer.uncompleted += 1
+        if self._on_processed:
+            self._send(self._signals["processed"], self._on_processed)
+        if between is not None:
+            between()
+        self._odometer.uncompleted -= 1
+        self.state = _COMPLETE[self.state]
 
     def run(self, work: Callable[..., Any], *args: Any) -> Any:
         """One whole pass around `work(*args)`, whose result it returns."""
@@ -209,7 +238,7 @@ class Machine(Sender):
                 if between is not None:
                     between()
                 self._move(_COMPLETE)
-                self._send("completed", self._on_completed)
+                self._send(self._signals["completed"], self._on_completed)
         except BaseException as exception:
             self.leave(exception)
             raise

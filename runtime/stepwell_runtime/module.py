@@ -77,6 +77,7 @@ class Module(DataSource, nn.Module):
         """Steps the optimizer. The closure runs `training_step`, `zero_grad` and `backward`, and must be called."""
         optimizer.step(closure=closure or kwargs.get("optimizer_closure") or optimizer_idx)
 
+    @placeholder
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_idx: int = 0) -> None:
         optimizer.zero_grad()
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from stepwell_runtime.events import Event, Fields, RestorePointEvent
+from stepwell_runtime.events import Event, RestorePointEvent
 from stepwell_runtime.machine import Machine, open_passes
 
 if TYPE_CHECKING:
@@ -40,7 +40,6 @@ class Tracker:
         self.target: Position | None = None
         self._held: Position | None = None
         self._begun = False
-        self._fields = Fields()
         self._restore_point = runtime.bus.declare("restore_point", RestorePointEvent)
         self._resumed = runtime.bus.declare("resumed", Event)
 
@@ -66,8 +65,7 @@ class Tracker:
             self.arrive()
         self._begun, self.unit, self.torn = True, unit, None
         if self._restore_point.listeners:
-            self._fields.unit = unit
-            self._restore_point.announce(self._fields)
+            self._restore_point.announce((unit,))
 
     def reentered(self, machine: Machine) -> None:
         """Says that `machine` is back in the state that it had reached. If it's the innermost, this is the place."""
@@ -76,7 +74,7 @@ class Tracker:
 
     def arrive(self) -> None:
         if self.target is not None:
-            self._resumed.announce(self._fields)
+            self._resumed.announce(())
             self._begun, self.target = True, None
 
     @contextmanager

@@ -39,6 +39,7 @@ class Sender:
         """Takes over the signals' listeners, so that a move which nobody hears needn't look at its signal."""
         listeners = [self._signals[state].listeners for state in COUNTED]
         self._on_ready, self._on_started, self._on_processed, self._on_completed = listeners
+        self._start_is_heard = bool(self._on_ready or self._on_started or self.wrappers)
 
     def let_go(self) -> None:
         """Drops what the last signals referred to: batches, and subscribers that have left since."""
@@ -47,7 +48,7 @@ class Sender:
 
     def repeat_ready(self, before_order: int) -> None:
         """Lets the subscribers to `ready` below an order prepare the input again, for a pass that will `go_on`."""
-        self._send("ready", tuple(each for each in self._on_ready if each[0].order < before_order))
+        self._send(self._signals["ready"], tuple(each for each in self._on_ready if each[0].order < before_order))
 
     def _wrapped(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         signal = self._signals["started"]
@@ -58,9 +59,8 @@ class Sender:
             call = partial(wrapper, event, call)
         return call()
 
-    def _send(self, state: str, listeners: tuple[Listener, ...]) -> None:
-        signal = self._signals[state]
-        if not listeners or signal.is_muted:
+    def _send(self, signal: Signal, listeners: tuple[Listener, ...]) -> None:
+        if signal.is_muted:
             return
         bus = self.bus
         event: Any = signal
@@ -110,7 +110,8 @@ class Sender:
         return names, all(each.durable for each in waiting)
 
     def _send_to_those_named(self, state: str, names: Collection[str]) -> None:
-        self._send(state, tuple(each for name, each in _named(self._signals[state].listeners) if name in names))
+        signal = self._signals[state]
+        self._send(signal, tuple(each for name, each in _named(signal.listeners) if name in names))
 
     def __getstate__(self) -> dict[str, Any]:
         copied = {f"_on_{state}": self._signals[state].copied_listeners() for state in COUNTED}

@@ -254,3 +254,19 @@ def test_manual_optimization_clips_and_schedules_only_by_itself():
     runtime.fit(module)
     assert (runtime.global_step, rates(runtime)) == (1, [0.0625])
     assert module.layer.weight.grad.abs().max() == 0.5
+
+
+def test_an_optimizers_own_zero_grad_is_called():
+    class Keeping(torch.optim.SGD):
+        def zero_grad(self):
+            super().zero_grad(set_to_none=False)
+
+    module, cleared = Regressor(), []
+    module.configure_optimizers = lambda: Keeping(module.parameters(), lr=0.1)
+    runtime = sw.Runtime(max_steps=2)
+    runtime.on(
+        "zero_grad.completed",
+        lambda _: cleared.append(module.layer.bias.grad is None or module.layer.bias.grad.tolist()),
+    )
+    runtime.fit(module)
+    assert cleared == [True, [0.0, 0.0]]

@@ -71,7 +71,7 @@ class ProgressBar(Callback):
             loader = "train_epoch" if stage == "train" else f"{stage}_loader"
             on(f"{loader}.started", self._begin_pass)
             on(f"{loader}.completed", self._end_pass)
-            on(f"{stage}_batch.completed", self._advance)
+            on(f"{stage}_batch.completed", partial(self._advance, trainer), name_only=True)
         on("validation.completed", self._end_validation)
         on("teardown.ready", self._close, order=Order.PLACE)
 
@@ -93,9 +93,9 @@ class ProgressBar(Callback):
         if isinstance(self._screen, Bars) and now - self._drawn_at >= self._screen.interval:
             self._draw(trainer)
 
-    def _advance(self, event: Any) -> None:
-        if perf_counter() >= self._due and self.is_enabled and (event.batch_idx + 1) % self.refresh_rate == 0:
-            self._draw(event.trainer)
+    def _advance(self, trainer: Any, event: Any) -> None:
+        if perf_counter() >= self._due and self.is_enabled and (trainer.fields.batch_idx + 1) % self.refresh_rate == 0:
+            self._draw(trainer)
 
     def _end_pass(self, event: LoaderEvent) -> None:
         if (ended := self._passes.get(event.machine)) is None or self._screen is None:

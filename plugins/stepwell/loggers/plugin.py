@@ -80,9 +80,9 @@ class Logging:
         # Before any callback asks for `log_dir`.
         on("run.ready", self._begin_run, order=Order.PLACE)
         on("setup.completed", self._log_module)
-        on("train_batch.completed", self._write_step)
+        on("train_batch.completed", self._write_step, name_only=True)
         for stage in ("validation", "test"):
-            on(f"{stage}_batch.completed", self._write_evaluation_step)
+            on(f"{stage}_batch.completed", self._write_evaluation_step, name_only=True)
         for signal in (*_ENDS, "teardown.ready"):
             on(signal, self._write_epoch)
         for state in _STATUS:
@@ -143,7 +143,7 @@ class Logging:
         steps, every, flush_every = steps_done(self._trainer), self.log_every_n_steps, self.flush_every_n_steps
         writing, flushing = every and not steps % every, flush_every and not steps % flush_every
         if (writing or flushing) and self._active:
-            if event.module.automatic_optimization and not self._trainer.optimization.stepped:
+            if self._trainer.module.automatic_optimization and not self._trainer.optimization.stepped:
                 return
             if writing:
                 self._write(self._metrics.take_line(training_step=True), steps - 1)

@@ -11,7 +11,6 @@ import torch
 from stepwell.metrics.options import checked_batch_size, log_options
 from stepwell.metrics.torchmetric import is_collection
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Fields
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -94,9 +93,7 @@ class LogMethods:
         if trainer is None or trainer.state.fn is None:
             warnings.warn(f"self.log({name!r}) was called outside a run, so nothing is recorded.", stacklevel=2)
             return
-        fields = Fields()
-        fields.key, fields.value, fields.log_options = name, value, options
-        trainer.bus.namespace["log"].announce(fields)
+        trainer.bus.namespace["log"].announce((name, value, options))
 
     @_never_compiled
     def log_dict(self, dictionary: Mapping[str, Any] | Any, *args: Any, **options: Any) -> None:

@@ -142,8 +142,8 @@ class Metrics:
     # Recording.
 
     def _record(self, event: LogEvent) -> None:
-        key, value, options = event.key, event.value, event.log_options
-        place = _TRAINING_BATCH if self._train_batch.is_open else self._place(key)
+        key, value, options = event.values
+        place = _TRAINING_BATCH if self._train_batch.state == "started" else self._place(key)
         known = self._routes.get((key, place)) if type(key) is str else None
         way = known[1] if known is not None and known[0] is options else self._new_route(key, value, options, place)
         if type(value) is not float:
@@ -205,6 +205,10 @@ class Metrics:
         """The fields of a `Place`, outside a training batch."""
         trainer = self._trainer
         machines = trainer.bus.machines
+        if machines["validation_batch"].state == "started":
+            return "validation", "batch", trainer.fields.dataloader_idx, self._loader_count > 1
+        if self._train_batch.is_open:
+            return _TRAINING_BATCH
         for scope, batch, loader in (
             ("validation", "validation_batch", "validation_loader"),
             ("test", "test_batch", "test_loader"),

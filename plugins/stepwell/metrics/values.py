@@ -17,6 +17,8 @@ Scalar = Any
 def scalar(key: str, value: Any) -> Scalar:
     """`value` without its graph, and safe from later changes in place."""
     if isinstance(value, Tensor):
+        if value.is_cpu and not value.ndim and type(number := value.item()) is float:
+            return number
         if value.numel() == 1 and not value.is_complex():
             if value.is_cpu:
                 return float(value.item())

@@ -168,8 +168,13 @@ class Feed:
         self._bookmarks.append(self._bookmark(self._watched))
 
     def _pull(self) -> Any:
-        self._mark()
-        batch = self._pull_together() if self._combined else self._sources[0].take()
+        if self._combined or self._script:
+            self._mark()
+            batch = self._pull_together() if self._combined else self._sources[0].take()
+        else:
+            source, exact = self._sources[0], self._watched
+            self._bookmarks.append((self._generators.read() if exact else None, self._pulled, [source.place(exact)]))
+            batch = source.take()
         self._pulled += batch is not END
         return batch
 

@@ -14,7 +14,6 @@ from stepwell_runtime.data import workers
 from stepwell_runtime.data.feed import Feed
 from stepwell_runtime.data.structure import check_loader, flatten, is_collection, length_of, map_loaders
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Fields
 from stepwell_runtime.signatures import overridden
 
 if TYPE_CHECKING:
@@ -207,9 +206,7 @@ class RunData:
         self._hand_over(stage)
 
     def _report_inexact(self, reason: str) -> None:
-        fields = Fields()
-        fields.reason = reason
-        self._runtime.bus.signal("inexact").announce(fields)
+        self._runtime.bus.signal("inexact").announce((reason,))
 
     def _hand_over(self, stage: str) -> None:
         for feed, position in zip(self.feeds[stage], self._sought.pop(stage, []), strict=False):

@@ -40,6 +40,7 @@ class LoaderLoop(Loop):
 
     def reset(self) -> None:
         self._batch_machine = self.machine.bus.machines[self.stage + "_batch"]
+        self._fetch_machine = self.machine.bus.machines["fetch"]
         self._batch_machine.count_in(self.batch_progress)
         if self.restarting:
             self._batch_machine.forget_attempt(self.batch_progress)
@@ -91,7 +92,7 @@ class LoaderLoop(Loop):
         return self._work_on(fields.batch, fields.batch_idx)
 
     def _fetch(self, feed: Feed) -> bool:
-        fields, fetch = self._runtime.fields, self._runtime.bus.machines["fetch"]
+        fields, fetch = self._runtime.fields, self._fetch_machine
         fields.is_last_batch = False
         batch, fields.is_last_batch = fetch.begin(feed.next)
         fields.batch = None if batch is END else batch

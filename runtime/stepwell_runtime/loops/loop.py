@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 #: The kinds of progress that machines move, as opposed to a user's own.
 COUNTERS = (Progress, OptimizationProgress)
-_ADVANCE_HOOKS = ("on_advance_start", "on_advance_end")
+_HOOKS = ("on_advance_start", "on_advance_end")
 
 
 class _ClassName:
@@ -54,7 +54,8 @@ class Loop(ABC):
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
     _advance_unit: str
     _advancing: bool
-    _hooked: bool
+    _hears_start: bool
+    _hears_end: bool
     _result: Any
     #: A method for work that must come after the end hooks, between `processed` and `completed`.
     _conclude: Any = None
@@ -70,6 +71,9 @@ class Loop(ABC):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Here, so that a subclass works even if it doesn't call __init__.
         loop = super().__new__(cls)
+        # Python speeds up the reading of attributes from a dict of the object's own, but not from the kind of dict
+        # that `vars` would otherwise make.
+        object.__setattr__(loop, "__dict__", {})
         loop._arguments = args, kwargs
         loop._trainer = loop._machine = loop._result = None
         loop.restarting = loop._advancing = False
@@ -156,12 +160,16 @@ class Loop(ABC):
             if tracker.unit is None:
                 tracker.begin(self._advance_unit)
             self._advancing = True
-            if self._hooked or kwargs:
+            if self._hears_start:
                 self.on_advance_start(*args, **kwargs)
+            if kwargs:
                 self.advance(*args, **kwargs)
-                self.on_advance_end()
-            else:
+            elif args:
                 self.advance(*args)
+            else:
+                self.advance()  # A call with stars takes several times as long.
+            if self._hears_end:
+                self.on_advance_end()
             self._advancing, tracker.unit = False, None
             if self.restarting:
                 self.restarting = False
@@ -204,7 +212,7 @@ class Loop(ABC):
         names: dict[str, str] = {}
         for path, loop in self.walk():
             loop._before_attaching()
-            loop._hooked = not runtime.running or any(overridden(loop, name) for name in _ADVANCE_HOOKS)
+            loop._hears_start, loop._hears_end = (not runtime.running or overridden(loop, name) for name in _HOOKS)
             # A machine can't run inside itself, so a loop with the name of one around it is numbered.
             around = [name for outer, name in names.items() if path.startswith(outer)]
             names[path] = f"{loop.name}_{len(around) + 1}" if loop.name in around else loop.name

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.loops.loop import Loop
-from stepwell_runtime.loops.result import ClosureResult
-from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto
+from stepwell_runtime.loops.result import read_loss
+from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto, clear_gradients
 from stepwell_runtime.progress import OptimizationProgress
 
 
@@ -24,7 +24,7 @@ class OptimizerLoop(Loop):
         self._turns = range(0)
         self._outputs: list[dict[str, Any]] = []
         #: What this turn's `training_step` returned, the last time that it ran.
-        self._output: dict[str, Any] | None = None
+        self._output: Any = None
         #: Whether this turn has added to the gradients of earlier batches, after which it can't be repeated.
         self._accumulated = False
         self._closure_ran = False
@@ -65,14 +65,14 @@ class OptimizerLoop(Loop):
             return
         if not self._accumulated:
             self._output, fields.loss, fields.skip_update = None, None, False
-        if len(optimizers) > 1:
+        if several := len(optimizers) > 1:
             runtime.module.toggle_optimizer(optimizers[index])
         try:
             machine.begin(self._step if fields.updating else self._compute_gradients)
             self._end_turn(index)
             machine.finish()
         finally:
-            if len(optimizers) > 1:
+            if several:
                 runtime.module.untoggle_optimizer(optimizers[index])
 
     def on_run_end(self) -> Any:
@@ -129,24 +129,32 @@ class OptimizerLoop(Loop):
         forward = machines["forward"]
         fields.outputs = forward.begin(calls.training_step, fields.batch, fields.batch_idx, index)
         forward.finish()
-        result = ClosureResult.from_training_step_output(fields.outputs, optimization.window, False)
-        fields.outputs, fields.loss = None, result.loss
-        self._output = None if result.loss is None else result.asdict()
+        attached, self._output = read_loss(fields.outputs, optimization.window)
+        fields.loss = loss = None if attached is None else self._output["loss"]
+        fields.outputs = None
         if optimizer is None:
             return
         within_window = index in optimization.accumulating
         if not within_window:
             zero_grad = machines["zero_grad"]
-            zero_grad.begin(calls.zero_grad, runtime.current_epoch, fields.batch_idx, optimizer, index)
+            zero_grad.begin(self._zero_grad)
             zero_grad.finish()
-        if result.closure_loss is not None:
-            fields.loss = result.closure_loss
+        if attached is not None:
+            fields.loss = attached
             backward.begin(self._backward)
-            fields.loss = result.loss
+            fields.loss = loss
         if within_window:
             self._accumulated, runtime.tracker.unit = True, None
-        if result.closure_loss is not None:
+        if attached is not None:
             backward.finish()
+
+    def _zero_grad(self) -> None:
+        runtime = self._runtime
+        fields, own = runtime.fields, runtime.optimization.calls.zero_grad
+        if own is None:
+            clear_gradients(fields.optimizer)
+        else:
+            own(runtime.current_epoch, fields.batch_idx, fields.optimizer, fields.optimizer_idx)
 
     def _backward(self) -> None:
         fields, calls = self._runtime.fields, self._runtime.optimization.calls

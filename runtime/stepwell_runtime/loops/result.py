@@ -42,6 +42,14 @@ class ClosureResult:
         return {"loss": self.loss, **self.extra}
 
 
+def read_loss(output: Any, normalize: int) -> tuple[Tensor | None, dict[str, Any] | None]:
+    """The tensor to go backward from, and the outputs for the hooks, whose loss shares its memory."""
+    if type(output) is Tensor and normalize == 1:
+        return output, {"loss": output.detach()}
+    result = ClosureResult.from_training_step_output(output, normalize, copy=False)
+    return result.closure_loss, None if result.loss is None else result.asdict()
+
+
 def detached(value: Any) -> Any:
     """`value` with its tensors detached, so that keeping it keeps no graph."""
     if isinstance(value, Tensor):

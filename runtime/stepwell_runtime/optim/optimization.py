@@ -123,9 +123,10 @@ class ModuleCalls:
     def __init__(self, module: Any, optimizers: int) -> None:
         several = optimizers > 1 and module.automatic_optimization
         self.training_step = step_caller(module, "training_step", "optimizer_idx", several)
-        #: `None` unless the module has its own, since the default only calls `optimizer.step`.
+        #: `None` unless the module has its own, since the default only calls the optimizer. So too `zero_grad`.
         self.optimizer_step = _optimizer_step(module.optimizer_step) if overridden(module, "optimizer_step") else None
-        self.zero_grad = _without(_own_or_default(module, "optimizer_zero_grad"), 3, unless_takes=4)
+        clears = overridden(module, "optimizer_zero_grad")
+        self.zero_grad = _without(module.optimizer_zero_grad, 3, unless_takes=4) if clears else None
         self.scheduler_step = _without(_own_or_default(module, "lr_scheduler_step"), 1, unless_takes=3)
         self.backward = backward = _own_or_default(module, "backward")
         self.own_backward = overridden(module, "backward")

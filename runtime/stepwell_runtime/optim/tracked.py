@@ -11,12 +11,24 @@ from torch.optim import Optimizer
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
 
+_TORCHS_ZERO_GRAD = Optimizer.zero_grad
+
 TORN_UPDATE = "an optimizer was in the middle of its update"
 _TORN_MANUAL_STEP = "a manual step was cut short after one of its optimizers had stepped"
 
 
 class Veto(BaseException):
     """Leaves `optimizer.step` from its closure, and so before the update."""
+
+
+def clear_gradients(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()`. torch's own spends most of its time on a profiler's label, so its work is done here."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not _TORCHS_ZERO_GRAD:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 class TrackedOptimizer(Optimizer):
