@@ -4,11 +4,15 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 INSTALL_FILES := setup.cfg setup.py pyproject.toml constraints.txt
 WORKERS ?= 2
 
-.PHONY: demo test test-all lint format
+.PHONY: demo bench test test-all lint format
 
 ## Trains on the digits. Interrupt it and run it again, and it continues.
 demo: .venv/.has-examples
 	$(BIN)/python examples/digits.py
+
+## Measures Stepwell against its speed and memory targets. ARGS picks rows, as in: make bench ARGS="tiny validation"
+bench: .venv/.has-bench
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/bench.py $(ARGS)
 
 ## Runs the tests. ARGS goes to pytest, as in: make test ARGS="-k precision"
 test: .venv/.has-dev
@@ -32,6 +36,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # One stamp for each extra, so that the demo doesn't wait for the development tools.
-.venv/.has-examples .venv/.has-dev: .venv/.has-%: $(INSTALL_FILES) | $(BIN)/python
+.venv/.has-examples .venv/.has-bench .venv/.has-dev: .venv/.has-%: $(INSTALL_FILES) | $(BIN)/python
 	$(PIP) --editable ".[$*]"
 	touch $@
