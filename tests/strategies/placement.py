@@ -222,11 +222,65 @@ def only_a_step_that_writes_a_line_reads_from_the_device(kind):
     assert [after - before for before, after in pairwise(reads)] == [0, 0, 1, 0, 0, 1, 0], reads
 
 
+def _traffic_of_steps(kind, module, **flags):
+    """What crosses over in each training and validation batch but the first, with all of a trainer's defaults."""
+    traffic, seen = sys.modules["tests.simulated_device"].traffic, {"train": [], "validation": []}
+    bar = sw.callbacks.ProgressBar(refresh_rate=1000)  # Or the clock would decide which step redraws.
+    trainer = sw.Trainer(accelerator=kind, devices=1, max_epochs=1, num_sanity_val_steps=0, callbacks=bar, **flags)
+    for stage, found in seen.items():
+        trainer.on(
+            f"{stage}_batch.completed", lambda _, found=found: found.append(traffic.copy()), order=sw.Order.REPORT + 1
+        )
+    trainer.fit(module, loader(6), loader(4))
+    return [[after - before for before, after in pairwise(found)] for found in seen.values()]
+
+
+def no_step_of_a_default_trainer_waits_for_the_device(kind):
+    from torchmetrics import MeanSquaredError
+
+    class Busy(Logged):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.errors = nn.BatchNorm1d(4), nn.ModuleList([MeanSquaredError(), MeanSquaredError()])
+
+        def training_step(self, batch, batch_idx):
+            error, outputs = self.errors[not self.training], self(self.norm(batch[0]))
+            loss, name = nn.functional.mse_loss(outputs, batch[1]), "train" if self.training else "val"
+            error(outputs.detach(), batch[1])
+            # In a validation, each step's value for the logger would be a line of its own.
+            values = {f"{name}_loss": loss, f"{name}_error": error}
+            self.log_dict(values, on_step=True, on_epoch=True, prog_bar=True, logger=self.training)
+            self.log(f"{name}_worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
+            return loss
+
+        validation_step = training_step
+
+    for flags in (
+        {},
+        {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2},
+        {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"},
+    ):
+        training, validation = _traffic_of_steps(kind, Busy(), **flags)
+        assert training == [{"non_blocking": 2}] * 5, (flags, training)
+        assert validation == [{"non_blocking": 2}] * 3, (flags, validation)
+
+
+def loss_scaling_reads_once_for_each_update(kind):
+    scaling = sw.strategies.LossScaling(init_scale=4.0)
+    training, _ = _traffic_of_steps(kind, Logged(), plugins=scaling, accumulate_grad_batches=2)
+    assert [each["reads"] for each in training] == [1, 0, 1, 0, 1], training
+
+
 SIMULATED_CHECKS = {
     **CHECKS,
     **{
         each.__name__: each
-        for each in (no_step_waits_for_the_device, only_a_step_that_writes_a_line_reads_from_the_device)
+        for each in (
+            no_step_waits_for_the_device,
+            only_a_step_that_writes_a_line_reads_from_the_device,
+            no_step_of_a_default_trainer_waits_for_the_device,
+            loss_scaling_reads_once_for_each_update,
+        )
     },
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -13,6 +14,10 @@ from torch import Tensor
 
 from stepwell.callbacks.scores import improves
 from stepwell.checkpoints import files
+
+#: More kept files than this are saved as one text. A tensor for each would be a record for each in every checkpoint,
+#: and a copy of each at every restore point that holds the callbacks' states.
+_MOST_AS_TENSORS = 16
 
 
 @dataclass
@@ -38,6 +43,8 @@ class Shelf:
     validated_at: int | None = None
     #: The same in every file of a run and of its resumptions, and in no other.
     run_id: str = ""
+    #: The `best_k_models` that was last made a text, its length then, and the text.
+    _packed: tuple[dict[str, Tensor], int, str] | None = field(default=None, repr=False, compare=False)
 
     def rank(self, scores: dict[str, Tensor], mode: str, keep: int) -> None:
         """Makes `scores` the kept files, and names the best and, once there are `keep` of them, the worst."""
@@ -60,11 +67,28 @@ class Shelf:
         return any(isinstance(state, dict) and state.get("run_id") == self.run_id for state in states)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**vars(self), "best_k_models": dict(self.best_k_models)}
+        state, scores = dict(vars(self)), self.best_k_models
+        del state["_packed"]
+        if len(scores) <= _MOST_AS_TENSORS:
+            return {**state, "best_k_models": dict(scores)}
+        if self._packed is None or self._packed[0] is not scores or self._packed[1] != len(scores):
+            self._packed = scores, len(scores), _pack(scores)
+        return {**state, "best_k_models": self._packed[2]}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Shelf:
+        if isinstance(text := state.get("best_k_models"), str):
+            state = {**state, "best_k_models": _unpack(text)}
         return cls(**{each.name: state[each.name] for each in dataclasses.fields(cls) if each.name in state})
+
+
+def _pack(scores: dict[str, Tensor]) -> str:
+    tensors = zip(scores, map(torch.as_tensor, scores.values()), strict=True)
+    return json.dumps([(path, score.item(), str(score.dtype).removeprefix("torch.")) for path, score in tensors])
+
+
+def _unpack(text: str) -> dict[str, Tensor]:
+    return {path: torch.tensor(score, dtype=getattr(torch, dtype)) for path, score, dtype in json.loads(text)}
 
 
 class OnShelf:

@@ -12,6 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from stepwell.callbacks import moments
 from stepwell.callbacks.scores import check_choice
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
+from stepwell.checkpoints.names import uncompiled
 from stepwell.hooks import Callback
 from stepwell.metrics.ranks import several_ranks
 from stepwell_runtime.errors import MisconfigurationException
@@ -144,7 +145,7 @@ class WeightAveraging(Callback):
         first_names: dict[int, str] = {}
         for path, tensor in named:
             if tensor.is_floating_point() or tensor.is_complex():
-                name = _uncompiled(path)
+                name = uncompiled(path)
                 self._aliases[name] = first_names.setdefault(id(tensor), name)
                 owner, _, attribute = path.rpartition(".")
                 self._places.setdefault(self._aliases[name], (module.get_submodule(owner), attribute))
@@ -240,7 +241,7 @@ class WeightAveraging(Callback):
         """Puts `weights` under each of their names, and returns what was there."""
         replaced = {}
         for key, value in list(state_dict.items()):
-            if (name := self._aliases.get(_uncompiled(key), "")) in weights:
+            if (name := self._aliases.get(uncompiled(key), "")) in weights:
                 replaced[name], state_dict[key] = value, weights[name].to(value, copy=True)
         return replaced
 
@@ -256,7 +257,3 @@ class EMAWeightAveraging(WeightAveraging):
         **options: Any,
     ) -> None:
         super().__init__(device, use_buffers, decay=decay, **options)
-
-
-def _uncompiled(name: str) -> str:
-    return name.replace("_orig_mod.", "")

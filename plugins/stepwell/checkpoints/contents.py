@@ -12,6 +12,7 @@ from torch import nn
 
 from stepwell.checkpoints import sharded
 from stepwell.checkpoints.files import CheckpointError
+from stepwell.checkpoints.names import named_for, uncompiled
 from stepwell.checkpoints.plain import Encoder, storable
 from stepwell_runtime.runtime import LOOPS, Runtime
 from stepwell_runtime.signatures import overridden
@@ -86,7 +87,7 @@ def restore_data_module(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
 
 def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
     saved, strict = checkpoint["state_dict"], getattr(module, "strict_loading", True) is not False
-    own, saved = module.state_dict(), copy.copy(saved)
+    own, saved = module.state_dict(), copy.copy(named_for(module, saved))
     saved.update({key: sharded.like(each, own.get(key)) for key, each in saved.items()})
     if lazy := {key: each for key, each in own.items() if nn.parameter.is_lazy(each)}:
         # A layer that had no values yet was saved as an empty one, and would be given that shape.
@@ -195,7 +196,7 @@ def _ancestors(kind: type) -> list[str]:
 
 
 def shapes_of(weights: Mapping[str, Any]) -> str:
-    return _digest([(key, _shape(value)) for key, value in weights.items()])
+    return _digest([(uncompiled(key), _shape(value)) for key, value in weights.items()])
 
 
 def _digest(value: Any) -> str:
@@ -216,5 +217,6 @@ def _canonical(value: Any) -> str:
 
 def non_finite_weights(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
     """The name of a parameter that holds nan or inf. Buffers don't count: masks and running extremes hold inf."""
-    names = (name for name, _ in module.named_parameters() if name in weights and _shape(weights[name]) is not None)
+    parameters = {uncompiled(name) for name, _ in module.named_parameters()}
+    names = (name for name, each in weights.items() if uncompiled(name) in parameters and _shape(each) is not None)
     return next((name for name in names if not torch.isfinite(weights[name]).all()), None)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepwell.checkpoints.names import uncompiled
+
 #: The number of updates, and the states by name.
 Snapshot = tuple[int, dict[str, Any]]
 
@@ -155,7 +157,8 @@ class MetricObjects:
             roots.update({f"{owner}.{name}": each for name, each in held if is_metric(each) or is_collection(each)})
         self.by_name = {name: metric for name, metric in self.by_name.items() if name.startswith("logged ")}
         for prefix, root in roots.items():
-            self.by_name.update({name: each for name, each in root.named_modules(prefix=prefix) if is_metric(each)})
+            layers = root.named_modules(prefix=prefix)
+            self.by_name.update({uncompiled(name): each for name, each in layers if is_metric(each)})
         self._names = {id(metric): name for name, metric in self.by_name.items()}
 
     def name(self, metric: Any, key: str) -> str:

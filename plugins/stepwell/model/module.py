@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoints import load_checkpoint
+from stepwell.checkpoints.names import named_for
 from stepwell.hooks.signature import fit_hook
 from stepwell.metrics import LogMethods
 from stepwell.model.hook_methods import ModuleHooks
@@ -74,7 +75,7 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
             module.configure_model()
         if overridden(module, "on_load_checkpoint"):
             fit_hook(module, "on_load_checkpoint", ("checkpoint",)).call(checkpoint=checkpoint)
-        weights = checkpoint["state_dict"]
+        weights = named_for(module, checkpoint["state_dict"])
         result = module.load_state_dict(weights, strict=module.strict_loading if strict is None else strict)
         if result is not None and (result.missing_keys or result.unexpected_keys):
             warnings.warn(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from operator import is_
+from collections.abc import Iterable
+from operator import getitem, is_
 from typing import Any
 
 import torch
@@ -19,36 +20,44 @@ class Buffers:
             for name in owner._buffers
             if name not in owner._non_persistent_buffers_set
         }
+        self._owners = [owner for owner, _ in self._slots.values()]
+        self._names = [name for _, name in self._slots.values()]
         self._seen: list[Tensor | None] = []
-        self._names: list[str] = []
-        self._live: list[Tensor] = []
-        self._copies: list[Tensor] = []
+        self._kept: dict[str, Tensor] = {}
+        #: Copies and their buffers. A device copies a list in one launch only if all in it are alike.
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
 
     def keep(self) -> None:
-        """Overwrites the kept copy with the buffers as they are now."""
+        """Overwrites the kept copy with the buffers as they are now.
+
+        None is skipped as unchanged: neither BatchNorm's kernels nor a write through `.data` move `_version`.
+        """
         if not self._slots:
             return
-        now = [owner[name] for owner, name in self._slots.values()]
-        if self._copies and all(map(is_, now, self._seen)):
+        now = list(map(getitem, self._owners, self._names))
+        if self._groups and all(map(is_, now, self._seen)):
             try:
                 with torch.no_grad():
-                    torch._foreach_copy_(self._copies, self._live)
+                    for copies, live in self._groups:
+                        torch._foreach_copy_(copies, live)
                 return
             except RuntimeError:
                 pass  # One was resized in place.
-        copies = self.copy()
-        self._seen, self._names, self._copies = now, list(copies), list(copies.values())
-        self._live = [each for each in now if _has_values(each)]
+        self._seen, self._kept = now, self.copy()
+        named = zip(self._slots, now, strict=True)
+        self._groups = _alike({id(each): (self._kept[key], each) for key, each in named if key in self._kept}.values())
         if any(map(nn.parameter.is_lazy, now)):
             self._seen = [None] * len(now)  # It will get its values without becoming another object.
 
     def kept(self) -> dict[str, Tensor]:
-        return dict(zip(self._names, self._copies, strict=True))
+        return dict(self._kept)
 
     def copy(self) -> dict[str, Tensor]:
-        """A copy that `keep` won't overwrite."""
-        now = {key: owner[name] for key, (owner, name) in self._slots.items()}
-        return {key: each.detach().clone() for key, each in now.items() if _has_values(each)}
+        """A copy that `keep` won't overwrite. A buffer that many layers share, such as a mask, is copied once."""
+        now = {key: owner[name] for key, (owner, name) in self._slots.items() if _has_values(owner[name])}
+        distinct = {id(each): each for each in now.values()}
+        copies = {identity: each.detach().clone() for identity, each in distinct.items()}
+        return {key: copies[id(each)] for key, each in now.items()}
 
     @torch.no_grad()
     def put_back(self, copies: dict[str, Tensor]) -> None:
@@ -62,3 +71,13 @@ class Buffers:
 
 def _has_values(buffer: Tensor | None) -> bool:
     return buffer is not None and not nn.parameter.is_lazy(buffer)
+
+
+def _alike(pairs: Iterable[tuple[Tensor, Tensor]]) -> list[tuple[list[Tensor], list[Tensor]]]:
+    groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+    for copy, live in pairs:
+        dense = live.layout is torch.strided and live.is_contiguous()
+        copies, buffers = groups.setdefault((type(live), live.device, live.dtype, dense), ([], []))
+        copies.append(copy)
+        buffers.append(live)
+    return list(groups.values())

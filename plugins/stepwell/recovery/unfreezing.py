@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from stepwell.checkpoints.names import uncompiled
 from stepwell_runtime.events import Event
 from stepwell_runtime.position import Position
 from stepwell_runtime.runtime import Runtime
@@ -51,7 +52,9 @@ class Switches:
 
     def _slots(self) -> dict[str, tuple[Any, str]]:
         kinds = ((self._module.named_parameters(), "requires_grad"), (self._module.named_modules(), "training"))
-        return {f"{name}.{flag}".lstrip("."): (owner, flag) for owners, flag in kinds for name, owner in owners}
+        return {
+            uncompiled(f"{name}.{flag}".lstrip(".")): (owner, flag) for owners, flag in kinds for name, owner in owners
+        }
 
     def _read(self) -> dict[str, bool]:
         return {key: bool(getattr(owner, flag)) for key, (owner, flag) in self._slots().items()}
@@ -67,7 +70,7 @@ def _between_batches(position: Position) -> bool:
 
 
 def added_groups(module: nn.Module, optimizers: list[Any], made_with: list[int]) -> Groups:
-    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    names = {id(parameter): uncompiled(name) for name, parameter in module.named_parameters()}
     return [
         [
             None if index < count else [names.get(id(each)) for each in group["params"]]
@@ -79,7 +82,7 @@ def added_groups(module: nn.Module, optimizers: list[Any], made_with: list[int])
 
 def add_groups(runtime: Runtime, saved: Groups) -> None:
     """Gives the optimizers the groups that the saved run had added, so that their states fit."""
-    parameters: dict[str | None, Tensor] = dict(runtime.module.named_parameters())
+    parameters: dict[str | None, Tensor] = {uncompiled(name): each for name, each in runtime.module.named_parameters()}
     for optimizer, groups in zip(runtime.optimizers, saved, strict=False):
         missing = groups[len(optimizer.param_groups) :]
         if missing and all(names is not None and parameters.keys() >= set(names) for names in missing):
