@@ -5,6 +5,8 @@ Each figure is the median of the ratios within a round, in which all contenders 
 
 import argparse
 
+import processes
+import real
 import tiny
 import torch
 
@@ -12,6 +14,10 @@ ROWS = {
     "tiny": tiny.training,
     "validation": tiny.validation,
     "handler": tiny.handler,
+    "examples": real.examples,
+    "checkpoints": real.checkpoints,
+    "import": processes.importing,
+    "memory": processes.memory,
 }
 
 

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import torch
+from measure import ratio
 from torch import nn
 
 import stepwell as sw
@@ -104,10 +105,9 @@ def main() -> None:
                 answers += int(client.stdout.readline())
         if not answers or read_journal(Path(folder, "journal")).runs[-1].outcome != "finished":
             sys.exit("The client got no answer, or the journal wasn't written, so there is nothing to compare.")
-    low, median, high = statistics.quantiles([one / other for one, other in zip(watched, plain, strict=True)], n=4)
     rate = answers / (sum(watched) * (options.steps + WARM_UP + 1))
     print(f"{'unwatched':<12}{statistics.median(plain) * 1e3:.2f} ms a step")
-    print(f"{'watched':<12}{median:.3f}× (quartiles {low:.3f} to {high:.3f}), with {rate:.1f} snapshots a second")
+    print(f"{'watched':<12}{ratio(watched, plain).text()}, with {rate:.1f} snapshots a second")
 
 
 if __name__ == "__main__":

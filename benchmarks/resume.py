@@ -6,6 +6,7 @@ import tempfile
 import time
 
 import torch
+from measure import ratio, take_turns
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -37,10 +38,12 @@ def seconds_a_step(plugins: list, batches: list) -> float:
 
 def restore_points(rounds: int) -> None:
     batches = [(torch.randn(64, 320),)] * 40
-    pairs = [(seconds_a_step([], batches), seconds_a_step([Checkpoints(), Recovery()], batches)) for _ in range(rounds)]
-    low, median, high = statistics.quantiles((kept / bare for bare, kept in pairs), n=4)
-    step = statistics.median(bare for bare, _ in pairs)
-    print(f"restore points on a {step * 1e3:.1f} ms step: {median:.3f}× (quartiles {low:.3f} to {high:.3f})")
+    contenders = {
+        "bare": lambda: seconds_a_step([], batches),
+        "kept": lambda: seconds_a_step([Checkpoints(), Recovery()], batches),
+    }
+    bare, kept = take_turns(contenders, rounds).values()
+    print(f"restore points on a {statistics.median(bare) * 1e3:.1f} ms step: {ratio(kept, bare).text()}")
 
 
 class Idle(sw.Module):

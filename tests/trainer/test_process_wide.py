@@ -58,7 +58,9 @@ class Point(sw.Module):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 trainer, data = sw.Trainer(max_epochs=2, log_every_n_steps=1, accelerator="cpu"), [torch.ones(2)] * 3
-heavy = sorted({"rich", "fsspec", "tensorboard", "torchmetrics", "omegaconf"} & set(sys.modules))
+unused = {"rich", "fsspec", "yaml", "tensorboard", "torchmetrics", "omegaconf", "aiohttp"}
+unused |= {f"stepwell.{name}" for name in ("distributed", "profilers", "tuning", "journal", "ui", "cli", "testing")}
+heavy = sorted(unused & set(sys.modules))
 compare("building")
 trainer.fit(Point(), data, data)
 trainer.validate(dataloaders=data, ckpt_path="best")

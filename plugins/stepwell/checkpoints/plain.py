@@ -9,11 +9,13 @@ from __future__ import annotations
 import argparse
 import datetime
 import io
+import mmap
 import pathlib
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, 
 #: torch's restricted reader takes integers of up to 255 bytes.
 _LARGEST_INT = 1 << 2000
 _LEFT_OUT: Any = object()
+#: Two huge pages, so that one fits wherever the memory begins.
+_LARGE_BYTES = 4 << 20
 
 
 class _Unknown(Exception):
@@ -40,6 +44,16 @@ def _as_bytes(tensor: torch.Tensor) -> bytes:
     if data:
         torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
     return bytes(data)
+
+
+def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Training waits for this, and most of a large copy's time is page faults, of which huge pages need far fewer."""
+    if sys.platform == "linux" and tensor.nbytes >= _LARGE_BYTES and tensor.is_contiguous() and not tensor.is_quantized:
+        memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # A kernel may be built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+    return tensor.to("cpu", copy=True)
 
 
 def _describe(value: Any) -> tuple[str, Any]:
@@ -150,6 +164,8 @@ class Encoder:
 
     def _container(self, value: Any, where: str) -> Any:
         kind = type(value)
+        if kind is dict:
+            return self._dict(value, where)
         if kind in (list, tuple):
             if _PRIMITIVE.issuperset(map(type, value)) and len(value) > 64:
                 return kind(value)
@@ -168,11 +184,14 @@ class Encoder:
         return self._pickle(value, where)
 
     def _dict(self, value: dict[Any, Any], where: str) -> Any:
-        if TAG in value or not all(map(_is_simple_key, value)):
+        if TAG in value or not (_PRIMITIVE.issuperset(map(type, value)) or all(map(_is_simple_key, value))):
             return self._tagged("dict", list(value.items()), where)
         encoded: dict[Any, Any] = type(value)() if type(value) in (OrderedDict, Counter) else {}
         for key, each in value.items():
-            if (each := self.encode(each, f"{where}[{key!r}]")) is not _LEFT_OUT:
+            # Most values are counters and flags, and training waits while they are gone through.
+            kind = type(each)
+            as_it_is = abs(each) < _LARGEST_INT if kind is int else kind in _PRIMITIVE
+            if as_it_is or (each := self.encode(each, f"{where}[{key!r}]")) is not _LEFT_OUT:
                 encoded[key] = each
         return _with_metadata(encoded, value)
 
@@ -189,7 +208,7 @@ class Encoder:
         # Tied weights stay one tensor, in memory and in the file.
         key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if key not in self._copies or not tensor.data_ptr():
-            self._copies[key] = tensor.detach().to("cpu", copy=True)
+            self._copies[key] = _copy_to_host(tensor.detach())
             self._copies[id(tensor)] = tensor  # Keeps its address from being used again.
         return self._copies[key]
 

@@ -9,12 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from stepwell.callbacks import Timer
-from stepwell.distributed import DDP, FSDP
-from stepwell.distributed.base import Distributed
-from stepwell.distributed.environment import find_launcher, fit_to_launcher
-from stepwell.distributed.launch import is_interactive
 from stepwell.hooks import Callback
 from stepwell.loggers import default_logger
+from stepwell.recovery import AutoSave
 from stepwell.strategies import LossScaling, MixedPrecision, Precision, SingleDevice, Strategy
 from stepwell.strategies.choice import Choice, choose, ddp_options
 from stepwell.strategies.precision import precision_for
@@ -124,9 +121,11 @@ def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
     for each in plugins:
         if isinstance(each, Strategy):
             raise MisconfigurationException(f"plugins holds {each!r}. Pass it as strategy= instead.")
-    if isinstance(flags.strategy, Distributed):
-        return flags.strategy.on(_choice(flags._replace(strategy=flags.strategy.name)))
     if isinstance(flags.strategy, Strategy):
+        from stepwell.distributed.base import Distributed
+
+        if isinstance(flags.strategy, Distributed):
+            return flags.strategy.on(_choice(flags._replace(strategy=flags.strategy.name)))
         own = flags.strategy.choice
         accelerator = own.devices[0].type if flags.accelerator == "auto" else flags.accelerator
         asked = choose(accelerator, len(own.devices) if flags.devices == "auto" else flags.devices)
@@ -140,6 +139,11 @@ def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
     choice = _choice(flags)
     if choice.world_size == 1:
         return SingleDevice(choice.devices[0], name=choice.name)
+    # Imported late, here and below, so that a run on one device doesn't pay for what it never uses.
+    from stepwell.distributed import DDP, FSDP
+    from stepwell.distributed.environment import find_launcher
+    from stepwell.distributed.launch import is_interactive
+
     if choice.name == "fsdp":
         return FSDP().on(choice)
     if flags.strategy == "auto" and is_interactive() and find_launcher() is None:
@@ -149,7 +153,27 @@ def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
 
 def _choice(flags: DeviceFlags) -> Choice:
     choice = choose(flags.accelerator, flags.devices, flags.strategy, flags.num_nodes or 1)
+    if choice.name == "single":
+        return choice
+    from stepwell.distributed.environment import fit_to_launcher
+
     return fit_to_launcher(choice, devices_given=flags.devices != "auto", nodes_given=flags.num_nodes is not None)
+
+
+def auto_save(root: str, world_size: int) -> AutoSave:
+    if world_size == 1:
+        return AutoSave(root)
+    from stepwell.distributed.parts import RanksAutoSave
+
+    return RanksAutoSave(root)
+
+
+def profiler(flag: Any) -> Any:
+    if flag is None:
+        return None
+    from stepwell.profilers import make_profiler
+
+    return make_profiler(flag)
 
 
 def precision(flag: Any, chosen: Strategy, plugins: list[Any]) -> Precision:

@@ -1,0 +1,21 @@
+"""`make bench` runs, and its contenders do the same work: it exits with an error if their weights differ."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+BENCH = Path(__file__).parent.parent / "benchmarks" / "bench.py"
+
+
+@pytest.mark.slow
+def test_every_target_gets_a_verdict(tmp_path):
+    alone = [] if all(map(find_spec, ("lightning", "ignite", "accelerate"))) else ["--alone"]
+    command = [sys.executable, BENCH, "--smoke", "--rounds", "1", *alone]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    judged = [line for line in done.stdout.splitlines() if line.endswith((": met", ": MISSED"))]
+    assert len(judged) == (12 if sys.platform == "linux" else 10)
+    assert not list(tmp_path.iterdir())
