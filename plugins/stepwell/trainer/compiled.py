@@ -1,16 +1,20 @@
-"""Running what `torch.compile(module)` returns, which is a wrapper that compiles `forward` only."""
+"""Running under `torch.compile`: its wrapper compiles `forward` only, and it takes our counters for constants."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
+import torch
+
+from stepwell_runtime.events import Event
 from stepwell_runtime.module import Module
 from stepwell_runtime.signatures import overridden
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_COUNTERS = r".*\._?trainer\.(global_step|current_epoch)$"
 
 
 class _CompiledStep:
@@ -25,6 +29,16 @@ class _CompiledStep:
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the module that is made during the run must step its own weights.
         return partial, (getattr(type(self._module), self._name), self._module)
+
+
+def with_varying_counters(event: Event, work: Callable[[], Any]) -> Any:
+    """The compiler takes an integer that it reaches through a module for a constant, and compiles for each value."""
+    config: Any = getattr(torch.compiler, "config", None)
+    listed = getattr(config, "dynamic_sources", None)
+    if listed is None or _COUNTERS in listed:
+        return work()
+    with config.patch(dynamic_sources=f"{listed},{_COUNTERS}".lstrip(",")):
+        return work()
 
 
 @contextmanager
