@@ -242,6 +242,7 @@ class Trainer(Accessors):
         ):
             if plugin is not None:
                 self.add_plugin(plugin)
+        self.bus.around("run", compiled.with_varying_counters)
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
         spellings.take_loaders(fn.value, loaders, options)
