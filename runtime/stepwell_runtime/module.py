@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from stepwell_runtime.datamodule import DataSource
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.optim import guards
-from stepwell_runtime.signatures import placeholder
+from stepwell_runtime.signatures import never_compiled, placeholder
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
@@ -109,6 +109,7 @@ class Module(DataSource, nn.Module):
 
     # For manual optimization.
 
+    @never_compiled
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or the list if there are several. Only steps of the wrapped ones are counted."""
         optimization = self.trainer.optimization
@@ -117,11 +118,13 @@ class Module(DataSource, nn.Module):
             found = [optimization.tracked(index) for index in range(len(found))]
         return found[0] if len(found) == 1 else found
 
+    @never_compiled
     def lr_schedulers(self) -> Any:
         """The scheduler, the list if there are several, or `None`."""
         found = [config.scheduler for config in self.trainer.optimization.schedulers]
         return found[0] if len(found) == 1 else found or None
 
+    @never_compiled
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """`loss.backward(...)`, with the hooks and the loss scaling."""
         if self.automatic_optimization:
@@ -130,6 +133,7 @@ class Module(DataSource, nn.Module):
             )
         self.trainer.optimization.manual_backward(loss, *args, **kwargs)
 
+    @never_compiled
     def toggle_optimizer(self, optimizer: Optimizer, optimizer_idx: int | None = None) -> None:
         """Turns off the gradients of the parameters that belong to other optimizers only."""
         self.untoggle_optimizer()
@@ -140,6 +144,7 @@ class Module(DataSource, nn.Module):
                     parameter.requires_grad = False
                     self._toggled.append(parameter)
 
+    @never_compiled
     def untoggle_optimizer(self, optimizer: Any = None) -> None:
         """Undoes `toggle_optimizer`."""
         while self._toggled:
@@ -153,6 +158,7 @@ class Module(DataSource, nn.Module):
         finally:
             self.untoggle_optimizer(optimizer)
 
+    @never_compiled
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:

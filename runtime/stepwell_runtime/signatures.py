@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+import torch
 
 from stepwell_runtime.errors import MisconfigurationException
 
@@ -15,6 +17,18 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 def placeholder(function: _Function) -> _Function:
     """Marks a base class's method as one that counts only if it is overridden."""
     function.__dict__["is_placeholder"] = function
+    return function
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, which would import the compiler and add a wrapper to every eager call."""
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:  # Before torch 2.7.
+        return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
+    function.__dict__["_torchdynamo_disable"] = True
     return function
 
 

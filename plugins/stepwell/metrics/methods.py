@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
-
-import torch
+from typing import Any
 
 from stepwell.metrics.options import checked_batch_size, log_options
 from stepwell.metrics.torchmetric import is_collection
 from stepwell_runtime.errors import MisconfigurationException
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from stepwell_runtime.signatures import never_compiled
 
 #: Lightning's options that we lack. Each is accepted at its default, which asks for nothing.
 _UNSUPPORTED = {
@@ -34,22 +31,10 @@ def _refuse(key: str, /, **options: Any) -> None:
             )
 
 
-def _never_compiled(function: _Function) -> _Function:
-    """Like `torch.compiler.disable`, which would import the compiler and add a wrapper to every eager call."""
-    try:
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    except AttributeError:  # Before torch 2.7.
-        return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
-    function.__dict__["_torchdynamo_disable"] = True
-    return function
-
-
 class LogMethods:
     """The logging methods of `Module`."""
 
-    @_never_compiled
+    @never_compiled
     def log(
         self: Any,
         name: str,
@@ -95,7 +80,7 @@ class LogMethods:
             return
         trainer.bus.namespace["log"].announce((name, value, options))
 
-    @_never_compiled
+    @never_compiled
     def log_dict(self, dictionary: Mapping[str, Any] | Any, *args: Any, **options: Any) -> None:
         """Calls `log`, with the same options, for each item of a dict or a torchmetrics `MetricCollection`."""
         if isinstance(dictionary, Mapping):

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
+from stepwell_runtime.signatures import never_compiled
+
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
 
@@ -42,6 +44,7 @@ class TrackedOptimizer(Optimizer):
     _runtime: Runtime | None
     _index: int
 
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         runtime = self._runtime
         if runtime is None or runtime.bus.machines["optimizer_step"].state == "started":
@@ -55,6 +58,7 @@ class TrackedOptimizer(Optimizer):
         machine.finish()
         return result
 
+    @never_compiled
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         runtime = self._runtime
         if runtime is None or runtime.bus.machines["zero_grad"].is_open:
