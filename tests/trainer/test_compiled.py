@@ -214,3 +214,18 @@ def test_with_inductor():
     assert_same(outcome(trainer), found)
     loaded = Net.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert_same([*loaded.state_dict().values()], found[0])
+
+
+def test_a_manual_step_is_compiled_once():
+    class Manual(Regressor):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            optimizer, loss = self.optimizers(), self.loss(batch)
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            optimizer.step()
+
+    found, frames = fitted(built(assigned, kind=Manual))
+    assert_same(found, fitted(built(plain, kind=Manual))[0])
+    assert len(set(frames)) == 1
