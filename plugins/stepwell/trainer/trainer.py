@@ -15,14 +15,12 @@ from stepwell.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
 from stepwell.checkpoints import Checkpoints
 from stepwell.control import Control, RunHandle, start
 from stepwell.display import Console
-from stepwell.distributed.parts import RanksAutoSave
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
 from stepwell.loggers import Logger, Logging
 from stepwell.metrics import Metrics
 from stepwell.model import Hyperparameters
-from stepwell.profilers import make_profiler
-from stepwell.recovery import AutoSave, Recovery, Signals
+from stepwell.recovery import Recovery, Signals
 from stepwell.strategies import Strategy
 from stepwell.strategies.switches import Algorithms, AnomalyDetection
 from stepwell.trainer import compiled, preset, spellings
@@ -204,7 +202,7 @@ class Trainer(Accessors):
         self.strategy = preset.strategy(device_flags, own)
         self.precision_plugin = preset.precision(precision, self.strategy, own)
         self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
-        self.profiler = make_profiler(profiler)
+        self.profiler = preset.profiler(profiler)
         self._hooks, self._metrics = Hooks(heard), Metrics()
         self._logging = Logging(
             self._metrics,
@@ -225,7 +223,7 @@ class Trainer(Accessors):
             Unshuffled() if self.overfit_batches else None,
             self.checkpoint_connector,
             Recovery(self.resume),
-            (AutoSave if self.world_size == 1 else RanksAutoSave)(root) if self.auto_save else None,
+            preset.auto_save(root, self.world_size) if self.auto_save else None,
             None if any(isinstance(each, Signals) for each in own) else Signals(),
             self._metrics,
             Hyperparameters(),
