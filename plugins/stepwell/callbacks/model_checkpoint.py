@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from datetime import timedelta
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -74,12 +75,13 @@ class ModelCheckpoint(CheckpointFiles):
         super().subscribe(trainer)
         if moments.fitting(trainer) and not trainer.fast_dev_run:
             handlers = {
-                "train_batch.completed": self._after_batch,
                 "validation.completed": self._after_validation,
                 "train_epoch.completed": self._after_epoch,
                 "train.completed": self._after_training,
             }
             moments.listen(trainer, Order.PERSIST, handlers)
+            after_batch = {"train_batch.completed": partial(self._after_batch, trainer)}
+            moments.listen(trainer, Order.PERSIST, after_batch, name_only=True)
             self._alarm.subscribe(trainer, self.state_key)
 
     def _begin(self, event: Event) -> None:
@@ -96,13 +98,13 @@ class ModelCheckpoint(CheckpointFiles):
         interval = self.LONGEST_GAP if rolling else self.train_time_interval
         self._alarm.set(math.inf if interval is None else monotonic() + interval.total_seconds())
 
-    def _after_batch(self, event: Event) -> None:
+    def _after_batch(self, trainer: Any, event: Event) -> None:
         if self.every_n_train_steps:
-            step = event.trainer.global_step
-            if step and step % self.every_n_train_steps == 0 and self._may_act(event.trainer, "on_train_batch_end"):
-                self._save(event.trainer)
-        elif self._alarm.rings(event.trainer, monotonic()) and self._may_act(event.trainer, "on_train_batch_end"):
-            self._save(event.trainer)
+            step = trainer.global_step
+            if step and step % self.every_n_train_steps == 0 and self._may_act(trainer, "on_train_batch_end"):
+                self._save(trainer)
+        elif self._alarm.rings(trainer, monotonic()) and self._may_act(trainer, "on_train_batch_end"):
+            self._save(trainer)
             if self._no_interval:
                 # The save at the epoch's end is still wanted, even if it comes at this very step.
                 self._shelf.judged_at = self._shelf.last_at = None

@@ -11,10 +11,10 @@ from stepwell_runtime.state import TrainerFn
 _Answer = TypeVar("_Answer")
 
 
-def listen(trainer: Any, order: int, handlers: Mapping[str, Callable[[Any], None]]) -> None:
+def listen(trainer: Any, order: int, handlers: Mapping[str, Callable[[Any], None]], name_only: bool = False) -> None:
     """Subscribes, for this run, handlers whose state is all in checkpoints."""
     for pattern, handler in handlers.items():
-        trainer.on(pattern, handler, order=order, durable=True, this_run=True)
+        trainer.on(pattern, handler, order=order, durable=True, this_run=True, name_only=name_only)
 
 
 def ask_rank_zero(trainer: Any, question: Callable[[], _Answer]) -> _Answer:

@@ -17,7 +17,7 @@ from stepwell.distributed.exchange import exchange
 from stepwell.distributed.failures import PATIENCE_SECONDS, Failures
 from stepwell.distributed.group import Group
 from stepwell_runtime.errors import DeadlockDetectedException
-from stepwell_runtime.events import BatchEvent, Event, Fields, LeavingEvent, LoaderEvent
+from stepwell_runtime.events import Event, Fields, LeavingEvent, LoaderEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import Order
 
@@ -50,14 +50,14 @@ class Meetings:
         on = partial(runtime.on, durable=True, this_run=True)
         on("leaving", self._permit, order=Order.PLACE)
         on("forward.ready", self._fall_into_step, once=True, order=_FIRST)
-        on("train_batch.processed", self._after_work, order=_FIRST)
-        on("train_batch.completed", self._after_batch, order=_LAST)
+        on("train_batch.processed", self._after_work, order=_FIRST, name_only=True)
+        on("train_batch.completed", self._after_batch, order=_LAST, name_only=True)
         for name in ("train.started", "train_epoch.started", "train_epoch.completed", "train.completed"):
             on(name, self._at_a_turn, order=_LAST)
         for stage in _EVALUATIONS:
             on(f"{stage}_loader.started", self._count_batches, order=_FIRST)
-            on(f"{stage}_batch.processed", self._after_work, order=_FIRST)
-            on(f"{stage}_batch.completed", self._after_batch, order=_LAST)
+            on(f"{stage}_batch.processed", self._after_work, order=_FIRST, name_only=True)
+            on(f"{stage}_batch.completed", self._after_batch, order=_LAST, name_only=True)
             on(f"{stage}.completed", self._at_a_turn, order=_LAST)
 
     def exchange(self, value: Any, label: str) -> list[Any]:
@@ -79,15 +79,17 @@ class Meetings:
         sure = feed.length and not any(map(is_stream, feed.loaders))
         self._common_batches = min(self.exchange(feed.size if sure else 0, event.name))
 
-    def _is_gate(self, event: BatchEvent) -> bool:
+    def _is_gate(self, event: Event) -> bool:
         self._failures.check()
-        return self._in_step and (event.stage == "train" or event.batch_idx < self._common_batches)
+        return self._in_step and (
+            event.machine == "train_batch" or self._runtime.fields.batch_idx < self._common_batches
+        )
 
-    def _after_work(self, event: BatchEvent) -> None:
+    def _after_work(self, event: Event) -> None:
         if self._is_gate(event):
             self._pass(event, self._standing)
 
-    def _after_batch(self, event: BatchEvent) -> None:
+    def _after_batch(self, event: Event) -> None:
         if self._is_gate(event):
             self._pass(event, False)
 

@@ -33,7 +33,7 @@ class _Step(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, work: Callable[[], Any]) -> Any:
+    def __call__(self, work: Callable[[], Any]) -> Any:
         return work()
 
 
@@ -76,10 +76,10 @@ class Replicas:
         self._wrap()
         around = partial(runtime.bus.around, order=Order.PLACE - 10, this_run=True)
         self._on("train_epoch.started", self._look_for_new_layers, order=Order.REPORT)
-        self._on("train_batch.started", self._follow_freezing, order=Order.REPORT)
+        self._on("train_batch.started", self._follow_freezing, order=Order.REPORT, name_only=True)
         if event.module.automatic_optimization:
             around("forward", self._forward)
-            self._on("closure.processed", self._finish_gradients, order=Order.PLACE - 90)
+            self._on("closure.processed", self._finish_gradients, order=Order.PLACE - 90, name_only=True)
         else:
             around("forward", self._forward_manually)
             around("backward", self._backward_manually)
@@ -177,11 +177,11 @@ class Replicas:
         self._stand_in = self._zero() if outputs is None else None
         return outputs if self._stand_in is None else self._stand_in
 
-    def _finish_gradients(self, event: ClosureEvent) -> None:
+    def _finish_gradients(self, event: Event) -> None:
         syncing, self._syncing = self._syncing, False
         if self._stand_in is not None:
             stand_in, self._stand_in = self._stand_in, None
-            self._skip_along(stand_in, event.optimizer_idx)
+            self._skip_along(stand_in, self._runtime.fields.optimizer_idx)
         if syncing:
             try:
                 self._ddp._check_reducer_finalized()  # DDP itself would notice only after the update.
