@@ -132,17 +132,21 @@ def parameters(function, bound):
     return re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text)
 
 
-def members(kind, listed):
+def is_internal(kind, name):
+    found = [vars(base).get(name) for base in kind.__mro__]
+    return any(hasattr(getattr(each, "fget", getattr(each, "__func__", each)), "is_internal") for each in found)
+
+
+def members(kind, listed, left_out=frozenset(each.name for each in HOOKS)):
     """The public methods and properties, but for those of a base that has an entry of its own."""
     elsewhere = {each for base in kind.__mro__[1:] if base in listed for each in base.__mro__}
-    hooks = {each.name for each in HOOKS}
     found = {}
     for base in kind.__mro__:
         for name, member in vars(base).items() if ours(base) and base not in elsewhere else ():
             found.setdefault(name, member)
     for name, member in sorted(found.items()):
         function = getattr(member, "__func__", member)
-        if name.startswith("_") or name in hooks:
+        if name.startswith("_") or name in left_out or is_internal(kind, name):
             continue
         if isinstance(member, property):
             yield [code([name]), summary(member)]

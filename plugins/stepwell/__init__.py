@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from stepwell.checkpoints import load_checkpoint
     from stepwell.control import RunHandle
     from stepwell.hooks import Callback
-    from stepwell.model import DataModule, Module
+    from stepwell.model import DataModule, Module, wrap
     from stepwell.strategies import rank_zero_only, seed_everything
     from stepwell.trainer import Trainer
     from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
@@ -36,8 +36,10 @@ _HOMES = {
     "load_checkpoint": "stepwell.checkpoints",
     "rank_zero_only": "stepwell.strategies",
     "seed_everything": "stepwell.strategies",
+    "wrap": "stepwell.model",
 }
 _SUBPACKAGES = (
+    "bus",
     "callbacks",
     "checkpoints",
     "control",
@@ -70,6 +72,7 @@ __all__ = [
     "load_checkpoint",
     "rank_zero_only",
     "seed_everything",
+    "wrap",
 ]
 
 

@@ -20,12 +20,14 @@ from stepwell_runtime.errors import MisconfigurationException, add_note, nearest
 from stepwell_runtime.events import Event, Fields
 from stepwell_runtime.machine import SIGNALLED, Machine
 from stepwell_runtime.sender import Listener
+from stepwell_runtime.signatures import internal
 from stepwell_runtime.subscription import Order, Subscription, check_callable, name_of
 
 if TYPE_CHECKING:
     from collections.abc import Hashable
 
 _Receiver = TypeVar("_Receiver", bound=Callable[..., Any])
+_new = object.__new__
 _in_order = attrgetter("order", "serial")
 
 
@@ -78,10 +80,17 @@ class Signal(blinker.NamedSignal):
             handler, name = receiver, name_of(receiver)
         return Subscription(self.bus, self.name, handler, name, serial=self.bus.next_serial())
 
+    def new_event(self, fields: Any, values: tuple[Any, ...], resumed: bool) -> Event:
+        """A constructor would take twice as long."""
+        event = _new(self.event_type)
+        event._signal, event._module, event._fields = self, self.bus.runtime.module, fields
+        event._values, event.exception, event.resumed = values, None, resumed
+        return event
+
     def announce(self, fields: Fields | tuple[Any, ...]) -> None:
         """Sends a signal that belongs to no machine. Fields that are all closed can be given as a tuple, in order."""
         bus = self.bus
-        event = self.event_type(self, bus.runtime, fields, None, False)
+        event = self.new_event(fields, fields if isinstance(fields, tuple) else self.read_fields(fields), False)
         outer = bus.current
         try:
             for bus.current, call in self.listeners:
@@ -239,16 +248,19 @@ class Bus:
                 self._handler_wrappers.remove(subscription)
                 self._resolve_signals()
 
+    @internal
     def end_run(self) -> None:
         """Removes what was subscribed with `this_run=True`."""
         for subscription in [*self._handlers, *self._wrappers, *self._handler_wrappers]:
             if subscription.this_run:
                 self.remove(subscription)
 
+    @internal
     def next_serial(self) -> int:
         self._serial += 1
         return self._serial
 
+    @internal
     def listener(self, subscription: Subscription) -> Listener:
         """A subscription and the shortest call that serves it."""
         call: Callable[[Event], Any] = subscription if subscription.filtered else subscription.handler

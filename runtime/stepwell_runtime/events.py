@@ -75,18 +75,14 @@ class Event:
             setattr(cls, name, _field(name, index))
             _ALL_FIELDS[name] = None
 
-    def __init__(
-        self, signal: Signal, trainer: Any, fields: Any, exception: BaseException | None, resumed: bool
-    ) -> None:
-        self._signal = signal
-        self._module = trainer.module
-        self._fields: Fields | None = fields
-        self._values = fields if type(fields) is tuple else signal.read_fields(fields)
-        #: What is passing through, at `failed` and `suspended` and during teardown. Otherwise `None`.
-        self.exception = exception
-        #: Whether this pass was begun before an interruption, so that its start may have been heard already.
-        self.resumed = resumed
-
+    _signal: Signal
+    _module: Any
+    _fields: Any
+    _values: tuple[Any, ...]
+    #: What is passing through, at `failed` and `suspended` and during teardown. Otherwise `None`.
+    exception: BaseException | None
+    #: Whether this pass was begun before an interruption, so that its start may have been heard already.
+    resumed: bool
     #: The signal, such as "train_batch.completed", and its two parts.
     name: str = _reader("_signal.name")
     machine: str = _reader("_signal.machine")

@@ -11,6 +11,7 @@ from stepwell_runtime import limits
 from stepwell_runtime.loops import FitLoop
 from stepwell_runtime.optim.config import SchedulerConfig
 from stepwell_runtime.settings import Settings
+from stepwell_runtime.signatures import internal
 from stepwell_runtime.state import RunningStage, TrainerState, TrainerStatus
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Facts(Settings):
         """`fit_loop`, or the `FitLoop` inside it if it's a user's own. A blank one if there is none."""
         return next((loop for _, loop in self.fit_loop.walk() if isinstance(loop, FitLoop)), None) or FitLoop()
 
+    @internal
     def has_loop(self, kind: type) -> bool:
         """Whether `fit_loop`, or a loop inside it, is of this class."""
         return any(isinstance(loop, kind) for _, loop in self.fit_loop.walk())

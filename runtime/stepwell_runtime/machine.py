@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell_runtime.errors import Suspension, note_later_errors
 from stepwell_runtime.progress import Odometer, Progress
 from stepwell_runtime.sender import Sender
+from stepwell_runtime.signatures import internal
 
 with warnings.catch_warnings():  # Importing it adds a warning filter to the whole process.
     import transitions
@@ -177,6 +178,7 @@ class Machine(Sender):
         self.finish()
         return result
 
+    @internal
     def leave(self, exception: BaseException) -> None:
         """Ends the open pass, and first any still open inside it, as `failed` or, for a `Suspension`, `suspended`."""
         if not self.is_open:
@@ -196,6 +198,7 @@ class Machine(Sender):
             raise errors[0]
         note_later_errors(exception, errors)
 
+    @internal
     def run_regardless(
         self, work: Callable[[], None], between: Callable[[], None], exception: BaseException | None
     ) -> None:
@@ -222,10 +225,12 @@ class Machine(Sender):
     # Resuming.
 
     @property
+    @internal
     def worked(self) -> bool:
         """Whether the pass that is waiting to be resumed had its work done, so that `go_on` must be used."""
         return self.cut is not None and self.cut["reached"] in ("processed", "completed")
 
+    @internal
     def go_on(self, arrive: Callable[[Machine], None], between: Callable[[], None] | None = None) -> None:
         """Finishes a pass that was cut at `processed` or `completed`, beginning with those who missed that signal."""
         assert self.cut is not None
@@ -245,6 +250,7 @@ class Machine(Sender):
         finally:
             self._resumed = False
 
+    @internal
     def describe(self) -> dict[str, Any]:
         """The state and the counters, as plain data."""
         return {
@@ -254,6 +260,7 @@ class Machine(Sender):
             "current": self.current.state_dict(),
         }
 
+    @internal
     def seek(self, described: dict[str, Any] | None, cut: dict[str, Any] | None) -> None:
         """Takes over what `describe` returned. A pass that was open then waits, as `cut`, to be re-entered."""
         self.cut = cut
@@ -267,12 +274,14 @@ class Machine(Sender):
 
     # Counting.
 
+    @internal
     def count_in(self, progress: Progress) -> None:
         """Moves the counters of a loop's `progress` from now on."""
         self.progress.follow(Odometer())
         progress.follow(self._odometer)
         self.progress, self.total, self.current = progress, progress.total, progress.current
 
+    @internal
     def forget_attempt(self, progress: Progress) -> None:
         """Lowers `progress.current` to the completed passes, unless the interrupted one will go on."""
         if not self.worked:

@@ -19,11 +19,12 @@ from stepwell_runtime.module import Module
 from stepwell_runtime.optim.optimization import Optimization
 from stepwell_runtime.position import Position, Tracker
 from stepwell_runtime.run import Run
-from stepwell_runtime.signatures import step_caller
+from stepwell_runtime.signatures import internal, step_caller
 from stepwell_runtime.state import RunOptions, TrainerFn, TrainerState
 from stepwell_runtime.subscription import Subscription
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
+_Plugin = TypeVar("_Plugin")
 
 #: The attribute that holds each call's loop.
 LOOPS = {
@@ -223,6 +224,7 @@ class Runtime(Facts):
 
     # For `Run`.
 
+    @internal
     def use(self, module: Any, datamodule: Any) -> None:
         self.module = self.model = module
         self.datamodule = datamodule
@@ -230,25 +232,30 @@ class Runtime(Facts):
             if owner is not None:
                 owner.trainer = self
 
+    @internal
     def attach_loops(self) -> None:
         for name in LOOPS.values():
             getattr(self, name).trainer = self
 
+    @internal
     def step_for(self, stage: str) -> Callable[[Any, int, int], Any]:
         """The module's step for an evaluation stage, as a function of `(batch, batch_idx, dataloader_idx)`."""
         return step_caller(self.module, f"{stage}_step", "dataloader_idx", len(self.data.feeds[stage]) > 1)
 
+    @internal
     def take_up_position(self) -> None:
         """Goes on from a position that was sought between runs, or that an interrupted `fit` left."""
         position, self._next_position = self._next_position, None
         if position is not None and self.tracker.target is None:
             self.seek(position)
 
+    @internal
     def keep_position(self) -> None:
         position = self._kept[self._last_fn] = self.position()
         if self._last_fn is TrainerFn.FITTING and position["open"]:
             self._next_position = {**position, "should_stop": False}
 
+    @internal
     def end_run(self) -> None:
         self.bus.end_run()
         self.model = self.module
@@ -268,6 +275,10 @@ class Runtime(Facts):
             raise MisconfigurationException(f"{plugin!r} isn't a plugin. Give an object with attach(runtime).")
         self.plugins.append(plugin)
         plugin.attach(self)
+
+    def find_plugin(self, kind: type[_Plugin]) -> _Plugin | None:
+        """The first plugin of this class, if there is one."""
+        return next((each for each in self.plugins if isinstance(each, kind)), None)
 
     @overload
     def on(self, pattern: str, handler: None = None, **options: Any) -> Callable[[_Handler], _Handler]: ...

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell_runtime.errors import Suspension
 from stepwell_runtime.events import Fields
 from stepwell_runtime.progress import COUNTED
+from stepwell_runtime.signatures import internal
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus, Signal
@@ -35,25 +36,27 @@ class Sender:
         self._resumed = False
         self.refresh()
 
+    @internal
     def refresh(self) -> None:
         """Takes over the signals' listeners, so that a move which nobody hears needn't look at its signal."""
         listeners = [self._signals[state].listeners for state in COUNTED]
         self._on_ready, self._on_started, self._on_processed, self._on_completed = listeners
         self._start_is_heard = bool(self._on_ready or self._on_started or self.wrappers)
 
+    @internal
     def let_go(self) -> None:
         """Drops what the last signals referred to: batches, and subscribers that have left since."""
         Fields.__init__(self.fields)
         self._audience, self._hearing = (), None
 
+    @internal
     def repeat_ready(self, before_order: int) -> None:
         """Lets the subscribers to `ready` below an order prepare the input again, for a pass that will `go_on`."""
         self._send(self._signals["ready"], tuple(each for each in self._on_ready if each[0].order < before_order))
 
     def _wrapped(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         signal = self._signals["started"]
-        event = signal.event_type(signal, self.bus.runtime, self.fields, None, self._resumed)
-        event._fields = None
+        event = signal.new_event(None, signal.read_fields(self.fields), self._resumed)
         call = partial(work, *args)
         for wrapper in self.wrappers:
             call = partial(wrapper, event, call)
@@ -65,7 +68,7 @@ class Sender:
         bus = self.bus
         event: Any = signal
         if listeners is not signal.name_only:
-            event = signal.event_type(signal, bus.runtime, self.fields, None, self._resumed)
+            event = signal.new_event(self.fields, signal.read_fields(self.fields), self._resumed)
         outer, self._audience = bus.current, listeners
         try:
             for subscription, call in listeners:
@@ -90,8 +93,8 @@ class Sender:
             except BaseException as raised:
                 return self._send_to_all(signal, raised)
         bus, errors = self.bus, []
-        exception = None if isinstance(exception, Suspension) else exception
-        event = signal.event_type(signal, bus.runtime, self.fields, exception, self._resumed)
+        event = signal.new_event(self.fields, signal.read_fields(self.fields), self._resumed)
+        event.exception = None if isinstance(exception, Suspension) else exception
         outer = bus.current
         for bus.current, call in signal.listeners:
             try:

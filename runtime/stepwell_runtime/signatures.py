@@ -32,6 +32,12 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
+def internal(function: _Function) -> _Function:
+    """Marks a method that other parts of Stepwell call and users don't. It's in no reference, and may change."""
+    function.__dict__["is_internal"] = True
+    return function
+
+
 def overridden(owner: Any, name: str) -> bool:
     """Whether `owner` has a `name` of its own, be it a method, an instance attribute or a mock. `None` turns it off."""
     attribute = getattr(owner, name, None)

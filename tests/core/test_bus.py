@@ -348,7 +348,7 @@ class TestFailing:
 
 class TestCost:
     def test_a_signal_that_nobody_hears_makes_no_event(self, monkeypatch):
-        monkeypatch.setattr(events.Event, "__init__", boom)
+        monkeypatch.setattr(type(sw.Runtime().bus.signal("log")), "new_event", boom)
         runtime = validating()
         runtime.fit(Regressor())
         runtime.on("test_batch.ready", batch_idx)

@@ -13,7 +13,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stepwell as sw
-from stepwell.loggers import CSVLogger, Logger, TensorBoardLogger, default_logger, load_hparams_from_yaml
+from stepwell.loggers import CSVLogger, Logger, TensorBoardLogger, load_hparams_from_yaml
+from stepwell.loggers.plugin import default_logger
 from tests.metrics.scripted import Scripted, quiet_trainer
 from tests.models import Boom, Regressor, boom, loader
 

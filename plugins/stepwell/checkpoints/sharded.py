@@ -32,7 +32,6 @@ STAND_IN = "__sharded__"
 
 #: Each save has a folder of its own for its pieces, so the save that it replaces is whole until the index is.
 _PIECES = re.compile(r"shards-[0-9a-f]+")
-_WEB = ("http://", "https://")
 
 
 class Damage(Exception):
@@ -44,12 +43,12 @@ def pieces_name(save_id: str) -> str:
 
 
 def is_whole(path: str) -> bool:
-    return not path.startswith(_WEB) and storage.exists(storage.join(path, INDEX))
+    return not storage.is_web(path) and storage.exists(storage.join(path, INDEX))
 
 
 def is_sharded(path: str) -> bool:
     """Whether `path` is the folder of a sharded checkpoint, even a half-written one."""
-    return is_whole(path) or (not path.startswith(_WEB) and bool(_pieces_in(path)))
+    return is_whole(path) or (not storage.is_web(path) and bool(_pieces_in(path)))
 
 
 def checkpoints_in(folder: str) -> list[str]:
@@ -178,7 +177,7 @@ def filled(index: dict[str, Any], pieces: Pieces, device: torch.device | str = "
     def tensor_for(stand_in: dict[str, str], _: str) -> Tensor:
         if (name := stand_in[STAND_IN]) not in tensors:
             found = _reader.get()(pieces, name)
-            tensors[name] = found if _is_distributed(found) else found.to(device)
+            tensors[name] = found if is_distributed(found) else found.to(device)
         return tensors[name]
 
     result: dict[str, Any] = replaced(index, lambda each: type(each) is dict and STAND_IN in each, tensor_for)
@@ -207,7 +206,7 @@ def replaced(value: Any, matches: Callable[[Any], bool], change: Callable[[Any, 
 
 def like(saved: Any, live: Any) -> Any:
     """`saved`, spread over the ranks as the tensor `live` of its shape is, or whole if that is."""
-    if not (isinstance(saved, Tensor) and (_is_distributed(saved) or _is_distributed(live))):
+    if not (isinstance(saved, Tensor) and (is_distributed(saved) or is_distributed(live))):
         return saved
     if not isinstance(live, Tensor) or saved.shape != live.shape:
         return saved
@@ -223,7 +222,7 @@ def like(saved: Any, live: Any) -> Any:
     return DTensor.from_local(saved, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, live.placements)
 
 
-def _is_distributed(value: Any) -> bool:
+def is_distributed(value: Any) -> bool:
     library = sys.modules.get("torch.distributed.tensor")  # Slow to import, and without it there are none.
     return library is not None and isinstance(value, library.DTensor)
 

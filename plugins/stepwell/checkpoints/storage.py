@@ -31,6 +31,10 @@ def is_local(path: str) -> bool:
     return "://" not in path
 
 
+def is_web(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
 def normalize(path: str | os.PathLike[str]) -> str:
     """An absolute local path, or a URL."""
     text = os.fspath(path).removeprefix("file://")
@@ -67,7 +71,7 @@ def folders_in(folder: str) -> list[str]:
 
 def shared_files_in(path: str) -> list[str]:
     """If `path` is a folder into which several ranks have saved, rank 0's file of each save, the latest first."""
-    if path.startswith(("http://", "https://")):
+    if is_web(path):
         return []
     return [each for each in reversed(files_in(path)) if each.endswith(SHARED) and each != path]
 
@@ -113,7 +117,7 @@ def reading(path: str) -> Iterator[BinaryIO]:
     if is_local(path):
         with open(path, "rb") as file:
             yield file
-    elif path.startswith(("http://", "https://")):
+    elif is_web(path):
         with tempfile.TemporaryFile() as download:
             _download(path, download)
             yield download

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from stepwell_runtime.modes import modes_kept
 from stepwell_runtime.runtime import Runtime
 
 
@@ -18,7 +18,8 @@ def serve(runtime: Runtime, fn: Callable[[Any], Any], future: Future[Any]) -> No
     if not future.set_running_or_notify_cancel():
         return
     try:
-        with _without_a_trace(runtime):
+        gradients = torch.set_grad_enabled(torch.is_grad_enabled())
+        with gradients, modes_kept(runtime.model, runtime.module), runtime.generators.untouched():
             result = fn(runtime)
     except BaseException as error:
         future.set_exception(error)
@@ -26,14 +27,3 @@ def serve(runtime: Runtime, fn: Callable[[Any], Any], future: Future[Any]) -> No
             raise  # A Ctrl-C is meant for the run, whatever it happened to be doing.
     else:
         future.set_result(result)
-
-
-@contextmanager
-def _without_a_trace(runtime: Runtime) -> Iterator[None]:
-    modes = [(each, each.training) for root in (runtime.model, runtime.module) for each in root.modules()]
-    try:
-        with runtime.generators.untouched(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            yield
-    finally:
-        for each, training in modes:
-            each.training = training

@@ -10,6 +10,7 @@ from stepwell.control.session import GATE, Session
 from stepwell.strategies.votes import declare_votes
 from stepwell_runtime.events import Event
 from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.signatures import internal
 
 _adding = threading.Lock()
 
@@ -28,11 +29,13 @@ class Control(Commands):
             runtime.on(f"run.{ending}", self._end, order=GATE + 2, durable=True)
 
     @property
+    @internal
     def training_thread(self) -> int | None:
         """The ident of the thread that is in the run, or `None` between runs."""
         return self._session.thread
 
     @property
+    @internal
     def since_pause(self) -> float | None:
         """The seconds since this rank was last held with the others, or `None`. No machine moves during a hold."""
         return None if (held_at := self._session.held_at) is None else perf_counter() - held_at
@@ -56,7 +59,7 @@ class Control(Commands):
 def control_of(runtime: Runtime) -> Control:
     """The runtime's `Control`. One is added if it has none."""
     with _adding:
-        found = next((each for each in runtime.plugins if isinstance(each, Control)), None)
+        found = runtime.find_plugin(Control)
         if found is None:
             runtime.add_plugin(found := Control())
         return found

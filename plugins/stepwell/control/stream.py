@@ -44,7 +44,7 @@ class EventStream:
         self._told = 0
         self._size = limits.whole_number("size", size, 1)
         self._session = session
-        self._metrics = next((each for each in session.runtime.plugins if isinstance(each, Metrics)), None)
+        self._metrics = session.runtime.find_plugin(Metrics)
         self._lock = threading.Lock()
         self._waiting: deque[dict[str, Any]] = deque()
         #: Exists only while a reader waits, so that a busy or absent reader costs the run no wake-up.

@@ -16,6 +16,7 @@ from stepwell_runtime.data import workers
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.generators import Generators
 from stepwell_runtime.limits import whole_number
+from stepwell_runtime.signatures import internal
 
 _PASSED_ON = (
     "num_workers",
@@ -164,6 +165,7 @@ class SeededLoader:
     def __len__(self) -> int:
         return len(self.loader if self._orders.share is None else self._orders.share)
 
+    @internal
     def shard(self, rank: int, world_size: int, pad: bool) -> SeededLoader:
         """A loader of every `world_size`th batch. With `pad`, the first batches come again to make the shares equal."""
         own, count = SeededLoader(self.loader, self.seed), len(self.loader)
@@ -199,6 +201,7 @@ class SeededLoader:
         self._epoch, self._index = state["epoch"], state["index"]
         self._resuming = self._index < len(self)
 
+    @internal
     def shut_down_workers(self) -> None:
         workers.end_iterator(self._inner, self._iterator)
         workers.shut_down(self._inner)

@@ -16,6 +16,7 @@ from stepwell.display.text import table, write
 from stepwell.hooks import Callback
 from stepwell_runtime import limits
 from stepwell_runtime.events import Event
+from stepwell_runtime.modes import modes_kept
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order
 
@@ -81,9 +82,7 @@ def _trace_sizes(module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, t
         return tensor.to(device=getattr(module, "device", None), dtype=dtype)
 
     example = tree_map_only(Tensor, placed, example)
-    with ExitStack() as stack, torch.no_grad():
-        for each in module.modules():
-            stack.callback(setattr, each, "training", each.training)
+    with ExitStack() as stack, modes_kept(module), torch.no_grad():
         for name, layer in layers.items():
             if not isinstance(layer, torch.jit.ScriptModule):
                 stack.enter_context(layer.register_forward_hook(partial(note, name)))

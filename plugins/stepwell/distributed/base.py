@@ -25,6 +25,7 @@ from stepwell.strategies.single import OnDevice
 from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
 from stepwell_runtime.events import Event, RunEvent
 from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.signatures import internal
 from stepwell_runtime.subscription import Order
 
 _Value = TypeVar("_Value")
@@ -63,12 +64,14 @@ class Distributed(OnDevice):
         #: Decides the order of shuffled data. It is rank 0's, and is kept in checkpoints.
         self._seed: int | None = None
 
+    @internal
     def on(self: _Self, choice: Choice) -> _Self:
         """Sets the devices and the number of machines, as a `Trainer` does from its flags."""
         self.choice = choice
         self.take_place(find_placement(choice))
         return self
 
+    @internal
     def take_place(self, placement: Placement | None) -> None:
         self.placement = placement
         ranks = (0, 0, 0) if placement is None else (placement.rank, placement.local_rank, placement.node_rank)
@@ -86,15 +89,18 @@ class Distributed(OnDevice):
         self._seed = self._seed if state["seed"] is None else state["seed"]
 
     @property
+    @internal
     def run_id(self) -> str:
         """The same on all ranks of a run. Later runs sort after earlier ones."""
         return f"{self.job_id}-{0 if self.group is None else self.group.runs:04d}"
 
     @property
+    @internal
     def lost_a_rank(self) -> bool:
         """Whether a rank of this run has vanished, as opposed to raising an exception."""
         return self._failures is not None and self._failures.note is not None and self._failures.note["gone"]
 
+    @internal
     def own_buffers(self) -> Collection[str]:
         """The keys of the module's state whose values on the other ranks matter too."""
         return ()

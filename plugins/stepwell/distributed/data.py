@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, islice
@@ -71,17 +70,13 @@ def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callabl
     elif by_sample and batches.drop_last:
         count -= count % batches.batch_size  # The samples that one process would drop, and no others.
     share = Share(whole, count, rank, world_size, seed)
-    # A DataLoader refuses to have its samplers assigned, and its subclasses can't be built anew in general.
-    own = copy.copy(loader)
-    vars(own)["_iterator"] = None
+    own: Any = workers.with_sampler(loader, share)
+    if by_sample:
+        own.batch_sampler.drop_last = batches.drop_last and training
+    elif batches is not None:
+        vars(own).update(sampler=loader.sampler, batch_sampler=share)
     if rank:
         own.worker_init_fn = partial(_begin_worker, loader.worker_init_fn, rank)
-    if by_sample:
-        batches = copy.copy(batches)
-        batches.sampler, batches.drop_last = share, batches.drop_last and training
-        vars(own).update(sampler=share, batch_sampler=batches)
-    else:
-        vars(own)["sampler" if batches is None else "batch_sampler"] = share
     return own
 
 

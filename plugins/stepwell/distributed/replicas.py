@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import LBFGS
 
-from stepwell.strategies import Strategy
+from stepwell.distributed.lockstep import broadcast, prepare, share_buffers, update_together
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import BackwardEvent, ClosureEvent, Event, ForwardEvent
+from stepwell_runtime.events import BackwardEvent, Event, ForwardEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order
@@ -54,24 +52,17 @@ class Replicas:
             on("configure_optimizers.completed", self._begin_training)
             on("teardown.started", self._unwrap)
             if strategy.options.get("broadcast_buffers", True):
-                on("validation.started", self._share_buffers)
-                on("train.processed", self._share_buffers)
+                on("validation.started", partial(share_buffers, strategy))
+                on("train.processed", partial(share_buffers, strategy))
 
     def _prepare(self, event: Event) -> None:
         module = event.module
         prepare(module, self._strategy)
         broadcast([*module.parameters(), *module.buffers()])
 
-    def _share_buffers(self, event: Event) -> None:
-        self._strategy.barrier(f"sharing the buffers at {event.name}")
-        broadcast(event.module.buffers())
-
     def _begin_training(self, event: Event) -> None:
         runtime, self._step = self._runtime, _Step(event.module)
-        if any(isinstance(each, LBFGS) for each in runtime.optimizers):
-            raise MisconfigurationException(
-                "LBFGS decides by the loss how often to run the step, and each rank has another loss. Give devices=1."
-            )
+        update_together(runtime, self._strategy, Order.REPORT + 200)
         self._parameters = list(event.module.parameters())
         self._wrap()
         around = partial(runtime.bus.around, order=Order.PLACE - 10, this_run=True)
@@ -83,10 +74,6 @@ class Replicas:
         else:
             around("forward", self._forward_manually)
             around("backward", self._backward_manually)
-        # A handler of the user's may veto an update. The built-in ones go by gradients that all ranks share.
-        subscribers = runtime.bus.subscribers("closure.processed")
-        if any(not each.durable and each.name != "clip_gradients" for each in subscribers):
-            self._on("closure.processed", self._share_veto, order=Order.REPORT + 200)
 
     # Wrapping.
 
@@ -204,10 +191,6 @@ class Replicas:
             for each in filter(_requires_grad, self._parameters):
                 each.grad = None
 
-    def _share_veto(self, event: ClosureEvent) -> None:
-        if event.updating:
-            event.skip_update = any(self._strategy.exchange(bool(event.skip_update), "before an update"))
-
     def _forward_manually(self, event: ForwardEvent, work: Callable[[], Any]) -> Any:
         if self._ddp is None or event.stage != "train":
             return work()
@@ -223,28 +206,3 @@ class Replicas:
         self._ddp.require_forward_param_sync = False  # The graph still needs the buffers as they are.
         self._runtime.fields.loss = self._through_ddp(lambda: event.loss, True)
         return work()
-
-
-def prepare(module: Any, strategy: Strategy) -> None:
-    """Converts BatchNorm layers if asked to, and refuses a module that the ranks can't share."""
-    if getattr(module.trainer, "sync_batchnorm", False):
-        if strategy.root_device.type == "cpu":
-            raise MisconfigurationException("sync_batchnorm=True needs GPUs, and this run is on the CPU. Leave it out.")
-        nn.SyncBatchNorm.convert_sync_batchnorm(module)
-    if lazy := [name for name, each in module.named_parameters() if nn.parameter.is_lazy(each)]:
-        raise MisconfigurationException(
-            f"{lazy[0]} has no shape yet, so the ranks can't share it. Call the module on a batch in setup."
-        )
-    shapes = strategy.exchange([tuple(each.shape) for each in module.parameters()], "comparing the modules")
-    if other := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None):
-        raise MisconfigurationException(f"Ranks 0 and {other} have different parameters. Build the same module.")
-
-
-@torch.no_grad()
-def broadcast(tensors: Iterable[Tensor]) -> None:
-    """Gives all ranks rank 0's values."""
-    for tensor in tensors:
-        values = tensor.detach().contiguous()
-        dist.broadcast(values, 0)
-        if not tensor.is_contiguous():
-            tensor.copy_(values)

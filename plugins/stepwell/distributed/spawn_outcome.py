@@ -14,7 +14,6 @@ from stepwell.checkpoints import Checkpoints, contents
 from stepwell.hooks import Hooks
 from stepwell.hooks.saving import by_key
 from stepwell.metrics import Metrics
-from stepwell.metrics.ledger import Ledger
 from stepwell_runtime.runtime import LOOPS, Runtime
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import TrainerFn
@@ -70,7 +69,7 @@ def gather(runtime: Runtime, fn: TrainerFn, layout: list[tuple[Any, ...]]) -> di
                 for key, each in by_key(plugin.callbacks).items()
             }
         elif isinstance(plugin, Metrics):
-            outcome["metrics"] = None if plugin._ledger is plugin._fit_ledger else plugin._ledger.state_dict()
+            outcome["metrics"] = plugin.evaluation_state()
         elif isinstance(plugin, Checkpoints):
             outcome["paths"] = plugin.used_paths, plugin.resume_from
     return outcome
@@ -97,12 +96,10 @@ def adopt(runtime: Runtime, fn: TrainerFn, outcome: dict[str, Any]) -> None:
         vars(logger).update(scalars)
     for plugin in runtime.plugins:
         if isinstance(plugin, Hooks):
-            plugin._configure_callbacks(module, fn)
+            plugin.take_modules_callbacks(module, fn)
             _adopt_callbacks(by_key(plugin.callbacks), outcome["callbacks"])
         elif isinstance(plugin, Metrics):
-            plugin._ledger = plugin._fit_ledger if outcome["metrics"] is None else Ledger()
-            if outcome["metrics"] is not None:
-                plugin._ledger.load_state_dict(outcome["metrics"])
+            plugin.load_evaluation_state(outcome["metrics"])
         elif isinstance(plugin, Checkpoints):
             plugin.used_paths, plugin.resume_from = outcome["paths"]
     runtime.generators.write(outcome["generators"])

@@ -17,7 +17,7 @@ from stepwell.hooks.skipping import EpochSkipper
 from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook, raising
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, ForwardEvent, RunEvent
-from stepwell_runtime.signatures import overridden, positional_names
+from stepwell_runtime.signatures import internal, overridden, positional_names
 from stepwell_runtime.subscription import Order, Subscription
 
 log = logging.getLogger("stepwell")
@@ -55,11 +55,12 @@ class Hooks:
         ]
 
     @classmethod
+    @internal
     def adopt(cls, callback: Callback, runtime: Any) -> None:
         """Gives a callback that came as a plugin to the runtime's adapter, which is made if there is none."""
         # Among the plugins, its state would be saved and loaded a second time.
         runtime.plugins[:] = [each for each in runtime.plugins if each is not callback]
-        hooks = next((each for each in runtime.plugins if isinstance(each, Hooks)), None)
+        hooks = runtime.find_plugin(Hooks)
         if hooks is None:
             runtime.add_plugin(cls(callback))
         else:
@@ -85,7 +86,7 @@ class Hooks:
     def _begin_run(self, event: RunEvent) -> None:
         runtime, options = event.trainer, event.options
         module = event.module if options.module is None else options.module
-        self._configure_callbacks(module, options.fn)
+        self.take_modules_callbacks(module, options.fn)
         callbacks = _as_callbacks(self.callbacks, "trainer.callbacks")
         for callback in callbacks:
             callback._logs_to = module
@@ -133,7 +134,8 @@ class Hooks:
                     leading = () if owner is event.module else ("trainer", "module")
                     fit_hook(owner, hook.name, (*leading, *hook.arguments)).handler()(event)
 
-    def _configure_callbacks(self, module: Any, fn: str) -> None:
+    @internal
+    def take_modules_callbacks(self, module: Any, fn: str) -> None:
         if not overridden(module, "configure_callbacks"):
             return
         given = _as_callbacks(module.configure_callbacks(), f"{type(module).__name__}.configure_callbacks()")

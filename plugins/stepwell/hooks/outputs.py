@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -13,27 +12,12 @@ from torch import Tensor
 from stepwell.checkpoints import storable
 from stepwell_runtime.events import BatchEvent, Event, ForwardEvent
 from stepwell_runtime.subscription import Order
+from stepwell_runtime.tensors import map_tensors
 
 _FORMAT = 1
 
 #: Training outputs, each with the index of its optimizer.
 _Entries = list[tuple[int, Any]]
-
-
-def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with `function` applied to each tensor in its dicts, lists and tuples."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        mapped = copy.copy(value)  # Keeps a subclass, whatever its constructor takes.
-        for key, each in value.items():
-            mapped[key] = _map_tensors(function, each)
-        return mapped
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(_map_tensors(function, each) for each in value))
-    if type(value) in (list, tuple):
-        return type(value)(_map_tensors(function, each) for each in value)
-    return value
 
 
 def _detach(tensor: Tensor) -> Tensor:
@@ -60,7 +44,7 @@ class EvaluationOutputs:
 
     def _keep(self, event: BatchEvent) -> None:
         if event.outputs is not None or self._stage == "predict":
-            self._by_loader[event.dataloader_idx].append(_map_tensors(_detach, event.outputs))
+            self._by_loader[event.dataloader_idx].append(map_tensors(_detach, event.outputs))
 
     def _drop(self, event: Event) -> None:
         self._by_loader = []
@@ -88,7 +72,7 @@ class TrainingOutputs:
     def read(self, event: Event) -> list[Any]:
         """A list of outputs, or with several optimizers a list for each."""
         places, device = iter(self._on_device), event.module.device
-        earlier = _map_tensors(lambda tensor: tensor.to(device) if next(places) else tensor, self._earlier)
+        earlier = map_tensors(lambda tensor: tensor.to(device) if next(places) else tensor, self._earlier)
         entries = [*earlier, *self._recent]
         if not _takes_turns(event):
             return [output for _, output in entries]
@@ -156,7 +140,7 @@ def _on_cpu(earlier: _Entries, on_device: list[bool], recent: _Entries) -> tuple
         on_device.append(tensor.device.type != "cpu")
         return tensor.cpu()
 
-    return earlier + _map_tensors(move, recent), on_device
+    return earlier + map_tensors(move, recent), on_device
 
 
 def _takes_turns(event: Event) -> bool:

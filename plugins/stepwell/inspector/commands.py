@@ -22,6 +22,7 @@ from stepwell.control.team import only_waits
 from stepwell.inspector import rates, view
 from stepwell.inspector.server import Answer
 from stepwell.recovery import AutoSave
+from stepwell.recovery.auto_save import connector_of
 from stepwell.remote import RemoteError, RunAddress, printable
 from stepwell.remote.jobs import Member
 from stepwell_runtime.errors import Suspension
@@ -109,7 +110,7 @@ class Commands:
         return self._until_stopped
 
     def _save(self, path: Any = None) -> Answer:
-        saver = next((each for each in self._runtime.plugins if isinstance(each, Checkpoints)), None)
+        saver = self._runtime.find_plugin(Checkpoints)
         if saver is None:
             raise RemoteError("This run has no Checkpoints plugin, so it can't save. Use a Trainer.")
         if path is None:
@@ -197,7 +198,7 @@ class Commands:
 
 
 def _save_to(path: str, runtime: Runtime) -> None:
-    next(each for each in runtime.plugins if isinstance(each, Checkpoints)).save(path, together=True)
+    connector_of(runtime, "Saving").save(path, together=True)
 
 
 def _set_rate(value: float, optimizer: int | None, runtime: Runtime) -> dict[str, float]:

@@ -4,7 +4,7 @@ from stepwell.loggers.csv_logger import CSVLogger
 from stepwell.loggers.hparams_csv import load_hparams_from_tags_csv, save_hparams_to_tags_csv
 from stepwell.loggers.hparams_yaml import load_hparams_from_yaml, save_hparams_to_yaml
 from stepwell.loggers.logger import Logger
-from stepwell.loggers.plugin import Logging, default_logger
+from stepwell.loggers.plugin import Logging
 from stepwell.loggers.tensorboard_logger import TensorBoardLogger
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "Logger",
     "Logging",
     "TensorBoardLogger",
-    "default_logger",
     "load_hparams_from_tags_csv",
     "load_hparams_from_yaml",
     "save_hparams_to_tags_csv",

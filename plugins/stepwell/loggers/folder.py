@@ -16,6 +16,7 @@ from stepwell.loggers.hparams_yaml import save_hparams_to_yaml
 from stepwell.loggers.logger import Logger
 from stepwell.strategies.process import rank_zero_only
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.signatures import internal
 
 _NO_HPARAMS = b"{}\n"
 
@@ -68,24 +69,29 @@ class FolderLogger(Logger):
         return self._folder_of(self.version)
 
     @property
+    @internal
     def writes(self) -> bool:
         """Whether this process is the one that writes. In the others, every call is taken and does nothing."""
         return rank_zero_only(lambda: True, default=False)() if self._writing is None else self._writing
 
+    @internal
     def lead(self) -> None:
         """Makes this process the one that writes, and claims the folder."""
         self._writing = True
         self.claim()
 
+    @internal
     def hand_over(self) -> None:
         """Lets go of open files, since a copy of this logger in another process is about to write to them."""
         self._close()
 
+    @internal
     def follow(self, version: int | str) -> None:
         """Takes the version that another process has claimed."""
         self._close()
         self._version, self._claimed, self._writing = version, True, False
 
+    @internal
     def claim(self) -> None:
         """Makes the folder, and settles the version for good."""
         while not self._claimed and self.writes:
@@ -107,6 +113,7 @@ class FolderLogger(Logger):
             save_hparams_to_yaml(self._join(self.log_dir, self.NAME_HPARAMS_FILE), self.hparams)
             self._hparams_changed = False
 
+    @internal
     def identity(self) -> dict[str, Any] | None:
         """What `return_to` knows this version by, since a folder that was deleted leaves its number to another run."""
         try:
@@ -115,6 +122,7 @@ class FolderLogger(Logger):
             return None
         return {"name": self._name, "version": self.version, "first": self._first}
 
+    @internal
     def return_to(self, identity: Mapping[str, Any]) -> None:
         """Goes on in an earlier version, if that is still there and this logger was given none."""
         version = identity["version"]
@@ -127,6 +135,7 @@ class FolderLogger(Logger):
             self._spare, self._version, self._first = self.log_dir, version, ""
             self._hparams_changed = bool(self.hparams)
 
+    @internal
     def drop_spare(self) -> None:
         """Removes the folder that `return_to` left, unless it's in use: a `setup` may have noted its path."""
         spare, self._spare = self._spare, None
@@ -154,10 +163,12 @@ class FolderLogger(Logger):
         """Writes out what waits for the present folder, and lets go of its files."""
 
     @abstractmethod
+    @internal
     def mark(self) -> Any:
         """How much has been logged, as plain data that doesn't change. Called before every batch."""
 
     @abstractmethod
+    @internal
     def rewind(self, mark: Any, folder: str) -> None:
         """Takes back what was logged after `mark`, which a resumed run logs again. It was taken in `folder`."""
 

@@ -13,6 +13,7 @@ from stepwell.loggers.files import PathLike, locate
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.silent import Silent
+from stepwell_runtime.modes import modes_kept
 
 
 class TensorBoardLogger(FolderLogger):
@@ -102,12 +103,8 @@ class TensorBoardLogger(FolderLogger):
         if example is None:
             warnings.warn("log_graph=True has no input to trace. Set the module's example_input_array.", stacklevel=1)
             return
-        modes = [(each, each.training) for each in model.modules()]
-        try:
+        with modes_kept(model):  # Tracing gives all submodules the mode of the whole.
             self.experiment.add_graph(model, example)
-        finally:
-            for each, training in modes:  # Tracing gives all submodules the mode of the whole.
-                each.training = training
 
     def save(self) -> None:
         super().save()

@@ -1,7 +1,6 @@
 """`self.log`, and the plugin that gathers what is logged."""
 
-from stepwell.metrics.methods import LogMethods
 from stepwell.metrics.options import LogOptions
 from stepwell.metrics.plugin import Metrics
 
-__all__ = ["LogMethods", "LogOptions", "Metrics"]
+__all__ = ["LogOptions", "Metrics"]

@@ -19,6 +19,7 @@ from stepwell.metrics.torchmetric import MetricObjects, Snapshot
 from stepwell.metrics.values import Scalar, batch_size, batch_sizes, scalar
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, LogEvent, RunEvent, SchedulerEvent
+from stepwell_runtime.signatures import internal
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order
 
@@ -100,6 +101,7 @@ class Metrics:
         known = {key: value if type(value) is float else fetched.get(key) for key, value in values.items()}
         return {key: value for key, value in known.items() if value is not None}
 
+    @internal
     def take_line(self, training_step: bool = False) -> dict[str, float]:
         """What the loggers have yet to get, from training steps or from anywhere else. Each value is given once."""
         waiting = self._ledger.step_line if training_step else self._ledger.line
@@ -354,6 +356,17 @@ class Metrics:
             ]
 
     # Saving.
+
+    @internal
+    def evaluation_state(self) -> dict[str, Any] | None:
+        """What the last run has logged, unless that was a `fit`, whose values are in `state_dict`."""
+        return None if self._ledger is self._fit_ledger else self._ledger.state_dict()
+
+    @internal
+    def load_evaluation_state(self, state: dict[str, Any] | None) -> None:
+        self._ledger = self._fit_ledger if state is None else Ledger()
+        if state is not None:
+            self._ledger.load_state_dict(state)
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
         ledger, objects = self._fit_ledger, self._objects

@@ -12,13 +12,14 @@ from torch import Tensor
 from stepwell.checkpoints import load_checkpoint
 from stepwell.checkpoints.names import named_for
 from stepwell.hooks.signature import fit_hook
-from stepwell.metrics import LogMethods
+from stepwell.metrics.methods import LogMethods
 from stepwell.model.hook_methods import ModuleHooks
 from stepwell.model.hyperparameters import HasHyperparameters
 from stepwell.model.stored import build
-from stepwell.strategies.tensors import map_tensors, move_to_device
+from stepwell.strategies.tensors import move_to_device
 from stepwell_runtime import module as core
 from stepwell_runtime.signatures import overridden
+from stepwell_runtime.tensors import map_tensors
 
 _Module = TypeVar("_Module", bound="Module")
 

@@ -7,7 +7,7 @@ from stepwell.profilers.pytorch import PyTorchProfiler
 from stepwell.profilers.simple import SimpleProfiler, Timing
 from stepwell_runtime.errors import MisconfigurationException, nearest
 
-__all__ = ["AdvancedProfiler", "PyTorchProfiler", "SimpleProfiler", "Timing", "make_profiler"]
+__all__ = ["AdvancedProfiler", "PyTorchProfiler", "SimpleProfiler", "Timing"]
 
 _BY_NAME = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
 

@@ -21,9 +21,8 @@ log = logging.getLogger("stepwell")
 
 
 def connector_of(runtime: Runtime, needed_by: str) -> Checkpoints:
-    for plugin in runtime.plugins:
-        if isinstance(plugin, Checkpoints):
-            return plugin
+    if (connector := runtime.find_plugin(Checkpoints)) is not None:
+        return connector
     raise MisconfigurationException(f"{needed_by} needs the Checkpoints plugin. Put Checkpoints() before it.")
 
 

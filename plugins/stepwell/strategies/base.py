@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import torch
 
 from stepwell.strategies.choice import Choice
-from stepwell.strategies.tensors import map_tensors
 from stepwell.strategies.votes import declare_votes
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.signatures import internal
+from stepwell_runtime.tensors import map_tensors
 
 _Value = TypeVar("_Value")
 
@@ -94,6 +95,7 @@ class Strategy:
         Safe in any thread or signal handler. One process alone holds no meetings.
         """
 
+    @internal
     def meet(self, label: str) -> None:
         """Holds a meeting now. All processes must call it."""
 

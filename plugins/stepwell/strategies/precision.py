@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from stepwell.strategies.single import BATCHES_READY
-from stepwell.strategies.tensors import map_tensors
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BatchEvent, Event
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import Order
+from stepwell_runtime.tensors import map_tensors
 
 
 class Precision:

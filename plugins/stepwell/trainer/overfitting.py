@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, SubsetRandomSampler
 
+from stepwell_runtime.data.workers import with_sampler
 from stepwell_runtime.events import LoaderEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import Order
@@ -28,7 +29,7 @@ class Unshuffled:
             holder: Any = loader if loader.batch_sampler is None else loader.batch_sampler
             if hasattr(holder, "sampler"):
                 if not isinstance(holder.sampler, SequentialSampler | Sequence):
-                    event.loader = _with_sampler(loader, _in_order(holder.sampler, loader.dataset))
+                    event.loader = with_sampler(loader, _in_order(holder.sampler, loader.dataset))
                 return
         warnings.warn(
             f"overfit_batches can't fix the order of this {event.stage} {type(loader).__name__}. If it shuffles, each "
@@ -45,13 +46,3 @@ def _in_order(sampler: Any, dataset: Any) -> Any:
         sampler.shuffle = False
         return sampler
     return SequentialSampler(dataset)
-
-
-def _with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
-    # Copied, not built again, since a subclass's constructor may take anything. Its attributes refuse assignment.
-    batch_sampler: Any = copy.copy(loader.batch_sampler)
-    if batch_sampler is not None:
-        batch_sampler.sampler = sampler
-    result = copy.copy(loader)
-    vars(result).update(sampler=sampler, batch_sampler=batch_sampler, _iterator=None)
-    return result

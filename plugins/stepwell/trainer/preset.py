@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from stepwell.callbacks import Timer
 from stepwell.hooks import Callback
-from stepwell.loggers import default_logger
+from stepwell.loggers.plugin import default_logger
 from stepwell.recovery import AutoSave
 from stepwell.strategies import LossScaling, MixedPrecision, Precision, SingleDevice, Strategy
 from stepwell.strategies.choice import Choice, choose, ddp_options

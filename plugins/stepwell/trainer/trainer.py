@@ -256,7 +256,7 @@ class Trainer(Accessors):
 
     def tune(self, model: Module, *args: Any, **kwargs: Any) -> Any:
         """Runs the finders that `auto_scale_batch_size` and `auto_lr_find` ask for. Takes `fit`'s data arguments."""
-        from stepwell.tuning import tune
+        from stepwell.tuning.tuner import tune
 
         return tune(self, model, *args, **kwargs)
 

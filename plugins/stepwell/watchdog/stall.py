@@ -7,6 +7,8 @@ import threading
 import traceback
 from dataclasses import dataclass
 
+from stepwell.remote.text import printable
+
 
 @dataclass(frozen=True)
 class Stall:
@@ -33,7 +35,7 @@ class Stall:
         lines.append("It is left running. If this is normal, give a longer limit, as in Trainer(watchdog=3600).")
         for thread, stack in self.stacks.items():
             lines += ["", f"{thread}:", *stack.rstrip().split("\n")]
-        return "\n".join(map(_without_control_codes, lines))
+        return "\n".join(map(printable, lines))
 
 
 def all_stacks(training_thread: int) -> dict[str, str]:
@@ -48,7 +50,3 @@ def all_stacks(training_thread: int) -> dict[str, str]:
             traceback.format_stack(frames[ident])
         )
     return stacks
-
-
-def _without_control_codes(line: str) -> str:
-    return line if line.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

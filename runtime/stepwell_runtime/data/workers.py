@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -25,6 +26,16 @@ def generators_of(loader: Any) -> list[torch.Generator]:
     owners = [loader, *samplers_of(loader), getattr(loader, "dataset", None)]
     found = [getattr(owner, "generator", None) for owner in owners]
     return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
+
+
+def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
+    """A copy of `loader` that takes its samples, or if it has a batch sampler that one's, from `sampler`."""
+    # Copied, not built again, since a subclass's constructor may take anything. Its attributes refuse assignment.
+    result, batches = copy.copy(loader), copy.copy(loader.batch_sampler)
+    if batches is not None:
+        batches.sampler = sampler  # type: ignore[attr-defined]
+    vars(result).update(sampler=sampler, batch_sampler=batches, _iterator=None)
+    return result
 
 
 def has_workers(loader: Any) -> bool:

@@ -14,6 +14,7 @@ from stepwell_runtime.loops.loader import LoaderLoop
 from stepwell_runtime.loops.optimizer import OptimizerLoop
 from stepwell_runtime.optim.schedulers import step_schedulers
 from stepwell_runtime.progress import ShortProgress
+from stepwell_runtime.signatures import internal
 
 
 class TrainingEpochLoop(LoaderLoop):
@@ -61,6 +62,7 @@ class TrainingEpochLoop(LoaderLoop):
             if isinstance(loop, OptimizerLoop):
                 loop.begin_epoch(afresh=not self.restarting)
 
+    @internal
     def reopen(self) -> None:
         """Makes the next `run` take up the epoch that was cut short, as if it had been interrupted there."""
         self.cut_short, self.restarting = False, True

@@ -12,6 +12,7 @@ import torch
 from stepwell_runtime.generators import GeneratorStates
 from stepwell_runtime.loops.loader import LoaderLoop
 from stepwell_runtime.loops.loop import Loop
+from stepwell_runtime.modes import modes_kept
 from stepwell_runtime.progress import ShortProgress
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import RunningStage, TrainerFn
@@ -141,10 +142,9 @@ class EvaluationLoop(Loop):
     def _evaluating(self) -> Iterator[None]:
         runtime = self._runtime
         module, model = runtime.module, runtime.model
-        modes = [(each, each.training) for each in (*model.modules(), *module.modules())]
         # Tensors made in inference mode can't take part in training afterwards.
         inference = runtime.inference_mode and runtime.state.fn is not TrainerFn.FITTING
-        try:
+        with modes_kept(model, module):
             if overridden(module, f"on_{self.stage}_model_eval"):
                 getattr(module, f"on_{self.stage}_model_eval")()
             else:
@@ -153,9 +153,6 @@ class EvaluationLoop(Loop):
                 yield
             if overridden(module, f"on_{self.stage}_model_train"):
                 getattr(module, f"on_{self.stage}_model_train")()
-        finally:
-            for each, training in modes:
-                each.training = training
 
     def position(self) -> dict[str, Any]:
         return {**super().position(), "outer_generators": self._outer_generators}

@@ -13,6 +13,7 @@ from stepwell_runtime.loops.epoch import TrainingEpochLoop
 from stepwell_runtime.loops.loop import COUNTERS, Loop
 from stepwell_runtime.loops.optimizer import OptimizerLoop
 from stepwell_runtime.progress import Progress, Tally
+from stepwell_runtime.signatures import internal
 from stepwell_runtime.state import RunningStage
 
 log = logging.getLogger("stepwell")
@@ -118,6 +119,7 @@ class FitLoop(Loop):
     def skip(self) -> bool:
         return self._at_limit or self.trainer.num_training_batches == 0
 
+    @internal
     def stop_granted(self) -> bool:
         """Whether to stop now. A request that comes before the minimums are reached is taken, and waits for them."""
         runtime = self._runtime

@@ -10,6 +10,7 @@ from stepwell_runtime.data.source import END
 from stepwell_runtime.loops.loop import Loop
 from stepwell_runtime.machine import Machine
 from stepwell_runtime.progress import BatchProgress
+from stepwell_runtime.signatures import internal
 from stepwell_runtime.subscription import Order
 
 
@@ -35,6 +36,7 @@ class LoaderLoop(Loop):
         return self.batch_progress.is_last_batch or self.batch_progress.current.completed >= self._size
 
     @property
+    @internal
     def feed(self) -> Feed:
         return self._runtime.data.feeds[self.stage][self.dataloader_idx]
 

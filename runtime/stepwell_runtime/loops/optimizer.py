@@ -11,6 +11,7 @@ from stepwell_runtime.loops.loop import Loop
 from stepwell_runtime.loops.result import read_loss
 from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto, clear_gradients
 from stepwell_runtime.progress import OptimizationProgress
+from stepwell_runtime.signatures import internal
 
 
 class OptimizerLoop(Loop):
@@ -33,6 +34,7 @@ class OptimizerLoop(Loop):
     def done(self) -> bool:
         return self.optim_progress.optimizer_position >= len(self._turns)
 
+    @internal
     def begin_epoch(self, afresh: bool) -> None:
         counters, machines = self.optim_progress.optimizer, self.machine.bus.machines
         machines["optimizer_step"].count_in(counters.step)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from stepwell.distributed.fsdp.model import ROOT, ShardedModel
-from stepwell.distributed.replicas import broadcast
+from stepwell.distributed.lockstep import share_buffers
 from stepwell.strategies import Strategy
 from stepwell_runtime.errors import DeadlockDetectedException
 from stepwell_runtime.events import Event
@@ -26,15 +27,10 @@ class Evaluation:
         self._inside: list[int] = []
         self._active = False
         for signal in ("train.processed", *(f"{stage}.started" for stage in _STAGES)):
-            runtime.on(signal, self._share_buffers, order=Order.PLACE, durable=True, this_run=True)
+            runtime.on(signal, partial(share_buffers, strategy), order=Order.PLACE, durable=True, this_run=True)
         for stage in _STAGES:
             runtime.bus.around(f"{stage}_loader", self._loader, order=Order.PLACE, this_run=True)
         runtime.bus.around("forward", self._step, order=Order.PLACE - 10, this_run=True)
-
-    def _share_buffers(self, event: Event) -> None:
-        """Each rank has trained statistics of its own, and a sample's result must not depend on who gets it."""
-        self._strategy.barrier(f"sharing the buffers at {event.name}")
-        broadcast(event.module.buffers())
 
     def _loader(self, event: Event, work: Callable[[], Any]) -> Any:
         model = self._model

@@ -12,9 +12,9 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.distributed.tensor import DTensor
 
 from stepwell.distributed.fsdp import units
-from stepwell.distributed.replicas import broadcast, prepare
-from stepwell.strategies.tensors import map_tensors
+from stepwell.distributed.lockstep import broadcast, prepare
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.tensors import map_tensors
 
 if TYPE_CHECKING:
     from stepwell.distributed.fsdp.strategy import FSDP

@@ -93,7 +93,7 @@ class Shards(Ranks):
 
     def store(self, checkpoint: dict[str, Any], path: str, write: Write, together: bool) -> None:
         tensors: dict[str, Tensor] = {}
-        index = sharded.replaced(checkpoint, _is_distributed, partial(_set_apart, tensors, {}))
+        index = sharded.replaced(checkpoint, sharded.is_distributed, partial(_set_apart, tensors, {}))
         if "position" in index:
             self._collect(index)
         path, name = self._strategy.broadcast((path, sharded.pieces_name(index[files.HEADER]["id"])))
@@ -155,10 +155,6 @@ class Shards(Ranks):
 
 def _checksum(folder: str, place: Any) -> int:
     return zlib.crc32(sharded.bytes_at(storage.join(folder, place.relative_path), place.offset, place.length))
-
-
-def _is_distributed(value: Any) -> bool:
-    return isinstance(value, DTensor)
 
 
 def _set_apart(tensors: dict[str, Tensor], names: dict[Any, str], tensor: Any, name: str) -> Any:

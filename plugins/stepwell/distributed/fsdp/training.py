@@ -7,9 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch.optim import LBFGS
-
 from stepwell.distributed.fsdp.model import ShardedModel
+from stepwell.distributed.lockstep import update_together
 from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
 from stepwell_runtime.events import BackwardEvent, ClosureEvent, Event, ForwardEvent
 from stepwell_runtime.runtime import Runtime
@@ -40,10 +39,6 @@ class Training:
 
     def _begin(self, event: Event) -> None:
         runtime = self._runtime
-        if any(isinstance(each, LBFGS) for each in runtime.optimizers):
-            raise MisconfigurationException(
-                "LBFGS needs whole weights and one loss, so it can't be sharded. Give devices=1."
-            )
         held = {id(each) for each in event.module.parameters()}
         groups = [group for optimizer in runtime.optimizers for group in optimizer.param_groups]
         if any(id(each) not in held for group in groups for each in group["params"]):
@@ -53,11 +48,8 @@ class Training:
             )
         if not event.module.automatic_optimization:
             self._on("closure.processed", self._check_reduced)
-        listeners = runtime.bus.subscribers("closure.processed")
-        if any(not each.durable and each.name != "clip_gradients" for each in listeners):
-            # Before clipping too, which is a collective that a veto turns off.
-            for order in (Order.DECIDE - 1, Order.REPORT + 200):
-                self._on("closure.processed", self._share_veto, order=order)
+        # Before clipping too, which is a collective that a veto turns off.
+        update_together(runtime, self._strategy, Order.DECIDE - 1, Order.REPORT + 200)
 
     def _note(self, index: int) -> None:
         self._way.append(index)
@@ -114,10 +106,6 @@ class Training:
             raise MisconfigurationException(
                 "Some gradients were never reduced. Call self.manual_backward(loss), not loss.backward()."
             )
-
-    def _share_veto(self, event: ClosureEvent) -> None:
-        if event.updating:
-            event.skip_update = any(self._strategy.exchange(bool(event.skip_update), "before an update"))
 
     def _after_update(self, event: Event) -> None:
         self._model.reshard()
