@@ -45,6 +45,8 @@ class Checkpoints:
         self.pending_paths: set[str] = set()
         #: Who finds and writes the files. A strategy with several processes puts its own here.
         self.team = Team()
+        #: What else tells this experiment from others, beside the module and its hyperparameters.
+        self.traits: dict[str, str] = {}
         self._writer = Writer()
         self._options: RunOptions | None = None
         self._loaded: search.Loaded | None = None
@@ -164,7 +166,7 @@ class Checkpoints:
             "version": __version__,
             "id": secrets.token_hex(8),
             "saved_at": time.time(),
-            "experiment": self._experiment or contents.experiment_of(runtime),
+            "experiment": self._experiment or {**contents.experiment_of(runtime), **self.traits},
             "shapes": contents.shapes_of(checkpoint["state_dict"]),
             "progress": tuple(runtime.bus.machines[name].total.processed for name in _PROGRESS),
         }
@@ -212,7 +214,7 @@ class Checkpoints:
     def _load(self, event: Event) -> None:
         assert self._options is not None
         options = self._options
-        self._experiment = contents.experiment_of(self._runtime)
+        self._experiment = {**contents.experiment_of(self._runtime), **self.traits}
         resuming = options.fn is TrainerFn.FITTING
         loaded = self._find_for_fit(options) if resuming else self._find_for_evaluation(options)
         if loaded is not None:
