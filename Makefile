@@ -19,7 +19,7 @@ test: .venv/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
 
 ## Runs the slow tests too.
-test-all: .venv/.has-dev
+test-all: .venv/.has-all
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: .venv/.has-dev
@@ -36,6 +36,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # One stamp for each extra, so that the demo doesn't wait for the development tools.
-.venv/.has-examples .venv/.has-bench .venv/.has-dev: .venv/.has-%: $(INSTALL_FILES) | $(BIN)/python
+.venv/.has-examples .venv/.has-bench .venv/.has-dev .venv/.has-all: .venv/.has-%: $(INSTALL_FILES) | $(BIN)/python
 	$(PIP) --editable ".[$*]"
 	touch $@

@@ -199,7 +199,10 @@ class Runtime(Facts):
         if module is None and self.module is None:
             raise MisconfigurationException(f"{fn} has no module, and this trainer has run none. Pass one to it.")
         if module is not None and not isinstance(module, Module):
-            raise MisconfigurationException(f"{fn} was given a {type(module).__name__}. Give a stepwell.Module.")
+            raise MisconfigurationException(
+                f"{fn} was given a {type(module).__name__}. Give a stepwell.Module. For a plain nn.Module, "
+                "stepwell.wrap(model, step, optimizer) makes one."
+            )
         first = next(iter(loaders))
         if isinstance(loaders[first], DataModule):
             datamodule, loaders[first] = loaders[first], None

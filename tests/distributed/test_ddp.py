@@ -44,6 +44,17 @@ class Manual(TwoOptimizers):
                 optimizer.zero_grad()
 
 
+class Blocking(Deep):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        with self.trainer.strategy.block_backward_sync():
+            self.manual_backward(self.loss(batch))
+        self.manual_backward(2 * self.loss(batch))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
 class AllSkip(Deep):
     def training_step(self, batch, batch_idx):
         return None if batch_idx == 1 else self.loss(batch)
@@ -72,6 +83,7 @@ CASES = {
     "two optimizers": (TwoOptimizers, {}),
     "two optimizers, accumulating": (TwoOptimizers, {"accumulate_grad_batches": 2}),
     "manual": (Manual, {}),
+    "manual, with a backward pass that stays local": (Blocking, {}),
     "all ranks skip": (AllSkip, {}),
     "a layer is unfrozen": (Thawing, {}),
     "sparse": (Sparse, {}),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,8 @@ class RunData:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.feeds: dict[str, list[Feed]] = {}
+        #: Takes a stage and what its provider returned, and turns another library's group of loaders into ours.
+        self.convert: Callable[[str, Any], Any] | None = None
         self._given: dict[str, Any] = {}
         #: The keys or indices of each evaluation stage's loaders, if they came in a dict or a list.
         self._keys: dict[str, list[Any] | range] = {}
@@ -150,7 +152,7 @@ class RunData:
         if stage == "validation" and not overridden(self._runtime.module, "validation_step"):
             warnings.warn("There is a validation loader but no validation_step, so nothing is validated.", stacklevel=1)
             return []
-        loaders = provider()
+        loaders = provider() if self.convert is None else self.convert(stage, provider())
         if loaders is None and stage != "train":
             return []
         if stage == "train" or not is_collection(loaders):

@@ -32,8 +32,8 @@ def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
     """A copy of `loader` that takes its samples, or if it has a batch sampler that one's, from `sampler`."""
     # Copied, not built again, since a subclass's constructor may take anything. Its attributes refuse assignment.
     result, batches = copy.copy(loader), copy.copy(loader.batch_sampler)
-    if batches is not None:
-        batches.sampler = sampler  # type: ignore[attr-defined]
+    if batches is not None and hasattr(batches, "sampler"):
+        batches.sampler = sampler
     vars(result).update(sampler=sampler, batch_sampler=batches, _iterator=None)
     return result
 
