@@ -8,6 +8,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from stepwell.display.notebook import Cell, kernel_shell
 from stepwell.display.screens import Bars, Lines, Progress, open_screen
 from stepwell.hooks import Callback
 from stepwell_runtime import limits
@@ -34,7 +35,7 @@ class _Pass:
 
 
 class ProgressBar(Callback):
-    """Shows progress and the values logged with `prog_bar=True`: as bars on a terminal, or else as occasional lines.
+    """Shows progress and the values logged with `prog_bar=True`: as bars on a terminal or in a notebook, or as lines.
 
     Args:
         refresh_rate: redraw only at every nth batch, and as always at most ten times a second. 0 shows nothing.
@@ -43,7 +44,7 @@ class ProgressBar(Callback):
     def __init__(self, refresh_rate: int = 1) -> None:
         self.refresh_rate = limits.whole_number("refresh_rate", refresh_rate, 0)
         self._enabled = True
-        self._screen: Lines | Bars | None = None
+        self._screen: Lines | Bars | Cell | None = None
         #: The training epoch and the evaluation loader that are shown, by machine.
         self._passes: dict[str, _Pass] = {}
         self._drawn_at = -math.inf
@@ -88,14 +89,16 @@ class ProgressBar(Callback):
             title += f" {event.dataloader_idx}" * (len(sizes) > 1)
         self._passes[event.machine] = _Pass(title, batches, total, now, batches.current.completed)
         if self._screen is None and self.is_enabled:
-            self._screen = open_screen()
+            self._screen = open_screen() if (shell := kernel_shell()) is None else Cell(shell)
             self._due = now + self._screen.interval
-        if isinstance(self._screen, Bars) and now - self._drawn_at >= self._screen.interval:
+        if isinstance(self._screen, Bars | Cell) and now - self._drawn_at >= self._screen.interval:
             self._draw(trainer)
 
     def _advance(self, trainer: Any, event: Any) -> None:
         if perf_counter() >= self._due and self.is_enabled and (trainer.fields.batch_idx + 1) % self.refresh_rate == 0:
             self._draw(trainer)
+        elif type(self._screen) is Cell and getattr(getattr(trainer, "control", None), "pausing", False):
+            self._draw(trainer)  # What a paused run shows stays up for long, so it has to be current.
 
     def _end_pass(self, event: LoaderEvent) -> None:
         if (ended := self._passes.get(event.machine)) is None or self._screen is None:

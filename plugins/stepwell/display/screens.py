@@ -30,11 +30,15 @@ class Progress(NamedTuple):
         return "  ".join(parts)
 
 
-def _spelled(metrics: dict[str, Any]) -> str:
+def spelled(metrics: dict[str, Any]) -> str:
     return "  ".join(
         printable(f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}")
         for key, value in metrics.items()
     )
+
+
+def as_line(passes: list[Progress], metrics: dict[str, Any]) -> str:
+    return "  ".join([*(f"{each.title}: {each.figures()}" for each in passes), spelled(metrics)]).rstrip()
 
 
 class Lines:
@@ -47,7 +51,7 @@ class Lines:
         self._last = ""
 
     def draw(self, passes: list[Progress], metrics: dict[str, Any]) -> None:
-        text = "  ".join([*(f"{each.title}: {each.figures()}" for each in passes), _spelled(metrics)]).rstrip()
+        text = as_line(passes, metrics)
         if text != self._last:
             write(text)
         self._last = text
@@ -80,7 +84,7 @@ class Bars:
             bar = ProgressBar(None if each.total == math.inf else each.total, each.done, width)
             grid.add_row(Text(each.title, "bold", no_wrap=True), bar, Text(each.figures(), no_wrap=True))
         with suppress(OSError):  # The terminal has gone, and the run needn't.
-            self._live.update(Group(grid, *[Text(_spelled(metrics), "cyan")] * bool(metrics)), refresh=True)
+            self._live.update(Group(grid, *[Text(spelled(metrics), "cyan")] * bool(metrics)), refresh=True)
 
     def close(self) -> None:
         with suppress(OSError):

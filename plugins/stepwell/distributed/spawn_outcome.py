@@ -14,6 +14,7 @@ from stepwell.checkpoints import Checkpoints, contents
 from stepwell.hooks import Hooks
 from stepwell.hooks.saving import by_key
 from stepwell.metrics import Metrics
+from stepwell.model.wrapped import Wrapped
 from stepwell_runtime.runtime import LOOPS, Runtime
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import TrainerFn
@@ -59,7 +60,7 @@ def gather(runtime: Runtime, fn: TrainerFn, layout: list[tuple[Any, ...]]) -> di
         "optimization": _optimization(runtime) if fn is TrainerFn.FITTING else None,
         "parameters": dict(module.named_parameters()),
         # Layers that were made in `setup`, or given their shape or type during the run.
-        "parts": {} if layout_of(module) == layout else {name: vars(module)[name] for name in _PARTS},
+        "parts": {} if layout_of(module) == layout else {name: vars(_holder(module))[name] for name in _PARTS},
         "loggers": [_scalars(each) for each in getattr(runtime, "loggers", ())],
     }
     for plugin in runtime.plugins:
@@ -79,12 +80,14 @@ def adopt(runtime: Runtime, fn: TrainerFn, outcome: dict[str, Any]) -> None:
     """In the caller, at the end of its own run."""
     module, checkpoint, source = runtime.module, outcome["checkpoint"], "the first worker's state"
     if outcome["parts"]:
-        vars(module).update(outcome["parts"])
+        vars(_holder(module)).update(outcome["parts"])
         module.trainer = runtime
     module.load_state_dict(checkpoint["state_dict"])
     contents.restore_data_module(runtime, checkpoint)
     if fn is TrainerFn.FITTING:
         _adopt_optimization(runtime, outcome)
+        if isinstance(module, Wrapped):
+            module.optimizing.catch_up(module.model, checkpoint)
         contents.restore_training(runtime, {**checkpoint, "optimizer_states": []}, source)
     else:
         contents.restore_loop(runtime, checkpoint, fn)
@@ -103,6 +106,11 @@ def adopt(runtime: Runtime, fn: TrainerFn, outcome: dict[str, Any]) -> None:
         elif isinstance(plugin, Checkpoints):
             plugin.used_paths, plugin.resume_from = outcome["paths"]
     runtime.generators.write(outcome["generators"])
+
+
+def _holder(module: nn.Module) -> nn.Module:
+    """The object by which the caller knows its layers."""
+    return module.model if isinstance(module, Wrapped) else module
 
 
 def _scalars(owner: Any) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from stepwell.hooks import Hooks
 from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
+from stepwell.model.wrapped import Wrapped
 from stepwell.strategies import LossScaling
 from stepwell.tuning.snapshot import unchanged
 from stepwell_runtime import limits
@@ -54,6 +55,8 @@ class Trial(Runtime):
         with generators.untouched(), unchanged(module, datamodule), self._undo:
             # The module's own callbacks would save and log.
             vars(module)["configure_callbacks"] = None
+            if isinstance(module, Wrapped):
+                module.optimizing = module.optimizing.spare()
             if prepare is not None:
                 prepare()
             getattr(self, method)(module, **data)
