@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<code>.*?)^(?P=indent)```$", re.DOTALL | re.MULTILINE)
 
 
@@ -64,6 +64,18 @@ def test_the_code_runs(page, monkeypatch):
 @each(PAGES)
 def test_the_relative_links_lead_somewhere(page):
     assert broken_links(page) == []
+
+
+def test_the_contents_list_every_page():
+    listed = set(re.findall(r"\]\((\w+\.md)", read(ROOT / "docs" / "index.md")))
+    assert listed | {"index.md"} == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [path for folder in ("runtime", "plugins", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/\w+\.md", read(path))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_a_broken_link_is_noticed(tmp_path):

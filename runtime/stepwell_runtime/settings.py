@@ -10,7 +10,7 @@ from stepwell_runtime.optim import guards
 
 
 class Settings:
-    """The flags that the loops read. Each is an attribute of the runtime. docs/loops.md describes them."""
+    """The flags that the loops read. Each is an attribute of the runtime. docs/trainer.md describes them."""
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ class EarlyStopping(Gated):
     """Asks for a stop once `monitor` has failed to improve by more than `min_delta` in `patience` checks in a row.
 
     It checks after each validation, or at the end of each epoch if `check_on_train_epoch_end` says so or there is
-    no validation. docs/callbacks.md describes the other arguments.
+    no validation. docs/hooks.md describes the other arguments.
     """
 
     def __init__(

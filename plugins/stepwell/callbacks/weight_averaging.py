@@ -28,7 +28,7 @@ class WeightAveraging(Callback):
     """Averages the weights as they are trained: equally (SWA), or with `decay` exponentially (EMA).
 
     The average is what validation sees, what a checkpoint's "state_dict" holds, and what `fit` leaves in the module.
-    docs/callbacks.md describes the arguments.
+    docs/hooks.md describes the arguments.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The layout of a journal file, which docs/journal.md describes: a header, and then blocks of one size.
+"""The layout of a journal file, which docs/formats.md describes: a header, and then blocks of one size.
 
 A block is msgpack arrays followed by zeros. Its first record says all that is needed to read the rest, so blocks can
 be reused in any order, and losing one loses no other.
