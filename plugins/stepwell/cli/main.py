@@ -8,16 +8,19 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stepwell.cli import journal, look, steer, ui
+from stepwell.cli import checkpoint, journal, look, runs, steer, ui
 from stepwell.remote import NoAnswer, RemoteError, printable
+from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="stepwell", description="Look into a live training run, and steer it.")
+    parser = argparse.ArgumentParser(
+        prog="stepwell", description="Train from a config, and look into runs and checkpoints."
+    )
     parser.add_argument("--version", action="version", version=f"stepwell {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (look, steer, ui, journal):
+    for module in (runs, checkpoint, look, steer, ui, journal):
         module.add_parser(subparsers)
     args = parser.parse_args(argv)
     if not hasattr(args, "run"):
@@ -31,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RemoteError as error:
         print(f"stepwell: {printable(error)}", file=sys.stderr)
         return 3 if isinstance(error, NoAnswer) else 1
+    except MisconfigurationException as error:
+        print("stepwell:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

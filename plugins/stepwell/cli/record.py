@@ -1,0 +1,160 @@
+"""What the command line remembers of each experiment that it has trained: where it is, and whether it has finished."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from stepwell.checkpoints import CheckpointError, files, sharded, storage
+from stepwell.checkpoints.search import auto_saves_in, furthest
+from stepwell_runtime.errors import MisconfigurationException
+
+FOLDER = ".stepwell_runs"
+
+#: The sections that decide the weights, as do the flags below. A change in any of them is another experiment.
+_SECTIONS = ("model", "data", "optimizer", "lr_scheduler", "seed_everything")
+#: Each flag has the ways to write its default, by their `repr`: a limit of 1 is not one of 1.0.
+_FLAGS = {
+    "accumulate_grad_batches": ("1",),
+    "gradient_clip_val": ("0", "0.0"),
+    "gradient_clip_algorithm": ("'norm'",),
+    "precision": ("32", "'32'", "'32-true'"),
+    "limit_train_batches": ("1.0",),
+    "overfit_batches": ("0", "0.0"),
+}
+#: After a change in these, a finished run may have more to train.
+_LIMITS = ("max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "callbacks")
+_MOST_LISTED = 5
+
+
+def settings_of(resolved: dict[str, Any]) -> dict[str, str]:
+    """The settings that tell one experiment from another, by their dotted names."""
+    chosen = {key: resolved[key] for key in _SECTIONS}
+    flags = {
+        key: value for key, value in resolved["trainer"].items() if key in _FLAGS and repr(value) not in _FLAGS[key]
+    }
+    return _dotted({**chosen, "trainer": flags}, "")
+
+
+def limits_of(resolved: dict[str, Any]) -> dict[str, str]:
+    return _dotted({key: resolved["trainer"][key] for key in _LIMITS}, "")
+
+
+def traits_of(settings: dict[str, str]) -> dict[str, str]:
+    """One digest for each section, so that a search for checkpoints can say which differs."""
+    return {
+        f"config's {name}": _digest({key: value for key, value in settings.items() if key.partition(".")[0] == name})
+        for name in (*_SECTIONS, "trainer")
+    }
+
+
+@dataclass
+class Record:
+    """A small file in `<default_root_dir>/.stepwell_runs`. Paths inside that root are relative, so that it can move."""
+
+    settings: dict[str, str]
+    checkpoints: list[str] = field(default_factory=list)
+    best: str | None = None
+    #: If the run has finished: the limits that it had, and the step at which it ended.
+    limits: dict[str, str] | None = None
+    step: int = 0
+
+    def write(self, root: str) -> None:
+        described = asdict(self)
+        described["checkpoints"] = [_relative(each, root) for each in self.checkpoints]
+        described["best"] = self.best and _relative(self.best, root)
+        storage.write(_path_of(root, self.settings), lambda file: file.write(json.dumps(described, indent=1).encode()))
+
+    def best_checkpoint(self, root: str) -> str | None:
+        if self.best is not None:
+            return self.best if storage.exists(self.best) else None
+        # The run was killed, or is still going on. Its furthest checkpoint knows the best so far.
+        traits, found = traits_of(self.settings).items(), []
+        for path in (
+            *(path for each in self.checkpoints for path in sharded.checkpoints_in(each)),
+            *auto_saves_in(root),
+        ):
+            try:
+                stored = files.peek(path)
+            except (CheckpointError, OSError):
+                continue
+            if traits <= stored.get(files.HEADER, {}).get("experiment", {}).items():
+                found.append(stored)
+        latest = max(found, key=lambda stored: furthest(stored[files.HEADER]), default={})
+        paths = (
+            state.get("best_model_path") for state in latest.get("callbacks", {}).values() if isinstance(state, dict)
+        )
+        return next((path for path in paths if path and storage.exists(path)), None)
+
+
+def read(root: str, settings: dict[str, str]) -> Record | None:
+    return _read(_path_of(root, settings), root)
+
+
+def best_for(root: str, settings: dict[str, str]) -> tuple[str, list[str]]:
+    """The best checkpoint of the run with these settings, and the settings in which that run differs.
+
+    Evaluating on other data or in another precision is usual, so those may differ if that leaves one run.
+    """
+    advice = "Run `stepwell fit` with the same config and options first, or give --ckpt_path."
+    records = list(filter(None, (_read(path, root) for path in storage.files_in(storage.join(root, FOLDER)))))
+    own = next((each for each in records if each.settings == settings), None)
+    if own is not None:
+        if (best := own.best_checkpoint(root)) is None:
+            raise MisconfigurationException(
+                f"This config's run in {root} has no best checkpoint: it saved none, or that was removed. {advice}"
+            )
+        return best, []
+    others = [(path, _differences(each.settings, settings)) for each in records if (path := each.best_checkpoint(root))]
+    near = [each for each in others if all(line.startswith(("data.", "trainer.")) for line in each[1])]
+    if len(near) == 1:
+        return near[0]
+    listed = sorted(others, key=lambda each: len(each[1]))[:_MOST_LISTED]
+    lines = [f"  {path}, with {'; '.join(differences[:_MOST_LISTED])}" for path, differences in listed]
+    heading = f"No run of this config is in {root}. {advice}{' The nearest runs have:' if lines else ''}"
+    raise MisconfigurationException("\n".join([heading, *lines]))
+
+
+def _differences(theirs: dict[str, str], ours: dict[str, str]) -> list[str]:
+    keys = (key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key))
+    return [f"{key}={theirs.get(key, 'null')}, not {ours.get(key, 'null')}" for key in keys]
+
+
+def _read(path: str, root: str) -> Record | None:
+    try:
+        with storage.reading(path) as file:
+            record = Record(**json.load(file))
+        record.checkpoints = [_absolute(each, root) for each in record.checkpoints]
+        record.best = record.best and _absolute(record.best, root)
+    except (OSError, ValueError, TypeError):
+        return None  # It only saves work: without it, `fit` goes by the checkpoints.
+    return record
+
+
+def _path_of(root: str, settings: dict[str, str]) -> str:
+    return storage.join(storage.join(root, FOLDER), f"{_digest(settings)}.json")
+
+
+def _relative(path: str, root: str) -> str:
+    return path.removeprefix(storage.join(root, ""))
+
+
+def _absolute(path: str, root: str) -> str:
+    return storage.join(root, path) if storage.is_local(path) and not os.path.isabs(path) else path
+
+
+def _dotted(value: Any, name: str) -> dict[str, str]:
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        whole = isinstance(value, float) and value.is_integer() and "_batches" not in name  # There, 1.0 means all.
+        return {} if value is None else {name: json.dumps(int(value) if whole else value, default=repr)}
+    inner = (_dotted(each, name if key == "init_args" else f"{name}.{key}".lstrip(".")) for key, each in value.items())
+    return {key: text for each in inner for key, text in each.items()}
+
+
+def _digest(settings: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,141 @@
+"""Carrying out a `fit`, `validate`, `test` or `predict` that the command line has asked for."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from stepwell.callbacks import BasePredictionWriter
+from stepwell.checkpoints import contents, files, storage
+from stepwell.cli import config_text, record
+from stepwell.cli.config import FLAGS, Config
+from stepwell.cli.keeping import KeepConfig, KeepPredictions, KeepRecord
+from stepwell.cli.layers import OBJECTS, Request
+from stepwell.remote import printable
+from stepwell.strategies import rank_zero_only
+from stepwell.trainer import Trainer
+from stepwell_runtime.errors import MisconfigurationException, nearest
+
+
+def carry_out(command: str, request: Request) -> None:
+    config = Config(request.settings)
+    if request.help is not None:
+        print(_help_for(request.help, config))
+        return
+    resolved = config.resolved()
+    if request.print_config:
+        print(config_text.dump(_without_nulls(resolved) if request.skip_null else resolved), end="")
+        return
+    trainer = config.trainer()
+    if not trainer.fast_dev_run:
+        trainer.add_plugin(KeepConfig(config_text.dump(_without_nulls(resolved))))
+    if command == "fit":
+        _fit(trainer, config, resolved)
+    else:
+        _evaluate(command, trainer, config, resolved)
+
+
+def _fit(trainer: Trainer, config: Config, resolved: dict[str, Any]) -> None:
+    settings, limits, root = record.settings_of(resolved), record.limits_of(resolved), trainer.default_root_dir
+    path = config.options["ckpt_path"] or trainer.resume_from_checkpoint
+    if path in (None, "auto") and not trainer.fast_dev_run:
+        path, known = "auto", record.read(root, settings)
+        if known is not None and known.limits == limits and (best := known.best_checkpoint(root)):
+            _say(
+                f"This run has finished, at step {known.step}. Its best checkpoint is {best}.",
+                "To train on, raise its limits. To begin again, give another --trainer.default_root_dir.",
+            )
+            return
+    elif path not in (None, "auto", "last", "best"):
+        _check_file(str(path), config.options["weights_only"], resuming=True)
+    trainer.checkpoint_connector.traits = record.traits_of(settings)
+    if not trainer.fast_dev_run:
+        trainer.add_plugin(KeepRecord(settings, limits))
+    model, data = config.model_and_data()
+    try:
+        trainer.fit(model, ckpt_path=path, **_given(config, "weights_only"), **_data(data, "train_dataloaders"))
+    except (KeyboardInterrupt, SystemExit):
+        if path == "auto" and trainer.auto_save and trainer.is_global_zero:
+            _say("Interrupted. Run the same command again to continue.")
+        raise
+    known = record.read(root, settings) if trainer.is_global_zero and not trainer.fast_dev_run else None
+    if known is not None and known.limits is not None and known.best:
+        _say(f"Finished at step {known.step}. The best checkpoint is {known.best}.")
+
+
+def _evaluate(command: str, trainer: Trainer, config: Config, resolved: dict[str, Any]) -> None:
+    settings, path = record.settings_of(resolved), config.options["ckpt_path"]
+    if path in (None, "best"):
+        path, differences = record.best_for(trainer.default_root_dir, settings)
+        trained = f", which was trained with {'; '.join(differences)}" if differences else ""
+        _say(f"Using {path}{trained}.")
+    elif path == "none":
+        path = None
+    elif path in ("auto", "last"):
+        trainer.checkpoint_connector.traits = record.traits_of(settings)
+        trainer.on("setup.completed", _require_checkpoint)
+    else:
+        _check_file(path, config.options["weights_only"], resuming=False)
+    options = _given(config, "weights_only", "return_predictions" if command == "predict" else "verbose")
+    if command == "predict" and options.get("return_predictions") is not False:
+        target = config.options["predictions"]
+        if target and path and storage.normalize(target) == storage.normalize(path):
+            raise MisconfigurationException(f"--predictions {target} is the checkpoint itself. Name another file.")
+        if target or not any(isinstance(each, BasePredictionWriter) for each in trainer.callbacks):
+            trainer.add_plugin(KeepPredictions(target))
+    model, data = config.model_and_data()
+    getattr(trainer, command)(model, ckpt_path=path, **options, **_data(data, "dataloaders"))
+
+
+def _require_checkpoint(event: Any) -> None:
+    if event.trainer.ckpt_path is None:
+        raise MisconfigurationException(
+            "This config's run has no checkpoint. Run `stepwell fit` first, or give a path."
+        )
+
+
+def _check_file(path: str, weights_only: bool | None, resuming: bool) -> None:
+    """Refuses in one line what the trainer would refuse with a traceback."""
+    if not storage.is_local(path) or storage.shared_files_in(storage.normalize(path)):
+        return
+    try:
+        stored = files.peek(path, weights_only is not False)
+        if resuming:
+            contents.check_resumable(stored, path)
+    except (OSError, KeyError) as error:
+        raise MisconfigurationException(f"ckpt_path: {getattr(error, 'strerror', None) or error.args[0]}") from None
+
+
+def _given(config: Config, *names: str) -> dict[str, Any]:
+    return {name: config.options[name] for name in names if config.options[name] is not None}
+
+
+def _data(data: Any, as_loaders: str) -> dict[str, Any]:
+    return {as_loaders if isinstance(data, DataLoader) else "datamodule": data}
+
+
+@rank_zero_only
+def _say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
+
+
+def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out what isn't set. A null among a class's arguments stays, since its default may be another."""
+    flags = {
+        key: value for key, value in config["trainer"].items() if value != getattr(FLAGS.get(key), "default", None)
+    }
+    return {key: value for key, value in {**config, "trainer": flags}.items() if value is not None}
+
+
+def _help_for(key: str, config: Config) -> str:
+    if key == "trainer":
+        return "\n".join(f"--trainer.{name}: {each.annotation}" for name, each in FLAGS.items())
+    if key not in OBJECTS:
+        raise MisconfigurationException(f"There is no help for {key!r}.{nearest(key, ['trainer', *OBJECTS])}")
+    if key not in config.objects:
+        raise MisconfigurationException(
+            f"--{key}.help needs a class. Give --config first, or --{key}.help module.Class."
+        )
+    return config.objects[key].parser()[0].format_help()

@@ -1,0 +1,256 @@
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import stepwell as sw
+
+ROOT = Path(__file__).parents[2]
+FIT = "fit -c run.yaml"
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def last(version=0, root="."):
+    return f"{root}/logs/version_{version}/checkpoints/last.ckpt"
+
+
+def elsewhere(root):
+    return f"--trainer.default_root_dir={root} --trainer.logger.save_dir={root}"
+
+
+def assert_same_weights(first, second):
+    first, second = (sw.load_checkpoint(each)["state_dict"] for each in (first, second))
+    assert first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def launch(words, **variables):
+    command = [sys.executable, "-m", "stepwell", *words.split()]
+    return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True, timeout=200)
+
+
+def test_the_same_command_continues_after_sigterm_and_ctrl_c(stepwell, monkeypatch):
+    stepwell(FIT, elsewhere("unbroken"))
+    ended = launch(FIT, SIGNAL="SIGTERM")
+    assert ended.returncode == 143 and "same command again" in ended.stderr and "Traceback" not in ended.stderr
+    assert "train_epoch 1 started" in stepwell("checkpoint show .pl_auto_save.ckpt")
+    with monkeypatch.context() as patch:
+        patch.setenv("SIGNAL", "SIGINT")
+        stepwell(FIT, elsewhere("second"), status=130)
+    for root in (".", "second"):
+        assert "Finished at step 9" in stepwell(FIT, elsewhere(root))
+        assert_same_weights(last(root=root), last(root="unbroken"))
+        assert os.listdir(f"{root}/logs") == ["version_0"]
+
+
+def test_a_finished_run_says_so_until_its_limit_is_raised(stepwell):
+    stepwell(FIT, "--trainer.max_epochs 2")
+    written = Path(last()).read_bytes()
+    assert "has finished, at step 6" in stepwell(FIT, "--trainer.max_epochs 2 --model.width 4")
+    assert Path(last()).read_bytes() == written
+    stepwell(FIT)
+    assert os.listdir("logs") == ["version_0"]
+    saved = [yaml.safe_load(Path("logs/version_0", name).read_text()) for name in ("config.yaml", "config.1.yaml")]
+    assert [each["trainer"]["max_epochs"] for each in saved] == [2, 3]
+    assert saved[0]["model"]["init_args"] == {"width": 4, "lr": 0.01, "name": "net"}
+    assert "has finished, at step 9" in stepwell("fit -c logs/version_0/config.1.yaml")
+    stepwell(FIT, elsewhere("unbroken"))
+    assert_same_weights(last(), last(root="unbroken"))
+    shutil.rmtree("logs")
+    assert "Finished at step 9" in stepwell(FIT)
+
+
+def test_a_run_that_stopped_early_is_finished(stepwell):
+    stopping = "--trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor age --trainer.callbacks.patience 1"
+    assert "Finished at step 6" in stepwell(FIT, stopping)
+    assert "has finished, at step 6" in stepwell(FIT, stopping)
+
+
+def test_whatever_decides_the_weights_starts_another_experiment(stepwell):
+    changes = ["--model.lr=0.01", "--model.lr=0.02", "--seed_everything=1", "--optimizer=Adam", "--data.batch_size=5"]
+    for version, change in enumerate([*changes, "--trainer.gradient_clip_val=0.01"]):
+        stepwell(FIT, "--trainer.max_epochs=1", change)
+        assert sw.load_checkpoint(last(version))["global_step"] == 3
+    assert len({sw.load_checkpoint(last(each))["state_dict"]["net.0.bias"][0].item() for each in range(6)}) == 6
+
+
+def test_evaluations_take_the_best_checkpoint_or_say_why_not(stepwell):
+    assert "Run `stepwell fit`" in stepwell("test -c run.yaml", status=2)
+    assert "val_loss" in stepwell("test -c run.yaml --ckpt_path none")
+    shutil.rmtree("logs")
+    stepwell(FIT)
+    best = os.path.abspath("logs/version_0/checkpoints/best.ckpt")
+    assert f"Using {best}." in stepwell("validate -c run.yaml")
+    assert "model.lr=0.01, not 0.5" in stepwell("test -c run.yaml --model.lr 0.5", status=2)
+    assert "There is no checkpoint" in stepwell("test -c run.yaml --ckpt_path gone.ckpt", status=2)
+    assert "data.batch_size=4, not 6" in stepwell("predict -c run.yaml --data.batch_size 6")
+
+    sw.seed_everything(0)
+    project = sys.modules["project"]
+    net, data = project.Net().eval(), project.Data()
+    net.load_state_dict(sw.load_checkpoint(best)["state_dict"])
+    (saved,) = Path("logs").glob("*/predictions.pt")
+    assert torch.equal(torch.load(saved)[0], net(data.points[:6]))
+
+    # As a kill leaves it.
+    (record,) = Path(".stepwell_runs").iterdir()
+    record.write_text(re.sub(r'"best": ".*"', '"best": null', record.read_text()))
+    assert f"Using {best}." in stepwell("test -c run.yaml")
+    os.remove(best)
+    assert "has no best checkpoint" in stepwell("test -c run.yaml", status=2)
+
+
+def test_objects_within_objects_and_the_configs_own_optimizer(stepwell):
+    Path("more.yaml").write_text(
+        "model:\n  class_path: project.Composed\n  init_args:\n"
+        "    block: {class_path: project.Block, init_args: {features: 5}}\n"
+        "    shape: {depth: 2}\n    extra: {class_path: torch.nn.Dropout, init_args: {p: 0.25}}\n"
+        "    optimizer: {class_path: torch.optim.RMSprop, init_args: {alpha: 0.5}}\n"
+        "fit: {trainer: {max_epochs: 1}}\n"
+    )
+    printed = stepwell(FIT, "-c more.yaml --model.name 1.10")
+    assert "out_features=5, bias=True), Shape(depth=2), Dropout(p=0.25, inplace=False), (1, 2)" in printed
+    assert "'lr': 0.01" in printed and "'name': '1.10'" in printed
+    assert sw.load_checkpoint(last())["optimizer_states"][0]["param_groups"][0]["alpha"] == 0.5
+    assert "has finished" in stepwell("fit -c logs/version_0/config.yaml")
+
+    own = "--optimizer SGD --optimizer.lr 0.5 --lr_scheduler ExponentialLR --lr_scheduler.gamma 0.5"
+    stepwell(FIT, own, "--lr_scheduler.interval step --trainer.max_epochs 1")
+    assert sw.load_checkpoint(last(1))["optimizer_states"][0]["param_groups"][0]["lr"] == 0.5**4
+
+
+def test_the_printed_config_reads_back_as_itself(stepwell):
+    printed = stepwell(FIT, "--optimizer AdamW --trainer.max_time 10:00:00:00 --model.name 1e3 --print_config")
+    assert yaml.safe_load(printed)["trainer"]["max_time"] == "10:00:00:00"
+    Path("printed.yaml").write_text(printed)
+    assert stepwell("fit --config printed.yaml --print_config") == printed
+    assert "--model.width" in stepwell("fit --model.help project.Net")
+    assert "--print_config" in stepwell("fit --help") and not Path("logs").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--trainr.max_epochs 1", "Did you mean 'trainer'?"),
+        ("--max_epochs 1", "Did you mean 'trainer.max_epochs'?"),
+        ("--trainer.max_epoch 1", "Did you mean 'max_epochs'?"),
+        ("--trainer.max_epochs many", "max_epochs='many'"),
+        ("--trainer.max_epochs", "has no value"),
+        ("--model.widht 1", "Did you mean 'width'?"),
+        ("--model.init_arg.width 1", "Did you mean 'init_args'?"),
+        ("--model.width wide", "model.width: Expected a int"),
+        ("--model project.Nett", "Did you mean 'Net'?"),
+        ("--model projct.Net", "Did you mean 'project'?"),
+        ("--trainer.callbacks.0.moniter x", "Did you mean 'monitor'?"),
+        ("--trainer.callbacks+ EarlyStoping", "Did you mean 'EarlyStopping'?"),
+        ("--model Composed --model.shape.dept 1", "Did you mean 'depth'?"),
+        ("--model project.Composed --model.block project.Block --model.block.feature 1", "Did you mean 'features'?"),
+        ("--optimizer Adam --optimizer.lr -1", "optimizer: Invalid learning rate"),
+        ("--optimizer Adam --lr_scheduler StepLR", "needs step_size"),
+        ("--lr_scheduler StepLR", "needs an optimizer"),
+        ("--config gone.yaml", "gone.yaml can't be read"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_the_way_out(stepwell, words, message):
+    (line,) = stepwell(FIT, words, status=2).splitlines()
+    assert message in line
+
+
+def test_the_users_own_exceptions_get_through(stepwell):
+    with pytest.raises(ValueError, match="the user's own"):
+        stepwell("fit --model project.Faulty")
+    Path("needy.py").write_text("import not_installed_anywhere")
+    with pytest.raises(ModuleNotFoundError, match="not_installed_anywhere"):
+        stepwell("fit --model needy.Net")
+
+
+def test_a_missing_extra_is_named(stepwell, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jsonargparse", None)
+    assert "pip install 'stepwell[cli]'" in stepwell(FIT, status=2)
+
+
+def test_files_as_people_save_them(stepwell):
+    text, expected = Path("run.yaml").read_text(), stepwell(FIT, "--print_config")
+    for data in (text.encode("utf-8-sig"), text.encode("utf-16"), text.replace("\n", "\r\n").encode()):
+        Path("saved.yaml").write_bytes(data)
+        assert stepwell("fit -c saved.yaml --print_config") == expected
+    Path("empty.yaml").write_text("# nothing\n")
+    assert stepwell(FIT, "-c empty.yaml --print_config") == expected
+    bomb = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+    for bad, message in [
+        (text + "data: other.Data\n", "line 13: 'data' was given already, in line 4"),
+        (text.replace("  max_epochs", "\tmax_epochs"), "Indent with spaces"),
+        (text.replace("trainer:", "trainers:"), "Did you mean 'trainer'?"),
+        (bomb, "100,000 values"),
+        ("model: &a [*a]", "100,000 values"),
+        ("[" * 5000, "40 levels"),
+        ("#" * 2_000_000, "too large"),
+        ("model: !!python/name:os.getcwd", "python/name"),
+        ("- model", "must hold keys"),
+        ("# caf\xe9 \n", "Save it as UTF-8"),
+    ]:
+        Path("bad.yaml").write_bytes(bad.encode("latin-1"))
+        assert message in stepwell("fit -c bad.yaml", status=2)
+
+
+def test_the_manual_works_as_it_is_written(stepwell):
+    page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
+    Path("project.py").write_text(dict(blocks)["python"])
+    Path("run.yaml").write_text(dict(blocks)["yaml"])
+    for line in (line for language, code in blocks if language == "sh" for line in code.splitlines()):
+        stepwell(*shlex.split(line, comments=True)[1:], status=int(" diff " in line))
+    assert len(torch.load("out.pt")) == 1 and Path("line.safetensors").exists()
+
+
+def test_the_example_trains_and_tests(stepwell):
+    for name in ("digits.py", "digits.yaml"):
+        shutil.copy(ROOT / "examples" / name, name)
+    small = "-c digits.yaml --trainer.max_epochs 1 --model.width 2 --trainer.logger false"
+    try:
+        stepwell("fit", small)
+        assert "test_accuracy" in stepwell("test", small)
+    finally:
+        sys.modules.pop("digits", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "fsdp"])
+def test_several_ranks_continue_and_predict(stepwell, strategy):
+    ranks = f"-c run.yaml --trainer.strategy {strategy} --trainer.devices 2 --trainer.accelerator cpu"
+    ranks += " --data.batch_size 2 --optimizer Adam"
+    ended = launch(f"fit {ranks}", SIGNAL="SIGTERM")
+    assert ended.returncode == 143, ended.stderr
+    assert re.search(r"ranks +2", stepwell("checkpoint show .pl_auto_save.ckpt"))
+    stepwell("checkpoint export .pl_auto_save.ckpt out.safetensors")
+    for words in (f"fit {ranks}", f"fit {ranks} {elsewhere('unbroken')}", f"predict {ranks} --predictions out.pt"):
+        ended = launch(words)
+        assert ended.returncode == 0, ended.stderr
+    assert_same_weights(last(), last(root="unbroken"))
+    assert [each.name for each in Path("logs/version_0").glob("config*")] == ["config.yaml"]
+    assert [len(torch.load(f"out.rank{rank}.pt")) for rank in range(2)] == [3, 3]
+    assert "has finished" in stepwell(f"fit {ranks}")
+
+
+@pytest.mark.slow
+def test_a_config_that_lightning_printed_runs_as_it_is(stepwell):
+    source = Path("project.py").read_text().replace("import stepwell as sw", "import lightning as sw")
+    source = source.replace("sw.Module", "sw.LightningModule").replace("sw.DataModule", "sw.LightningDataModule")
+    Path("project.py").write_text(source)
+    words = "fit --model project.Net --data project.Data --trainer.max_epochs 2 --trainer.callbacks+ ModelCheckpoint"
+    words += " --trainer.logger CSVLogger --trainer.logger.save_dir logs --trainer.strategy DDPStrategy"
+    words += " --trainer.devices 1 --optimizer Adam --lr_scheduler ReduceLROnPlateau --lr_scheduler.monitor val_loss"
+    script = "from lightning.pytorch.cli import LightningCLI; LightningCLI()"
+    Path("theirs.py").write_text(script)
+    command = [sys.executable, "theirs.py", *words.split(), "--print_config"]
+    Path("theirs.yaml").write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert "Finished at step 6" in stepwell("fit -c theirs.yaml")
+    assert "has finished" in stepwell("fit -c theirs.yaml")
+    assert "val_loss" in stepwell("test -c theirs.yaml")
