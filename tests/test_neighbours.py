@@ -98,6 +98,12 @@ def test_optuna_prunes_trials_early_and_they_leave_no_auto_save_and_no_complaint
     assert not [each for each in recwarn if issubclass(each.category, UserWarning)]
 
 
+def test_the_optuna_example_reports_its_best_trial(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["optuna_search", "--trials=1", "--epochs=2"])
+    example("optuna_search").main()
+    assert figure("best accuracy #", capsys.readouterr().out) > 0.5 and os.listdir() == []
+
+
 def test_the_notebook_is_stored_without_outputs():
     cells = json.loads((EXAMPLES / "notebook.ipynb").read_text())["cells"]
     assert cells and not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
@@ -125,7 +131,7 @@ def test_the_notebook_runs_and_a_background_run_keeps_to_its_cell(monkeypatch, t
     client.execute()
     nbformat.write(notebook, "executed.ipynb")
     _, in_a_cell, starting, *later = (cell for cell in notebook.cells if cell.cell_type == "code")
-    for cell, last in ((in_a_cell, "Epoch 2"), (starting, "Epoch 19")):
+    for cell, last in ((in_a_cell, "Epoch 2"), (starting, "Epoch 199")):
         (shown,) = (each.data for each in cell.outputs if each.output_type == "display_data")
         assert shown["text/plain"].startswith(f"{last}: 45/45") and "val_accuracy=" in shown["text/html"]
     assert starting.outputs[-1].data["text/plain"] == "('paused', 10)"
@@ -134,4 +140,4 @@ def test_the_notebook_runs_and_a_background_run_keeps_to_its_cell(monkeypatch, t
 
     (request,) = (each["parent_header"] for each in messages if each["content"].get("code") == starting.source)
     own = [each["content"] for each in messages if each["parent_header"] == request]
-    assert re.findall(r"after (\d+) epochs", "".join(each.get("text", "") for each in own)) == ["10", "20"]
+    assert re.findall(r"after (\d+) epochs", "".join(each.get("text", "") for each in own)) == ["100", "200"]

@@ -105,6 +105,8 @@ class Module(DataSource, nn.Module):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         """Clips before each update, as the trainer's flags say."""
+        if len(args) > 1:  # An override passed them on by position, after 1.5's `optimizer_idx` or without it.
+            gradient_clip_val, gradient_clip_algorithm = args[-2:]
         self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     # For manual optimization.

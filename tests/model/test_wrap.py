@@ -178,3 +178,11 @@ def test_a_rate_that_would_not_reach_the_optimizer_is_refused():
     module.hparams.lr = 0.5
     with pytest.raises(sw.MisconfigurationException, match="wrap the model again"):
         quiet_trainer().fit(module, loader())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_resumes_with_its_buffers():
+    def module():
+        return sw.wrap(torch.jit.script(network()), step, Adam)
+
+    assert check_resume(module, loader, places=3)

@@ -274,6 +274,10 @@ class Checkpoints:
         found = self.team.find(choose, options.weights_only)
         if found is not None:
             self._experiment = found.checkpoint[files.HEADER]["experiment"]  # With the shapes that it began with.
+        elif asked == "last" and (
+            found := self.team.find(partial(search.lightnings_last, paths), options.weights_only)
+        ):
+            log.info("There is no checkpoint of Stepwell's, so Lightning's last is taken.")
         elif asked == "last":
             warnings.warn("ckpt_path='last' found no checkpoint of this experiment, so none is loaded.", stacklevel=1)
         else:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stepwell.checkpoints import sharded
+from stepwell.checkpoints import lightning, sharded
 from stepwell.checkpoints.files import CheckpointError
 from stepwell.checkpoints.names import named_for, uncompiled
 from stepwell.checkpoints.plain import Encoder, storable
@@ -40,6 +40,7 @@ def gather(runtime: Runtime, weights_only: bool) -> dict[str, Any]:
         "epoch": runtime.current_epoch,
         "global_step": runtime.global_step,
         "state_dict": runtime.module.state_dict(),
+        **lightning.VERSION,
     }
     if weights_only:
         return checkpoint
@@ -52,7 +53,8 @@ def gather(runtime: Runtime, weights_only: bool) -> dict[str, Any]:
         position=storable_position(runtime.position(TrainerFn.FITTING)),
     )
     if overridden(runtime.datamodule, "state_dict"):
-        checkpoint["datamodule"] = runtime.datamodule.state_dict()
+        # Lightning's `load_from_checkpoint` looks under the name of the class.
+        checkpoint["datamodule"] = checkpoint[type(runtime.datamodule).__qualname__] = runtime.datamodule.state_dict()
     return checkpoint
 
 
@@ -103,6 +105,8 @@ def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) ->
 
 
 def _adapts_on_loading(module: nn.Module) -> bool:
+    module = module.get_submodule("")  # For a wrapped model, the model.
+
     def own_loader(each: nn.Module) -> bool:
         return not type(each)._load_from_state_dict.__module__.startswith("torch.nn.")
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from stepwell.checkpoints import sharded, storage
+from stepwell.checkpoints import lightning, sharded, storage
 from stepwell.checkpoints.plain import Decoder, Encoder
 from stepwell_runtime.errors import MisconfigurationException
 
@@ -31,6 +31,7 @@ def encode(checkpoint: dict[str, Any], copy: bool) -> dict[str, Any]:
     """`checkpoint` as it will be stored. With `copy`, training can go on while that is written."""
     encoder = Encoder(copy)
     encoded: dict[str, Any] = encoder.encode(checkpoint)
+    lightning.simplify_hyperparameters(encoded)
     if encoder.pickled:
         warnings.warn(
             f"These values aren't plain data, and will be loaded only with weights_only=False: "
@@ -90,6 +91,9 @@ def read(path: Any, map_location: Any = None, weights_only: bool = True) -> tupl
         stored = _read(path, repr(path), map_location, weights_only, verify=True)
     else:
         stored = _read_path(path, map_location, weights_only, verify=True)
+    lightning.restore_hyperparameters(stored)
+    if HEADER not in stored:
+        lightning.rename_states(stored)
     decoder = Decoder(unpickle=not weights_only)
     return decoder.decode(stored), decoder.left_out
 

@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,6 +19,7 @@ log = logging.getLogger("stepwell")
 
 AUTO_SAVE = ".pl_auto_save.ckpt"
 TORN_AUTO_SAVE = ".pl_auto_save.torn.ckpt"
+_LAST = re.compile(r"last(-v\d+)?\.ckpt")
 _SOUND_AUTO_SAVES = re.compile(r"\.pl_auto_save(\.\d+)?\.ckpt")
 
 
@@ -92,6 +94,17 @@ def choose(
         differing = " and ".join(key for key in experiment if other.get(key) != experiment[key])
         log.info("%d checkpoints are of other experiments: %s differs in its %s.", len(foreign), path, differing)
     return None
+
+
+def lightnings_last(paths: Iterable[str], weights_only: bool) -> Loaded | None:
+    """The furthest last.ckpt that Lightning wrote. Such a file doesn't say which experiment it is of."""
+    steps = {}
+    for path in dict.fromkeys(map(storage.normalize, paths)):
+        if _LAST.fullmatch(storage.split(path)[1]):
+            with suppress(FileNotFoundError, files.CheckpointError):
+                if files.HEADER not in (stored := files.peek(path, weights_only)):
+                    steps[path] = stored.get("global_step", 0)
+    return load(max(steps, key=steps.__getitem__), weights_only) if steps else None
 
 
 def cluster_paths(folder: str) -> list[str]:

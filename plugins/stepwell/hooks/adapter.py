@@ -6,7 +6,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.hooks import saving
@@ -23,12 +23,21 @@ from stepwell_runtime.subscription import Order, Subscription
 log = logging.getLogger("stepwell")
 
 
+class Guests(Protocol):
+    """Makes another library's callbacks instances of `Callback`, until the run is over."""
+
+    def knows(self, callback: Any) -> bool: ...
+
+    def admit(self, value: Any) -> None: ...
+
+
 class Hooks:
     """Calls the hooks of `callbacks`, in their order, and then the module's. Only overridden hooks are subscribed."""
 
-    def __init__(self, callbacks: Iterable[Callback] | Callback | None = None) -> None:
+    def __init__(self, callbacks: Iterable[Callback] | Callback | None = None, guests: Guests | None = None) -> None:
+        self._guests = guests
         #: Changes to this list take effect when the next run begins, or in `setup` when that is over.
-        self.callbacks = _as_callbacks(callbacks, "callbacks")
+        self.callbacks = _as_callbacks(callbacks, "callbacks", guests)
         self._configured: list[Callback] = []
         self._training_outputs = TrainingOutputs()
         self._subscriptions: list[Subscription] = []
@@ -87,7 +96,7 @@ class Hooks:
         runtime, options = event.trainer, event.options
         module = event.module if options.module is None else options.module
         self.take_modules_callbacks(module, options.fn)
-        callbacks = _as_callbacks(self.callbacks, "trainer.callbacks")
+        callbacks = self._admitted(self.callbacks, "trainer.callbacks")
         for callback in callbacks:
             callback._logs_to = module
         for way_out in ("completed", "failed", "suspended"):
@@ -109,7 +118,7 @@ class Hooks:
 
     def _look_again(self, hooks: _RunHooks, known: list[Callback], assigned: dict[str, int], event: Event) -> None:
         """Takes up the callbacks that a `setup` has added, and the hooks that it has assigned to the module."""
-        callbacks = _as_callbacks(self.callbacks, "trainer.callbacks")
+        callbacks = self._admitted(self.callbacks, "trainer.callbacks")
         added = [each for each in callbacks if not any(each is old for old in known)]
         for callback in added:
             known.append(callback)
@@ -118,6 +127,13 @@ class Hooks:
         if added or assigned != _assigned_hooks(event.module):
             hooks.subscribe(event.trainer.state.fn)
             _refuse_unsupported(event.module, added)
+
+    def _admitted(self, given: Any, source: str) -> list[Callback]:
+        callbacks = _as_callbacks(given, source, self._guests)
+        for callback in callbacks:
+            if self._guests is not None:
+                self._guests.admit(callback)
+        return callbacks
 
     def _release(self, callbacks: list[Callback], event: Event) -> None:
         self._listening = False
@@ -138,16 +154,16 @@ class Hooks:
     def take_modules_callbacks(self, module: Any, fn: str) -> None:
         if not overridden(module, "configure_callbacks"):
             return
-        given = _as_callbacks(module.configure_callbacks(), f"{type(module).__name__}.configure_callbacks()")
+        given = self._admitted(module.configure_callbacks(), f"{type(module).__name__}.configure_callbacks()")
         if fn != "fit":
             # A new ModelCheckpoint wouldn't know which file the fit before this run had found best.
-            earlier = {
-                (type(each), each.state_key): each for each in self._configured if overridden(each, "state_dict")
-            }
+            configured = self._admitted(self._configured, "trainer.callbacks")
+            earlier = {(type(each), each.state_key): each for each in configured if overridden(each, "state_dict")}
             given = [earlier.pop((type(each), each.state_key), each) for each in given]
         kept = []
         for old in self.callbacks:
-            if not any(new is old or (type(old) is not Callback and isinstance(new, type(old))) for new in given):
+            kind = getattr(type(old), "_own_class", type(old))
+            if not any(new is old or (kind is not Callback and isinstance(new, kind)) for new in given):
                 kept.append(old)
             elif not any(old is each for each in self._configured):
                 log.info("The trainer's %s is replaced by the one from configure_callbacks.", type(old).__name__)
@@ -176,7 +192,8 @@ class _RunHooks:
             for callback in () if hook.owner == "module" else self._callbacks:
                 if overridden(callback, hook.name):
                     fitted = fit_hook(callback, hook.name, ("trainer", "module", *hook.arguments))
-                    self._on(hook, str(callback.state_key), self._handler(hook, fitted))
+                    order = getattr(type(callback), "_hook_order", Order.USER)
+                    self._on(hook, str(callback.state_key), self._handler(hook, fitted), order)
             if hook.owner != "callback" and overridden(module, hook.name):
                 handler = self._handler(hook, fit_hook(module, hook.name, hook.arguments))
                 if hook.name == "on_train_batch_start":
@@ -191,11 +208,12 @@ class _RunHooks:
             wrapper, bus = partial(_end_step, ends), self._runtime.bus
             self._subscriptions.append(bus.around("forward", wrapper, order=Order.PLACE - 1, this_run=True))
 
-    def _on(self, hook: Hook, owner: str, handler: Callable[[Any], Any]) -> None:
+    def _on(self, hook: Hook, owner: str, handler: Callable[[Any], Any], order: int = Order.USER) -> None:
         for signal in hook.signals:
             when = self._skipper.trained if self._skipper and signal == "train_batch.processed" else hook.when
             name = f"{owner}.{hook.name}"
-            self._subscriptions.append(self._runtime.on(signal, handler, name=name, when=when, this_run=True))
+            subscription = self._runtime.on(signal, handler, name=name, when=when, order=order, this_run=True)
+            self._subscriptions.append(subscription)
 
     def _handler(self, hook: Hook, fitted: Fitted) -> Callable[[Any], Any]:
         if hook.arguments != ("outputs",) or "outputs" not in fitted.names:
@@ -246,13 +264,13 @@ def _greet(callback: Callback, runtime: Any) -> None:
             fit_hook(callback, name, ("trainer",)).call(trainer=runtime)
 
 
-def _as_callbacks(given: Any, source: str) -> list[Callback]:
+def _as_callbacks(given: Any, source: str, guests: Guests | None) -> list[Callback]:
     several = isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "subscribe")
     callbacks = list(given) if several else [] if given is None else [given]
     for each in callbacks:
         if isinstance(each, type):
             raise MisconfigurationException(f"{source} holds the class {each.__name__}. Give {each.__name__}(...).")
-        if not callable(getattr(each, "subscribe", None)):
+        if not (callable(getattr(each, "subscribe", None)) or (guests is not None and guests.knows(each))):
             raise MisconfigurationException(
                 f"{source} holds {each!r}, which isn't a callback. Give an instance of a subclass of "
                 "stepwell.Callback, or subscribe a function with trainer.on(...)."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
@@ -57,7 +58,10 @@ def load(callbacks: list[Callback], event: LoadEvent) -> None:
         )
     for key, callback in keyed.items():
         if overridden(callback, "on_load_checkpoint"):
-            if (returned_key := _returned_key(key, callback)) in states:
+            if getattr(type(callback), "_loads_after_weights", False) and _is_setting_up(event.trainer):
+                tell = partial(_tell, callback, "on_load_checkpoint", checkpoint=event.checkpoint)
+                event.trainer.on("place.completed", tell, name=f"{key}.on_load_checkpoint", durable=True, this_run=True)
+            elif (returned_key := _returned_key(key, callback)) in states:
                 _tell(callback, "on_load_checkpoint", event, copy.deepcopy(states[returned_key]))
             elif not _wants_own_state(callback):
                 _tell(callback, "on_load_checkpoint", event, event.checkpoint)
@@ -76,6 +80,10 @@ def by_key(callbacks: list[Callback]) -> dict[str, Callback]:
         seen[key] += 1
         keyed[key if seen[key] == 1 else f"{key}#{seen[key]}"] = callback
     return keyed
+
+
+def _is_setting_up(trainer: Any) -> bool:
+    return bool(trainer.running and not trainer.root_loop.machine.is_open)
 
 
 def _returned_key(key: str, callback: Callback) -> str:

@@ -36,6 +36,8 @@ class Fitted(NamedTuple):
 def fit_hook(owner: Any, name: str, offered: tuple[str, ...]) -> Fitted:
     """The hook `name`, with as many of the `offered` arguments as it takes. Refuses one that can't be called."""
     function = getattr(owner, name)
+    # Another library's hook that takes `*args` may pass them on to a base class that knows fewer.
+    offered = offered[: getattr(type(owner), "_hook_lengths", {}).get(name)]
     label, wanted = f"{type(owner).__name__}.{name}", f"({', '.join(offered)})"
     if _runs_later(function):
         raise MisconfigurationException(

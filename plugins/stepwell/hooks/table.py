@@ -25,6 +25,10 @@ def _update_follows(event: ClosureEvent) -> bool:
     return event.updating and event.optimizer is not None
 
 
+def _automatic(event: Event) -> bool:
+    return bool(event.module.automatic_optimization)
+
+
 def _gradients_are_spent(event: Event) -> bool:
     return not (event.trainer.sanity_checking or event.trainer.optimization.accumulating)
 
@@ -80,7 +84,7 @@ HOOKS = (
     Hook("on_validation_batch_start", ("validation_batch.ready",), _BATCH),
     Hook("on_test_batch_start", ("test_batch.ready",), _BATCH),
     Hook("on_predict_batch_start", ("predict_batch.ready",), _BATCH),
-    Hook("on_before_zero_grad", ("zero_grad.ready",), ("optimizer",)),
+    Hook("on_before_zero_grad", ("zero_grad.ready",), ("optimizer",), when=_automatic),
     Hook("on_before_backward", ("backward.ready",), ("loss",)),
     Hook("on_after_backward", ("backward.processed",)),
     Hook("on_before_optimizer_step", ("closure.processed",), ("optimizer", "optimizer_idx"), when=_update_follows),

@@ -17,7 +17,7 @@ class Buffers:
         self._slots: dict[str, tuple[dict[str, Any], str]] = {
             f"{prefix}.{name}".lstrip("."): (owner._buffers, name)
             for prefix, owner in module.named_modules(remove_duplicate=False)
-            for name in owner._buffers
+            for name, _ in owner._buffers.items()  # A scripted layer's are no dict, and can't be iterated.
             if name not in owner._non_persistent_buffers_set
         }
         self._owners = [owner for owner, _ in self._slots.values()]

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from stepwell.callbacks import ModelCheckpoint, Timer
 from stepwell.checkpoints.contents import stateful_plugins
 from stepwell.checkpoints.plain import Encoder
+from stepwell.interop.kinds import stands_for
 from stepwell.trainer import Trainer
 
 
@@ -27,12 +28,10 @@ def fingerprint(batch: Any) -> str:
 
 def outcome_of(trainer: Trainer) -> dict[str, Any]:
     """The states that a resume promises, causes before effects. Times and the names of files are left out."""
+    timeless: list[Any] = [each for each in trainer.callbacks if not stands_for(each, Timer)]
     callbacks = {
-        callback.state_key: callback.best_model_score
-        if isinstance(callback, ModelCheckpoint)
-        else callback.state_dict()
-        for callback in trainer.callbacks
-        if not isinstance(callback, Timer)
+        each.state_key: each.best_model_score if stands_for(each, ModelCheckpoint) else each.state_dict()
+        for each in timeless
     }
     plugins = stateful_plugins(trainer).items()
     outcome = {

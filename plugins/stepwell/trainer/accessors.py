@@ -12,6 +12,7 @@ import torch
 from stepwell.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar
 from stepwell.checkpoints import Checkpoints
 from stepwell.hooks import Callback, Hooks
+from stepwell.interop.kinds import stands_for
 from stepwell.loggers import Logging
 from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
@@ -73,7 +74,7 @@ class Accessors(Runtime):
 
     @property
     def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
-        return [each for each in self.callbacks if isinstance(each, ModelCheckpoint)]
+        return self._callbacks_of(ModelCheckpoint)
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:
@@ -81,7 +82,7 @@ class Accessors(Runtime):
 
     @property
     def early_stopping_callbacks(self) -> list[EarlyStopping]:
-        return [each for each in self.callbacks if isinstance(each, EarlyStopping)]
+        return self._callbacks_of(EarlyStopping)
 
     @property
     def early_stopping_callback(self) -> EarlyStopping | None:
@@ -89,7 +90,10 @@ class Accessors(Runtime):
 
     @property
     def progress_bar_callback(self) -> ProgressBar | None:
-        return next((each for each in self.callbacks if isinstance(each, ProgressBar)), None)
+        return next(iter(self._callbacks_of(ProgressBar)), None)
+
+    def _callbacks_of(self, kind: type) -> list[Any]:
+        return [each for each in self.callbacks if stands_for(each, kind)]
 
     # Metrics and loggers.
 

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from stepwell.callbacks import Timer
 from stepwell.hooks import Callback
+from stepwell.interop import flags as lightning
+from stepwell.interop.kinds import stands_for
 from stepwell.loggers.plugin import default_logger
 from stepwell.recovery import AutoSave
 from stepwell.strategies import LossScaling, MixedPrecision, Precision, SingleDevice, Strategy
@@ -80,7 +82,7 @@ def loggers(flag: Any, root: str) -> list[Any]:
 
 def add_default(callbacks: list[Any], kind: type, make: Callable[[], Callback], flag: str, enabled: bool) -> None:
     """Adds a built-in callback that `flag` stands for, unless the user has given their own."""
-    given = any(isinstance(each, kind) for each in callbacks)
+    given = any(stands_for(each, kind) for each in callbacks)
     if given and not enabled:
         raise MisconfigurationException(
             f"{flag} is off, and callbacks holds a {kind.__name__}. Leave it out, or give {flag}=True."
@@ -108,7 +110,7 @@ def default_plugin(plugins: list[Any], kind: type, make: Callable[[], Any], flag
 def add_timer(callbacks: list[Any], max_time: Any) -> None:
     if max_time is None:
         return
-    if any(isinstance(each, Timer) for each in callbacks):
+    if any(stands_for(each, Timer) for each in callbacks):
         warnings.warn(f"{max_time=} gives way to the Timer among the callbacks. Give only one of them.", stacklevel=1)
         return
     try:
@@ -118,6 +120,8 @@ def add_timer(callbacks: list[Any], max_time: Any) -> None:
 
 
 def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
+    lightning.refuse_plugins(plugins)
+    flags = flags._replace(strategy=lightning.strategy(flags.strategy))
     for each in plugins:
         if isinstance(each, Strategy):
             raise MisconfigurationException(f"plugins holds {each!r}. Pass it as strategy= instead.")
@@ -173,7 +177,7 @@ def profiler(flag: Any) -> Any:
         return None
     from stepwell.profilers import make_profiler
 
-    return make_profiler(flag)
+    return make_profiler(lightning.profiler(flag))
 
 
 def precision(flag: Any, chosen: Strategy, plugins: list[Any]) -> Precision:

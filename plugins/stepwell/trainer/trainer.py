@@ -17,6 +17,8 @@ from stepwell.control import Control, RunHandle, start
 from stepwell.display import Console
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
+from stepwell.interop.guests import Guests
+from stepwell.interop.kinds import stands_for
 from stepwell.loggers import Logger, Logging
 from stepwell.metrics import Metrics
 from stepwell.model import Hyperparameters
@@ -194,7 +196,7 @@ class Trainer(Accessors):
         preset.add_timer(heard, max_time)
         bar = partial(ProgressBar, refresh_rate)
         preset.add_default(heard, ProgressBar, bar, "enable_progress_bar", self.enable_progress_bar)
-        if self.enable_model_summary and not any(isinstance(each, ModelSummary) for each in heard):
+        if self.enable_model_summary and not any(stands_for(each, ModelSummary) for each in heard):
             heard.append(ModelSummary(summary_depth))
         preset.add_default(heard, ModelCheckpoint, ModelCheckpoint, "enable_checkpointing", self.enable_checkpointing)
 
@@ -203,7 +205,8 @@ class Trainer(Accessors):
         self.precision_plugin = preset.precision(precision, self.strategy, own)
         self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
         self.profiler = preset.profiler(profiler)
-        self._hooks, self._metrics = Hooks(heard), Metrics()
+        self._guests = Guests(self)
+        self._hooks, self._metrics = Hooks(heard, self._guests), Metrics()
         self._logging = Logging(
             self._metrics,
             preset.loggers(False if self.barebones or self.fast_dev_run else logger, root),
@@ -244,7 +247,7 @@ class Trainer(Accessors):
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
         spellings.take_loaders(fn.value, loaders, options)
-        with compiled.unwrapped(module) as plain:
+        with self._guests.visit(module, datamodule, *loaders.values()), compiled.unwrapped(module) as plain:
             return super()._run(fn, plain, loaders, datamodule, **options)
 
     def start(self, *args: Any, fn: str = "fit", paused: bool = False, **kwargs: Any) -> RunHandle:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import warnings
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 from stepwell.tuning import attributes, batch_size
 from stepwell.tuning.lr_finder import LRFinder, RangeTest
@@ -20,6 +21,19 @@ from stepwell_runtime.state import TrainerFn
 
 log = logging.getLogger("stepwell")
 
+_Finder = TypeVar("_Finder", bound=Callable[..., Any])
+
+
+def _with_guests(finder: _Finder) -> _Finder:
+    """Lets a finder take the other libraries' modules that the trainer takes."""
+
+    @wraps(finder)
+    def find(self: Tuner, *args: Any, **kwargs: Any) -> Any:
+        with self._trainer._guests.visit(*args, *kwargs.values()):
+            return finder(self, *args, **kwargs)
+
+    return cast(_Finder, find)
+
 
 class Tuner:
     """Runs trials with the devices and the precision of `trainer`, which it leaves untouched."""
@@ -27,6 +41,7 @@ class Tuner:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
+    @_with_guests
     def lr_find(
         self,
         model: Module,
@@ -70,6 +85,7 @@ class Tuner:
                 log.info("The range test set %s to %.3g.", name, rate)
         return test.finder
 
+    @_with_guests
     def scale_batch_size(
         self,
         model: Module,

@@ -1,0 +1,107 @@
+"""The class that one of Lightning's objects has for the length of a run.
+
+Our class goes between the user's and Lightning's: `Model, stepwell.Module, LightningModule`. So `self.log` and
+`super().log` reach us, Lightning's empty hooks lie behind our placeholders, and `isinstance` holds for both sides.
+
+A class that goes between may have two methods: `_borrowed(kept)` returns the attributes that it needs, which are taken
+away again afterwards, and `_handed_back()` those that Lightning's class is to find then.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stepwell_runtime.signatures import overridden, placeholder, positional_names
+
+_BORROWED = "_borrowed_names"
+
+#: One of our classes, and the class of Lightning's that it goes in front of.
+Insertion = tuple[type, type]
+
+
+def is_visiting(value: Any) -> bool:
+    return _BORROWED in getattr(value, "__dict__", ())
+
+
+def visiting_class(own: type, insertions: Sequence[Insertion], **on_top: Any) -> type:
+    """A subclass of `own` with the same name. The last insertion is in front of the class that declares the hooks."""
+    bridges = [_subclass(theirs, (ours, theirs), {}) for ours, theirs in insertions]
+    bases = bridges if any(own is theirs for _, theirs in insertions) else [own, *bridges]
+    ours, theirs = insertions[-1]
+    hooks = [name for name in dir(ours) if _is_hook(ours, name)]
+    # Lightning 2 never calls the hooks of 1.5, so a method of such a name is the user's own business.
+    unheard = [name for name in hooks if not hasattr(theirs, name) and overridden(own, name)]
+    signatures = {name: positional_names(getattr(theirs, name)) for name in hooks if hasattr(theirs, name)}
+    namespace = {
+        **{name: _unheard(inspect.getattr_static(own, name)) for name in unheard},
+        "_own_class": own,
+        "_hook_lengths": {name: len(names) - 1 for name, (names, more) in signatures.items() if not more},
+        "__new__": _new_of_own_class,
+        "__reduce_ex__": _reduce,
+        **on_top,
+    }
+    return _subclass(own, tuple(bases), namespace)
+
+
+def arrive(guest: Any, kind: type, kept: dict[str, Any]) -> None:
+    """Gives `guest` the class `kind`. `kept` is what it had borrowed on its last visit."""
+    own = type(guest)
+    guest.__class__ = kind
+    try:
+        borrowed = guest._borrowed(kept) if hasattr(kind, "_borrowed") else {}
+    except BaseException:
+        guest.__class__ = own
+        raise
+    borrowed = {name: value for name, value in borrowed.items() if name not in vars(guest)}
+    vars(guest).update(borrowed, **{_BORROWED: tuple(borrowed)})
+
+
+def borrowed_by(guest: Any) -> dict[str, Any]:
+    return {name: vars(guest)[name] for name in vars(guest)[_BORROWED]}
+
+
+def leave(guest: Any) -> None:
+    # FSDP gives a module a class of its own making, which has to stay.
+    if "_own_class" in vars(type(guest)):
+        attributes = _own_attributes(guest)
+        guest.__class__ = guest._own_class
+        for name in vars(guest).keys() - attributes.keys():
+            del vars(guest)[name]
+        vars(guest).update(attributes)
+
+
+def _own_attributes(guest: Any) -> dict[str, Any]:
+    foreign = {_BORROWED, "_logs_to", *vars(guest)[_BORROWED]}
+    handed_back = guest._handed_back() if hasattr(type(guest), "_handed_back") else {}
+    return {**{name: value for name, value in vars(guest).items() if name not in foreign}, **handed_back}
+
+
+def _subclass(like: type, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
+    names = {"__module__": like.__module__, "__qualname__": like.__qualname__, "__doc__": like.__doc__}
+    made: type = type(like)(like.__name__, bases, {**names, **namespace})
+    return made
+
+
+def _is_hook(ours: type, name: str) -> bool:
+    member = inspect.getattr_static(ours, name, None)
+    return inspect.isfunction(member) and not overridden(ours, name)
+
+
+def _unheard(method: Any) -> Callable[..., Any]:
+    return placeholder(lambda self, *args, **kwargs: method.__get__(self, type(self))(*args, **kwargs))
+
+
+def _new_of_own_class(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    """`type(self)(...)` in a hook builds an object that isn't visiting."""
+    return kind._own_class(*args, **kwargs)
+
+
+def _reduce(guest: Any, protocol: int) -> tuple[Any, ...]:
+    """Neither is a copy, or a pickle."""
+    twin = object.__new__(guest._own_class)
+    vars(twin).update(_own_attributes(guest))
+    state = twin.__getstate__() if hasattr(twin, "__getstate__") else vars(twin)
+    return vars(copyreg)["_reconstructor"], (guest._own_class, object, None), state

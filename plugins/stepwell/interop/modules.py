@@ -1,0 +1,54 @@
+"""What a `LightningModule` and a `LightningDataModule` are given for a run."""
+
+from __future__ import annotations
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+
+from stepwell.interop.classes import visiting_class
+from stepwell.interop.kinds import lightning_bases
+from stepwell.model import DataModule, Module
+from stepwell.model.hyperparameters import is_omegaconf
+
+#: What stays Lightning's, since it works without a trainer and keeps its state in Lightning's attributes.
+_SHARED = ("hparams", "hparams_initial", "save_hyperparameters", "load_from_checkpoint")
+_OF_MODULES = ("automatic_optimization", "strict_loading", "trainer", "device", "dtype", "freeze", "unfreeze")
+
+
+class _Module(Module):
+    #: Lightning's base class has this hook, which is refused only if the user has written one.
+    configure_sharded_model = None
+
+    @property
+    def _current_fx_name(self) -> str:
+        """Lightning's own `log`, which a `self.log` that was stored before the run still is, takes defaults from it."""
+        machine = self.trainer.machine
+        if machine("train_batch").is_open:
+            return "training_step"
+        evaluating = machine("validation_batch").is_open or machine("test_batch").is_open
+        return "validation_step" if evaluating else "on_train_epoch_end"
+
+    @_current_fx_name.setter
+    def _current_fx_name(self, name: str | None) -> None:
+        pass
+
+    def _borrowed(self, kept: dict[str, Any]) -> dict[str, Any]:
+        # Lightning then builds an object with attributes from the stored hyperparameters, and not a bare dict.
+        attributes = is_omegaconf(self.hparams)
+        return {"_toggled": [], "_witness": torch.empty(0), "_hparams_from_namespace": attributes}
+
+
+@cache
+def class_for(own: type) -> type:
+    bases = lightning_bases(own)
+    ours: type
+    names: tuple[str, ...]
+    if "LightningModule" in bases:
+        ours, theirs, names = _Module, bases["LightningModule"], (*_SHARED, *_OF_MODULES)
+    else:
+        ours, theirs, names = DataModule, bases["LightningDataModule"], (*_SHARED, "from_datasets")
+    front = type(ours.__name__, (ours,), {name: inspect.getattr_static(theirs, name) for name in names})
+    return visiting_class(own, [(front, theirs)])
