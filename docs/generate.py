@@ -12,7 +12,6 @@ from importlib import import_module
 from pathlib import Path
 
 import stepwell as sw
-from stepwell.events import Event
 from stepwell.hooks.table import HOOKS
 from stepwell_runtime import vocabulary
 from stepwell_runtime.machine import TABLE
@@ -125,11 +124,18 @@ def summary(thing):
     return re.sub(r"(`[^`]*`)|<", lambda match: match[1] or "&lt;", line).replace("|", r"\|")
 
 
-def parameters(function, bound):
+def public_parameters(function, bound):
     """Without annotations, whose text also differs between versions."""
     given = list(inspect.signature(function).parameters.values())[bound:]
-    text = str(inspect.Signature([each.replace(annotation=each.empty) for each in given]))
-    return re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text)
+    return [each.replace(annotation=each.empty) for each in given if not each.name.startswith("_")]
+
+
+def readable(text):
+    return re.sub(r"<(\w+\.\w+): [^>]+>", r"\1", re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text))
+
+
+def parameters(function, bound):
+    return readable(str(inspect.Signature(public_parameters(function, bound))))
 
 
 def is_internal(kind, name):
@@ -137,8 +143,8 @@ def is_internal(kind, name):
     return any(hasattr(getattr(each, "fget", getattr(each, "__func__", each)), "is_internal") for each in found)
 
 
-def members(kind, listed, left_out=frozenset(each.name for each in HOOKS)):
-    """The public methods and properties, but for those of a base that has an entry of its own."""
+def public_members(kind, listed):
+    """The methods and properties, but for those of a base that has an entry of its own."""
     elsewhere = {each for base in kind.__mro__[1:] if base in listed for each in base.__mro__}
     found = {}
     for base in kind.__mro__:
@@ -146,19 +152,29 @@ def members(kind, listed, left_out=frozenset(each.name for each in HOOKS)):
             found.setdefault(name, member)
     for name, member in sorted(found.items()):
         function = getattr(member, "__func__", member)
-        if name.startswith("_") or name in left_out or is_internal(kind, name):
-            continue
-        if isinstance(member, property):
-            yield [code([name]), summary(member)]
-        elif inspect.isfunction(function):
-            yield [code([name + parameters(function, not isinstance(member, staticmethod))]), summary(function)]
+        described = isinstance(member, property) or inspect.isfunction(function)
+        if described and not name.startswith("_") and not is_internal(kind, name):
+            yield name, function, not isinstance(member, staticmethod)
+
+
+def members(kind, listed):
+    hooks = {each.name for each in HOOKS}
+    for name, member, bound in public_members(kind, listed):
+        if name not in hooks:
+            call = "" if isinstance(member, property) else parameters(member, bound)
+            yield [code([name + call]), summary(member)]
+
+
+def is_called_by_users(thing):
+    function = thing.__init__ if isinstance(thing, type) else thing
+    return inspect.isfunction(function) and ours(function) and not hasattr(function, "is_internal")
 
 
 def entry(name, thing, listed):
     is_class = isinstance(thing, type)
     function = thing.__init__ if is_class else thing
     parts = [f"### {name}"]
-    if inspect.isfunction(function) and ours(function) and not issubclass(thing if is_class else object, Event):
+    if is_called_by_users(thing):
         call = textwrap.fill(name + parameters(function, is_class), 116, subsequent_indent="    ")
         parts.append(f"```text\n{call}\n```")
     bases = [link(base) for base in thing.__mro__[1:] if base in listed] if is_class else []

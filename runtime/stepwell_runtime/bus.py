@@ -20,7 +20,7 @@ from stepwell_runtime.errors import MisconfigurationException, add_note, nearest
 from stepwell_runtime.events import Event, Fields
 from stepwell_runtime.machine import SIGNALLED, Machine
 from stepwell_runtime.sender import Listener
-from stepwell_runtime.signatures import internal
+from stepwell_runtime.signatures import handed_out, internal
 from stepwell_runtime.subscription import Order, Subscription, check_callable, name_of
 
 if TYPE_CHECKING:
@@ -130,6 +130,7 @@ def _call_wrapped(wrapper: Callable[..., Any], call: Callable[[Event], Any], eve
     wrapper(event, partial(call, event))
 
 
+@handed_out
 class Bus:
     """One runtime's signals, machines and subscribers."""
 
@@ -235,6 +236,7 @@ class Bus:
             self._resolve_signals()
         return subscription
 
+    @internal
     def remove(self, subscription: Subscription) -> None:
         with self.lock:
             if subscription in self._handlers:

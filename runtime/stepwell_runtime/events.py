@@ -35,9 +35,9 @@ class Fields:
         def __setattr__(self, name: str, value: Any) -> None: ...
 
 
-def _reader(path: str) -> Any:
+def _reader(path: str, meaning: str) -> Any:
     """A read-only attribute that costs no Python call."""
-    return property(attrgetter(path))
+    return property(attrgetter(path), doc=meaning)
 
 
 def _field(name: str, index: int) -> property:
@@ -83,14 +83,12 @@ class Event:
     exception: BaseException | None
     #: Whether this pass was begun before an interruption, so that its start may have been heard already.
     resumed: bool
-    #: The signal, such as "train_batch.completed", and its two parts.
-    name: str = _reader("_signal.name")
-    machine: str = _reader("_signal.machine")
-    state: str = _reader("_signal.state")
-    trainer: Any = _reader("_signal.bus.runtime")
-    module: Any = _reader("_module")
-    #: The values of `FIELDS`, in their order. Reading them all at once is quicker.
-    values: tuple[Any, ...] = _reader("_values")
+    name: str = _reader("_signal.name", 'The signal, such as "train_batch.completed".')
+    machine: str = _reader("_signal.machine", "The part of `name` before the dot.")
+    state: str = _reader("_signal.state", "The part of `name` after the dot.")
+    trainer: Any = _reader("_signal.bus.runtime", "The `Trainer` or `Runtime` that sent it.")
+    module: Any = _reader("_module", "The module that is being run.")
+    values: tuple[Any, ...] = _reader("_values", "The fields' values, in their order. It's quicker than reading each.")
 
     def _open_fields(self) -> str:
         return ", ".join(name for name, states in self.OPEN.items() if self.state in states) or "nothing"

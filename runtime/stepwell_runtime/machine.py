@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell_runtime.errors import Suspension, note_later_errors
 from stepwell_runtime.progress import Odometer, Progress
 from stepwell_runtime.sender import Sender
-from stepwell_runtime.signatures import internal
+from stepwell_runtime.signatures import handed_out, internal
 
 with warnings.catch_warnings():  # Importing it adds a warning filter to the whole process.
     import transitions
@@ -89,6 +89,7 @@ def _both(first: _Destinations, second: _Destinations) -> _Destinations:
 _BEGIN, _FINISH = _both(_READY, _START), _both(_PROCESS, _COMPLETE)
 
 
+@handed_out
 class Machine(Sender):
     """A model of `TABLE`. Get one from `Runtime.machine`, and drive it with `run`, or `begin` and `finish`."""
 

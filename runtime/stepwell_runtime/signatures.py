@@ -11,6 +11,7 @@ import torch
 from stepwell_runtime.errors import MisconfigurationException
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -36,6 +37,12 @@ def internal(function: _Function) -> _Function:
     """Marks a method that other parts of Stepwell call and users don't. It's in no reference, and may change."""
     function.__dict__["is_internal"] = True
     return function
+
+
+def handed_out(kind: _Class) -> _Class:
+    """Marks a class whose instances users are given and never build, so that its constructor may change."""
+    internal(vars(kind)["__init__"])
+    return kind
 
 
 def overridden(owner: Any, name: str) -> bool:

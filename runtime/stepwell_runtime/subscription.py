@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.signatures import handed_out, internal
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus
@@ -26,6 +27,7 @@ class Order(IntEnum):
     REPORT = 500
 
 
+@handed_out
 @dataclass(eq=False, repr=False)
 class Subscription:
     """What `on` and `around` return."""
@@ -49,6 +51,7 @@ class Subscription:
         self.bus.remove(self)
 
     @property
+    @internal
     def filtered(self) -> bool:
         return self.every > 1 or self.once or self.when is not None
 

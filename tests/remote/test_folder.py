@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from stepwell.remote import NoAnswer, RemoteError, ask, folder, live_runs, printable
+from stepwell.remote import NoAnswer, RemoteError, ask, folder, live_runs
+from stepwell.remote.text import printable
 
 
 def own_folder():

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
-from stepwell.remote import printable
+from stepwell.remote.text import printable
 from stepwell_runtime.errors import MisconfigurationException
 
 

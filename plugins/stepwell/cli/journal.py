@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from stepwell.remote import printable
+from stepwell.remote.text import printable
 
 if TYPE_CHECKING:
     from stepwell.journal.reader import RecordedRun

@@ -15,9 +15,10 @@ from functools import partial
 from typing import Any
 
 from stepwell.cli import choice, ranks, render
-from stepwell.remote import NoAnswer, RemoteError, RunAddress, ask, live_runs, printable
+from stepwell.remote import NoAnswer, RemoteError, RunAddress, ask, live_runs
 from stepwell.remote.jobs import Job, jobs_of
 from stepwell.remote.stalls import read_stall
+from stepwell.remote.text import printable
 
 _CLEAR = "\x1b[H\x1b[J"
 #: What was seen, as data and as lines.

@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 
 from stepwell.cli import checkpoint, journal, look, runs, steer, ui
-from stepwell.remote import NoAnswer, RemoteError, printable
+from stepwell.remote import NoAnswer, RemoteError
+from stepwell.remote.text import printable
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.version import __version__
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="stepwell", description="Train from a config, and look into runs and checkpoints."
     )
@@ -22,6 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for module in (runs, checkpoint, look, steer, ui, journal):
         module.add_parser(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
     if not hasattr(args, "run"):
         parser.print_help()

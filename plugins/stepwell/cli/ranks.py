@@ -9,10 +9,10 @@ from typing import Any
 
 from stepwell.cli import render
 from stepwell.cli.render import Snapshot
-from stepwell.remote import printable
 from stepwell.remote.comparison import compare, is_waiting, name_ranks, still_for
 from stepwell.remote.places import short_path
 from stepwell.remote.stack import telling_line
+from stepwell.remote.text import printable
 
 #: Beyond this many rows, neighbouring ranks that stand at the same place share one.
 _MOST_ROWS = 16

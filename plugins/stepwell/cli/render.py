@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from stepwell.remote import printable
 from stepwell.remote.places import label, path
+from stepwell.remote.text import printable
 
 Snapshot = dict[str, Any]
 

@@ -13,7 +13,7 @@ from stepwell.cli import config_text, record
 from stepwell.cli.config import FLAGS, Config
 from stepwell.cli.keeping import KeepConfig, KeepPredictions, KeepRecord
 from stepwell.cli.layers import OBJECTS, Request
-from stepwell.remote import printable
+from stepwell.remote.text import printable
 from stepwell.strategies import rank_zero_only
 from stepwell.trainer import Trainer
 from stepwell_runtime.errors import MisconfigurationException, nearest

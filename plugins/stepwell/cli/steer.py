@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from stepwell.cli import choice, render
-from stepwell.remote import RemoteError, ask, live_runs, printable
+from stepwell.remote import RemoteError, ask, live_runs
 from stepwell.remote.jobs import jobs_of
+from stepwell.remote.text import printable
 
 #: The exit status of a command that the run has taken, and not yet carried out.
 NOT_YET = 4

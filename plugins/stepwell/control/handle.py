@@ -23,6 +23,7 @@ from stepwell.control.stream import EventStream
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.signatures import handed_out
 from stepwell_runtime.state import TrainerFn, TrainerStatus
 
 log = logging.getLogger("stepwell")
@@ -43,6 +44,7 @@ def start(runtime: Runtime, /, *args: Any, fn: str = "fit", paused: bool = False
     return RunHandle(runtime, work, limits.switch("paused", paused))
 
 
+@handed_out
 class RunHandle(Commands):
     """One run in the background, as `Trainer.start` returns it. `await run` is `run.wait()` for asyncio."""
 

@@ -18,6 +18,7 @@ from stepwell.metrics import Metrics
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
+from stepwell_runtime.signatures import handed_out
 from stepwell_runtime.subscription import Subscription
 
 #: What a host that shows progress needs.
@@ -32,6 +33,7 @@ USUAL = (
 )
 
 
+@handed_out
 class EventStream:
     """What `RunHandle.events` returns: an iterator and an async iterator of dicts, which ends with the run."""
 

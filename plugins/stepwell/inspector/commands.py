@@ -23,8 +23,9 @@ from stepwell.inspector import rates, view
 from stepwell.inspector.server import Answer
 from stepwell.recovery import AutoSave
 from stepwell.recovery.auto_save import connector_of
-from stepwell.remote import RemoteError, RunAddress, printable
+from stepwell.remote import RemoteError, RunAddress
 from stepwell.remote.jobs import Member
+from stepwell.remote.text import printable
 from stepwell_runtime.errors import Suspension
 from stepwell_runtime.runtime import Runtime
 

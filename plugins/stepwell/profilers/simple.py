@@ -12,11 +12,13 @@ from typing import Any
 from stepwell.display.text import table, write
 from stepwell.loggers.files import PathLike, replacing
 from stepwell_runtime.events import Event
+from stepwell_runtime.signatures import handed_out
 
 _OUTERMOST = 10**6
 _MOST_HANDLERS = 20
 
 
+@handed_out
 @dataclass
 class Timing:
     """The seconds spent in something: in `total`, and on its `own`, without the machines and handlers inside it."""

@@ -3,6 +3,5 @@
 from stepwell.remote.client import ask, live_runs
 from stepwell.remote.folder import RunAddress
 from stepwell.remote.protocol import NoAnswer, RemoteError
-from stepwell.remote.text import printable
 
-__all__ = ["NoAnswer", "RemoteError", "RunAddress", "ask", "live_runs", "printable"]
+__all__ = ["NoAnswer", "RemoteError", "RunAddress", "ask", "live_runs"]

@@ -12,12 +12,13 @@ from stepwell.strategies.choice import Choice
 from stepwell.strategies.votes import declare_votes
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import internal
+from stepwell_runtime.signatures import handed_out, internal
 from stepwell_runtime.tensors import map_tensors
 
 _Value = TypeVar("_Value")
 
 
+@handed_out
 class Strategy:
     """A choice of devices, as a plugin. Its collectives are those of one process."""
 

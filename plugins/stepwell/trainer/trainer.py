@@ -14,6 +14,7 @@ import torch
 from stepwell.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
 from stepwell.checkpoints import Checkpoints
 from stepwell.control import Control, RunHandle, start
+from stepwell.data.unshuffled import Unshuffled
 from stepwell.display import Console
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
@@ -23,11 +24,10 @@ from stepwell.loggers import Logger, Logging
 from stepwell.metrics import Metrics
 from stepwell.model import Hyperparameters
 from stepwell.recovery import Recovery, Signals
-from stepwell.strategies import Strategy
+from stepwell.strategies import Strategy, compiled
 from stepwell.strategies.switches import Algorithms, AnomalyDetection
-from stepwell.trainer import compiled, preset, spellings
+from stepwell.trainer import preset, spellings
 from stepwell.trainer.accessors import Accessors
-from stepwell.trainer.overfitting import Unshuffled
 from stepwell.trainer.preset import switch
 from stepwell.watchdog import FailureNote, Watchdog
 from stepwell_runtime import limits
@@ -222,6 +222,7 @@ class Trainer(Accessors):
             self.strategy,
             self.precision_plugin,
             preset.loss_scaling(self.precision_plugin, own),
+            compiled.VaryingCounters(),
             AnomalyDetection() if self.detect_anomaly else None,
             Unshuffled() if self.overfit_batches else None,
             self.checkpoint_connector,
@@ -243,7 +244,6 @@ class Trainer(Accessors):
         ):
             if plugin is not None:
                 self.add_plugin(plugin)
-        self.bus.around("run", compiled.with_varying_counters)
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
         spellings.take_loaders(fn.value, loaders, options)

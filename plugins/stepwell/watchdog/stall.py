@@ -8,8 +8,10 @@ import traceback
 from dataclasses import dataclass
 
 from stepwell.remote.text import printable
+from stepwell_runtime.signatures import handed_out
 
 
+@handed_out
 @dataclass(frozen=True)
 class Stall:
     """One state that has lasted too long. `str(stall)` is the report."""

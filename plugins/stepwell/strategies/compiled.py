@@ -11,6 +11,7 @@ import torch
 
 from stepwell_runtime.events import Event
 from stepwell_runtime.module import Module
+from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.signatures import overridden
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -31,8 +32,14 @@ class _CompiledStep:
         return partial, (getattr(type(self._module), self._name), self._module)
 
 
-def with_varying_counters(event: Event, work: Callable[[], Any]) -> Any:
+class VaryingCounters:
     """The compiler takes an integer that it reaches through a module for a constant, and compiles for each value."""
+
+    def attach(self, runtime: Runtime) -> None:
+        runtime.bus.around("run", _with_varying_counters)
+
+
+def _with_varying_counters(event: Event, work: Callable[[], Any]) -> Any:
     config: Any = getattr(torch.compiler, "config", None)
     listed = getattr(config, "dynamic_sources", None)
     if listed is None or _COUNTERS in listed:
