@@ -5,6 +5,7 @@ An entry maps a name to a list: a callable's parameters, or else facts that must
 
 import argparse
 import dataclasses
+import inspect
 import json
 import re
 import runpy
@@ -21,8 +22,13 @@ from stepwell.inspector.commands import Commands
 from stepwell.ui.server import make_app
 
 PIN = Path(__file__).with_suffix(".json")
-DOCS = Path(__file__).parents[1] / "docs"
-reference = SimpleNamespace(**runpy.run_path(str(DOCS / "generate.py")))
+reference = SimpleNamespace(**runpy.run_path(str(PIN.parents[1] / "docs" / "generate.py")))
+
+#: The documented attributes of a trainer that are neither flags nor properties.
+ATTRIBUTES = (
+    *("bus", "state", "module", "model", "datamodule", "current_epoch", "global_step", "should_stop"),
+    *("fit_loop", "validate_loop", "test_loop", "predict_loop", "precision_plugin", "checkpoint_connector", "control"),
+)
 
 
 def spelled(function, bound):
@@ -78,8 +84,8 @@ def exports():
 
 def of_a_trainer():
     trainer = sw.Trainer(accelerator="cpu")
-    documented = set(re.findall(r"\w+", (DOCS / "trainer.md").read_text(encoding="utf-8")))
-    yield "stepwell.Trainer has", sorted(name for name in vars(trainer) if name in documented)
+    names = (*inspect.signature(sw.Trainer).parameters, *ATTRIBUTES)
+    yield "stepwell.Trainer has", sorted(name for name in names if name in vars(trainer))
     yield "snapshot", sorted(snapshot := trainer.snapshot())
     yield "snapshot of a machine", sorted(snapshot["machines"]["train_batch"])
     for name, signal in trainer.bus.namespace.items():
