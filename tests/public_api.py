@@ -11,6 +11,7 @@ import re
 import runpy
 import sys
 from enum import Enum
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,6 +30,8 @@ ATTRIBUTES = (
     *("bus", "state", "module", "model", "datamodule", "current_epoch", "global_step", "should_stop"),
     *("fit_loop", "validate_loop", "test_loop", "predict_loop", "precision_plugin", "checkpoint_connector", "control"),
 )
+#: The documented methods of its parts that aren't exported.
+METHODS = ("data.reload", "generators.add", "optimization.configure")
 
 
 def spelled(function, bound):
@@ -86,6 +89,8 @@ def of_a_trainer():
     trainer = sw.Trainer(accelerator="cpu")
     names = (*inspect.signature(sw.Trainer).parameters, *ATTRIBUTES)
     yield "stepwell.Trainer has", sorted(name for name in names if name in vars(trainer))
+    for path in METHODS:
+        yield f"stepwell.Trainer.{path}()", spelled(attrgetter(path)(trainer), False)
     yield "snapshot", sorted(snapshot := trainer.snapshot())
     yield "snapshot of a machine", sorted(snapshot["machines"]["train_batch"])
     for name, signal in trainer.bus.namespace.items():
