@@ -90,7 +90,9 @@ def test_a_compiled_module_trains_through_its_compiler():
     trainer = quiet_trainer(limit_val_batches=0)
     trainer.on("train_epoch.completed", lambda event: copies.append(copy.deepcopy(event.module)))
     trainer.fit(torch.compile(inner, backend=lambda graph, _: graphs.append(graph) or graph))
-    assert len(graphs) == 1 and trainer.module is inner and "training_step" not in vars(inner)
+    # The epoch is a variable to the compiler, so what is computed from it before `self.log` has a graph of its own.
+    assert sum("linear" in graph.code for graph in graphs) == 1
+    assert trainer.module is inner and "training_step" not in vars(inner)
     loaded = Scoring.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert torch.equal(loaded.layer.weight, plain.layer.weight)
     batch = next(iter(loader()))

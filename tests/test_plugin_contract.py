@@ -86,6 +86,8 @@ def built_in():
             continue  # Theirs are attached to a trainer only while a search or a check lasts.
         if entry.name.split(".")[1] == "distributed":
             continue  # They need ranks, on which tests/distributed pickles and resumes them.
+        if entry.name.split(".")[1] == "interop":
+            continue  # They exist only mixed into Lightning's classes, which tests/interop pickles and resumes.
         for name, each in inspect.getmembers(importlib.import_module(entry.name), inspect.isclass):
             if each.__module__ == entry.name and hasattr(each, "attach") and not name.startswith("_"):
                 found.add(each)

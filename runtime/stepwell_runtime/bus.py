@@ -20,8 +20,8 @@ from stepwell_runtime.errors import MisconfigurationException, add_note, nearest
 from stepwell_runtime.events import Event, Fields
 from stepwell_runtime.machine import SIGNALLED, Machine
 from stepwell_runtime.sender import Listener
-from stepwell_runtime.signatures import handed_out, internal
 from stepwell_runtime.subscription import Order, Subscription, check_callable, name_of
+from stepwell_runtime.visibility import handed_out, internal
 
 if TYPE_CHECKING:
     from collections.abc import Hashable

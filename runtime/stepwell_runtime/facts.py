@@ -11,8 +11,8 @@ from stepwell_runtime import limits
 from stepwell_runtime.loops import FitLoop
 from stepwell_runtime.optim.config import SchedulerConfig
 from stepwell_runtime.settings import Settings
-from stepwell_runtime.signatures import internal
 from stepwell_runtime.state import RunningStage, TrainerState, TrainerStatus
+from stepwell_runtime.visibility import internal
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus

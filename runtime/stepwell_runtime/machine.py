@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell_runtime.errors import Suspension, note_later_errors
 from stepwell_runtime.progress import Odometer, Progress
 from stepwell_runtime.sender import Sender
-from stepwell_runtime.signatures import handed_out, internal
+from stepwell_runtime.visibility import handed_out, internal
 
 with warnings.catch_warnings():  # Importing it adds a warning filter to the whole process.
     import transitions

@@ -19,9 +19,10 @@ from stepwell_runtime.module import Module
 from stepwell_runtime.optim.optimization import Optimization
 from stepwell_runtime.position import Position, Tracker
 from stepwell_runtime.run import Run
-from stepwell_runtime.signatures import internal, step_caller
+from stepwell_runtime.signatures import step_caller
 from stepwell_runtime.state import RunOptions, TrainerFn, TrainerState
 from stepwell_runtime.subscription import Subscription
+from stepwell_runtime.visibility import internal
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 _Plugin = TypeVar("_Plugin")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell_runtime.errors import Suspension
 from stepwell_runtime.events import Fields
 from stepwell_runtime.progress import COUNTED
-from stepwell_runtime.signatures import internal
+from stepwell_runtime.visibility import internal
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus, Signal

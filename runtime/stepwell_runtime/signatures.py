@@ -11,7 +11,6 @@ import torch
 from stepwell_runtime.errors import MisconfigurationException
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Class = TypeVar("_Class", bound=type)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -31,18 +30,6 @@ def never_compiled(function: _Function) -> _Function:
         return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
     function.__dict__["_torchdynamo_disable"] = True
     return function
-
-
-def internal(function: _Function) -> _Function:
-    """Marks a method that other parts of Stepwell call and users don't. It's in no reference, and may change."""
-    function.__dict__["is_internal"] = True
-    return function
-
-
-def handed_out(kind: _Class) -> _Class:
-    """Marks a class whose instances users are given and never build, so that its constructor may change."""
-    internal(vars(kind)["__init__"])
-    return kind
 
 
 def overridden(owner: Any, name: str) -> bool:

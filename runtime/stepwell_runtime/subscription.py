@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.signatures import handed_out, internal
+from stepwell_runtime.visibility import handed_out, internal
 
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus

@@ -23,8 +23,8 @@ from stepwell.control.stream import EventStream
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import handed_out
 from stepwell_runtime.state import TrainerFn, TrainerStatus
+from stepwell_runtime.visibility import handed_out
 
 log = logging.getLogger("stepwell")
 

@@ -10,7 +10,7 @@ from stepwell.control.session import GATE, Session
 from stepwell.strategies.votes import declare_votes
 from stepwell_runtime.events import Event
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import internal
+from stepwell_runtime.visibility import internal
 
 _adding = threading.Lock()
 

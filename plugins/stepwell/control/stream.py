@@ -18,8 +18,8 @@ from stepwell.metrics import Metrics
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
-from stepwell_runtime.signatures import handed_out
 from stepwell_runtime.subscription import Subscription
+from stepwell_runtime.visibility import handed_out
 
 #: What a host that shows progress needs.
 USUAL = (

@@ -16,7 +16,7 @@ from stepwell_runtime.data import workers
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.generators import Generators
 from stepwell_runtime.limits import whole_number
-from stepwell_runtime.signatures import internal
+from stepwell_runtime.visibility import internal
 
 _PASSED_ON = (
     "num_workers",

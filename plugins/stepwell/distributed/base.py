@@ -25,8 +25,8 @@ from stepwell.strategies.single import OnDevice
 from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
 from stepwell_runtime.events import Event, RunEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import internal
 from stepwell_runtime.subscription import Order
+from stepwell_runtime.visibility import internal
 
 _Value = TypeVar("_Value")
 _Self = TypeVar("_Self", bound="Distributed")

@@ -17,8 +17,9 @@ from stepwell.hooks.skipping import EpochSkipper
 from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook, raising
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, ForwardEvent, RunEvent
-from stepwell_runtime.signatures import internal, overridden, positional_names
+from stepwell_runtime.signatures import overridden, positional_names
 from stepwell_runtime.subscription import Order, Subscription
+from stepwell_runtime.visibility import internal
 
 log = logging.getLogger("stepwell")
 
@@ -46,7 +47,8 @@ class Hooks:
 
     def attach(self, runtime: Any) -> None:
         for callback in self.callbacks:
-            _greet(callback, runtime)
+            if self._guests is None or not self._guests.knows(callback):
+                _greet(callback, runtime)
         # A second adapter would call the module's hooks again, so this one takes the place of any other.
         for other in [each for each in runtime.plugins if isinstance(each, Hooks) and each is not self]:
             self.callbacks[:0] = other.callbacks
@@ -280,9 +282,11 @@ def _as_callbacks(given: Any, source: str, guests: Guests | None) -> list[Callba
 
 def _refuse_unsupported(module: Any, callbacks: list[Callback]) -> None:
     for owner in (*callbacks, module):
+        # To another library's object, a name that its library no longer calls is the user's own business.
+        not_hooks = getattr(type(owner), "_not_hooks", ())
         for name, instead in REFUSED.items():
             # Looked up statically, since a mock claims to have every attribute.
-            if inspect.getattr_static(owner, name, None) is not None:
+            if inspect.getattr_static(owner, name, None) is not None and name not in not_hooks:
                 raise MisconfigurationException(
                     f"{type(owner).__name__}.{name} is a hook of Lightning's that Stepwell never calls. {instead}."
                 )

@@ -19,9 +19,9 @@ from stepwell.metrics.torchmetric import MetricObjects, Snapshot
 from stepwell.metrics.values import Scalar, batch_size, batch_sizes, scalar
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, LogEvent, RunEvent, SchedulerEvent
-from stepwell_runtime.signatures import internal
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order
+from stepwell_runtime.visibility import internal
 
 _VERSION = 1
 _FIRST = Order.PLACE - 1

@@ -12,7 +12,7 @@ from typing import Any
 from stepwell.display.text import table, write
 from stepwell.loggers.files import PathLike, replacing
 from stepwell_runtime.events import Event
-from stepwell_runtime.signatures import handed_out
+from stepwell_runtime.visibility import handed_out
 
 _OUTERMOST = 10**6
 _MOST_HANDLERS = 20

@@ -12,8 +12,8 @@ from stepwell.strategies.choice import Choice
 from stepwell.strategies.votes import declare_votes
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import handed_out, internal
 from stepwell_runtime.tensors import map_tensors
+from stepwell_runtime.visibility import handed_out, internal
 
 _Value = TypeVar("_Value")
 

@@ -14,7 +14,7 @@ from stepwell_runtime.loops.loader import LoaderLoop
 from stepwell_runtime.loops.optimizer import OptimizerLoop
 from stepwell_runtime.optim.schedulers import step_schedulers
 from stepwell_runtime.progress import ShortProgress
-from stepwell_runtime.signatures import internal
+from stepwell_runtime.visibility import internal
 
 
 class TrainingEpochLoop(LoaderLoop):

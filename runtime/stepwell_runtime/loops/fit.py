@@ -13,8 +13,8 @@ from stepwell_runtime.loops.epoch import TrainingEpochLoop
 from stepwell_runtime.loops.loop import COUNTERS, Loop
 from stepwell_runtime.loops.optimizer import OptimizerLoop
 from stepwell_runtime.progress import Progress, Tally
-from stepwell_runtime.signatures import internal
 from stepwell_runtime.state import RunningStage
+from stepwell_runtime.visibility import internal
 
 log = logging.getLogger("stepwell")
 

@@ -10,8 +10,8 @@ from stepwell_runtime.data.source import END
 from stepwell_runtime.loops.loop import Loop
 from stepwell_runtime.machine import Machine
 from stepwell_runtime.progress import BatchProgress
-from stepwell_runtime.signatures import internal
 from stepwell_runtime.subscription import Order
+from stepwell_runtime.visibility import internal
 
 
 class LoaderLoop(Loop):

@@ -11,7 +11,7 @@ from stepwell_runtime.loops.loop import Loop
 from stepwell_runtime.loops.result import read_loss
 from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto, clear_gradients
 from stepwell_runtime.progress import OptimizationProgress
-from stepwell_runtime.signatures import internal
+from stepwell_runtime.visibility import internal
 
 
 class OptimizerLoop(Loop):
