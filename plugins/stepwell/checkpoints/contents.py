@@ -182,11 +182,18 @@ def _restore_each(kind: str, objects: list[Any], states: list[Any], path: str) -
             raise CheckpointError(f"The state of {kind} {index} in {path} doesn't fit: {error}. {advice}") from error
 
 
+#: These say how fast data arrives. People lower them after a crash, and mean to go on with the same experiment.
+LOADER_SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
+
+
 def experiment_of(runtime: Runtime) -> dict[str, str]:
     """What tells one experiment from another: the module's class, its shapes and the hyperparameters."""
     module = runtime.module
     chosen = [dict(getattr(owner, "hparams", None) or {}) for owner in (module, runtime.datamodule)]
-    kept = [{name: value for name, value in each.items() if storable(value)} for each in chosen]
+    kept = [
+        {name: value for name, value in each.items() if storable(value) and name not in LOADER_SETTINGS}
+        for each in chosen
+    ]
     return {
         # fully_shard gives a module a class of its own making.
         "class": next(each for each in type(module).__mro__ if "FSDPModule" not in _ancestors(each)).__qualname__,

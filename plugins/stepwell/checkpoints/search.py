@@ -92,7 +92,9 @@ def choose(
     if foreign:
         path, other = foreign[-1]
         differing = " and ".join(key for key in experiment if other.get(key) != experiment[key])
-        log.info("%d checkpoints are of other experiments: %s differs in its %s.", len(foreign), path, differing)
+        count = f"{len(foreign)} checkpoints are of other experiments"
+        count = count if len(foreign) > 1 else "A checkpoint is of another experiment"
+        log.info("%s: %s differs in its %s.", count, path, differing)
     return None
 
 
