@@ -24,6 +24,8 @@ class Net(sw.Module):
     def training_step(self, batch, batch_idx):
         if os.environ.get("SIGNAL") and self.global_step == 4 and self.global_rank == 0:
             os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
+        if os.environ.get("STOP") and self.global_step == 4:
+            self.trainer.suspend()
         return (self(batch) - 1).square().mean()
 
     def validation_step(self, batch, batch_idx):
@@ -36,9 +38,10 @@ class Net(sw.Module):
         return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.9)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Shape:
     depth: int = 1
+    flat: bool = False
 
 
 class Block(nn.Linear):
@@ -64,14 +67,35 @@ class Composed(Net):
         return self.make(self.parameters())
 
 
+class Typed(Net):
+    """Takes one of each.
+
+    Args:
+        norm: what follows 100% of the layers.
+    """
+
+    def __init__(
+        self,
+        norm: nn.Module | None = None,
+        maybe: Shape | None = None,
+        shape: Shape = Shape(7),
+        shapes: list[Shape] | None = None,
+        shares: dict[str, float] | None = None,
+        lang: str = "en",
+    ):
+        super().__init__()
+        print(f"built with {maybe}, {shape}, {shapes}, {shares}, {lang}")
+
+
 class Faulty(Net):
     def __init__(self):
         raise ValueError("the user's own")
 
 
 class Data(sw.DataModule):
-    def __init__(self, batch_size: int = 4):
+    def __init__(self, batch_size: int = 4, pin_memory: bool = False):
         super().__init__()
+        self.save_hyperparameters()
         self.points, self.batch_size = torch.randn(12, 3), batch_size
 
     def train_dataloader(self):

@@ -84,6 +84,10 @@ def test_export_writes_tied_and_strided_weights_and_overwrites_nothing(stepwell)
     assert "Left out m._extra_state" in stepwell("checkpoint export a.ckpt out.safetensors")
     found = load_file("out.safetensors")
     assert found.keys() == weights.keys() and all(torch.equal(found[key], weights[key]) for key in weights)
+    assert stepwell("checkpoint verify a.ckpt") == "a.ckpt: whole\n"
+    assert "is a folder" in stepwell("checkpoint export a.ckpt new/", status=2)
+    for words in ("export a.ckpt", "verify"):
+        assert "can't be reached" in stepwell("checkpoint", words, "nosuchstore://a", status=2)
     assert "--force" in stepwell("checkpoint export a.ckpt out.safetensors", status=2)
     stepwell("checkpoint export a.ckpt out.safetensors --force --prefix m")
     assert load_file("out.safetensors").keys() == {"in", "out", "turned", "row"}

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -100,7 +101,7 @@ def test_evaluations_take_the_best_checkpoint_or_say_why_not(stepwell):
     assert torch.equal(torch.load(saved)[0], net(data.points[:6]))
 
     # As a kill leaves it.
-    (record,) = Path(".stepwell_runs").iterdir()
+    (record,) = Path(".stepwell_runs").glob("*.json")
     record.write_text(re.sub(r'"best": ".*"', '"best": null', record.read_text()))
     assert f"Using {best}." in stepwell("test -c run.yaml")
     os.remove(best)
@@ -116,9 +117,10 @@ def test_objects_within_objects_and_the_configs_own_optimizer(stepwell):
         "fit: {trainer: {max_epochs: 1}}\n"
     )
     printed = stepwell(FIT, "-c more.yaml --model.name 1.10")
-    assert "out_features=5, bias=True), Shape(depth=2), Dropout(p=0.25, inplace=False), (1, 2)" in printed
+    assert "out_features=5, bias=True), Shape(depth=2, flat=False), Dropout(p=0.25, inplace=False), (1, 2)" in printed
     assert "'lr': 0.01" in printed and "'name': '1.10'" in printed
-    assert sw.load_checkpoint(last())["optimizer_states"][0]["param_groups"][0]["alpha"] == 0.5
+    group = sw.load_checkpoint(last())["optimizer_states"][0]["param_groups"][0]
+    assert (group["alpha"], group["lr"]) == (0.5, 0.01)  # RMSprop's own rate, not that of the default, Adam.
     assert "has finished" in stepwell("fit -c logs/version_0/config.yaml")
 
     own = "--optimizer SGD --optimizer.lr 0.5 --lr_scheduler ExponentialLR --lr_scheduler.gamma 0.5"
@@ -131,7 +133,9 @@ def test_the_printed_config_reads_back_as_itself(stepwell):
     assert yaml.safe_load(printed)["trainer"]["max_time"] == "10:00:00:00"
     Path("printed.yaml").write_text(printed)
     assert stepwell("fit --config printed.yaml --print_config") == printed
-    assert "--model.width" in stepwell("fit --model.help project.Net")
+    for name in ("None", "${a}"):
+        Path("printed.yaml").write_text(stepwell(FIT, "--print_config --model.name", name))
+        assert f"name: '{name}'" in stepwell("fit --config printed.yaml --print_config")
     assert "--print_config" in stepwell("fit --help") and not Path("logs").exists()
 
 
@@ -155,12 +159,109 @@ def test_the_printed_config_reads_back_as_itself(stepwell):
         ("--optimizer Adam --optimizer.lr -1", "optimizer: Invalid learning rate"),
         ("--optimizer Adam --lr_scheduler StepLR", "needs step_size"),
         ("--lr_scheduler StepLR", "needs an optimizer"),
+        ("--default_root_dir here", "Did you mean 'trainer.default_root_dir'?"),
+        ("--lr 1", "Did you mean 'model.lr'?"),
+        ("--seed 1", "Did you mean 'seed_everything'?"),
+        ("--model.width 3 4", "A list is one word"),
+        ("--model null", "No model was given"),
+        ("--model Typed --model.norm torch.nn.LayerNorn", "Did you mean 'LayerNorm'?"),
+        ("--model Typed --model.norm torch.nn.LayerNorm", "Give it as --model.norm.normalized_shape="),
+        ("--model Typed --model.shares 3", "model.shares: Expected a dict. Got value: 3."),
+        ("--optimizer Adam --lr_scheduler StepLR --lr_scheduler.intervall step", "Did you mean 'interval'?"),
+        ("--trainer.default_root_dir run.yaml/runs", "run.yaml isn't a folder"),
+        ("--trainer.logger.save_dir run.yaml", "run.yaml isn't a folder"),
+        ("--trainer.callbacks.dirpath nosuchstore://runs", "can't be reached"),
+        ("--ckpt_path nosuchstore://a.ckpt", "can't be reached"),
+        ("--ckpt_path none", "none is for evaluations"),
         ("--config gone.yaml", "gone.yaml can't be read"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_the_way_out(stepwell, words, message):
     (line,) = stepwell(FIT, words, status=2).splitlines()
     assert message in line
+
+
+def test_a_wrong_name_of_a_metric_is_a_mistake_in_the_config(stepwell):
+    stopping = "--trainer.callbacks+ EarlyStopping --trainer.callbacks.monitor agee"
+    assert "Did you mean 'age'?" in stepwell(FIT, stopping, status=2)
+    assert "--lr_scheduler.monitor=" in stepwell(FIT, "--optimizer SGD --lr_scheduler ReduceLROnPlateau", status=2)
+
+
+def test_dataclasses_get_their_values_from_every_layer(stepwell):
+    typed = "model:\n  class_path: project.Typed\n  init_args:\n"
+    Path("a.yaml").write_text(typed + "    {maybe: {depth: 2}, shapes: [{depth: 3}], shares: {a: 1}}")
+    Path("b.yaml").write_text(typed + "    {maybe: {flat: true}, shares: {b: 2}}")
+    printed = stepwell(FIT, "-c a.yaml -c b.yaml --model.shape.flat true --model.lang no --trainer.fast_dev_run 1")
+    assert (
+        "Shape(depth=2, flat=True), Shape(depth=7, flat=True), [Shape(depth=3, flat=False)], {'b': 2.0}, no" in printed
+    )
+
+
+def test_help_lists_a_classs_arguments_at_any_depth(stepwell):
+    assert stepwell("fit --model.help project.Typed").splitlines()[:3] == [
+        "project.Typed: Takes one of each.",
+        "  --model.norm: Module | None = None",
+        "      what follows 100% of the layers.",
+    ]
+    assert "--model.width: int = 4" in stepwell("fit --model.help project.Composed")
+    assert "--trainer.callbacks.monitor: str (required)" in stepwell("fit --trainer.callbacks.help EarlyStopping")
+    assert "--trainer.callbacks.0.save_last" in stepwell(FIT, "--trainer.callbacks.help")
+    assert "--model.norm.eps" in stepwell(FIT, "--model Typed --model.norm.help torch.nn.LayerNorm")
+    assert "needs a class" in stepwell("fit --model.help", status=2)
+    assert "Did you mean 'model'?" in stepwell("fit --modle.help", status=2)
+
+
+def test_a_stopped_run_says_how_to_go_on_and_may_change_how_its_data_is_loaded(stepwell, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("STOP", "1")
+        assert "Stopped at step 5, before its end. Run the same command again" in stepwell(FIT)
+        assert "That run has not finished" in stepwell("test -c run.yaml")
+    assert "Finished at step 9" in stepwell(FIT, "--data.pin_memory true")
+    assert [each.parent.name for each in Path("logs").glob("*/checkpoints")] == ["version_0"]
+    monkeypatch.setenv("STOP", "1")
+    assert "again with --ckpt_path last" in stepwell(FIT, "--ckpt_path best")
+
+
+def test_a_run_is_trained_by_one_process_at_a_time(stepwell):
+    stepwell(FIT, "--trainer.max_epochs 1")
+    (lock,) = Path(".stepwell_runs").glob("*.lock")
+    hold = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'a'), fcntl.LOCK_EX); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", hold, lock], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert f"being trained already, by PID {os.getpid()}" in stepwell(FIT, status=2)
+        other.kill()
+    assert "Finished at step 9" in stepwell(FIT)
+
+
+def test_a_finished_run_of_other_shapes_is_another_experiment(stepwell, monkeypatch):
+    stepwell(FIT)
+    monkeypatch.setattr(torch.nn, "Dropout", lambda rate: torch.nn.LayerNorm(4))
+    assert "Finished at step 9" in stepwell(FIT)
+    assert "net.1.weight" in sw.load_checkpoint(last(1))["state_dict"]
+
+
+def test_a_newer_record_is_left_alone_and_a_damaged_one_is_made_again(stepwell):
+    stepwell(FIT)
+    (record,) = Path(".stepwell_runs").glob("*.json")
+    written = json.loads(record.read_text())
+    assert list(written) == ["format", "settings", "checkpoints", "best", "limits", "step", "shapes"]
+    assert (written["format"], written["best"]) == (1, "logs/version_0/checkpoints/best.ckpt")
+    record.write_text('{"format": 2}')
+    assert "Upgrade Stepwell" in stepwell(FIT, status=2) and record.read_text() == '{"format": 2}'
+    for damaged in ("", "[]", '{"format": 1, "settings": 3}'):
+        record.write_text(damaged)
+        stepwell(FIT)
+        assert json.loads(record.read_text()) == written
+
+
+def test_predictions_replace_only_predictions(stepwell):
+    predict = "predict -c run.yaml --ckpt_path none --predictions"
+    torch.save({}, "other.ckpt")
+    for target in ("run.yaml", "other.ckpt", "run.yaml/out.pt", ".", "new/"):
+        assert len(stepwell(predict, target, status=2).splitlines()) == 1
+    for _ in range(2):
+        stepwell(predict, "new/out.pt")
+    assert len(torch.load("new/out.pt")) == 3
 
 
 def test_the_users_own_exceptions_get_through(stepwell):
@@ -190,7 +291,16 @@ def test_files_as_people_save_them(stepwell):
         (text.replace("trainer:", "trainers:"), "Did you mean 'trainer'?"),
         (bomb, "100,000 values"),
         ("model: &a [*a]", "100,000 values"),
-        ("[" * 5000, "40 levels"),
+        ("[" * 50 + "]" * 50, "40 levels"),
+        ("[" * 5000, "line 1"),  # PyYAML's own limit comes first, in the releases that have one.
+        (f"```yaml\n{text}```\n", "Remove the lines of ```"),
+        (text.replace("model:", "model:\xc2\xa0"), "no-break space"),
+        (text.replace("max_epochs: 3", "max_epochs = 3"), "colon and a space"),
+        (text.replace("max_epochs: 3", "max_epochs:3"), "colon and a space"),
+        (text + "  default_root_dir: ${oc.env:HOME}/runs\n", "line 13: ${oc.env:HOME}/runs would be taken as text"),
+        (text + "  default_root_dir: None\n", "YAML spells it null"),
+        (text.replace("{lr: 1e-2}", "{name: no}"), "Put it in quotes"),
+        (text.replace("{lr: 1e-2}", "\n    width:"), "model.width is empty or null"),
         ("#" * 2_000_000, "too large"),
         ("model: !!python/name:os.getcwd", "python/name"),
         ("- model", "must hold keys"),

@@ -21,6 +21,10 @@ from stepwell_runtime.subscription import Order
 log = logging.getLogger("stepwell")
 
 
+class _NotLogged(MisconfigurationException, RuntimeError):
+    """A mistake in the settings, which code written for Lightning catches as a `RuntimeError`."""
+
+
 class EarlyStopping(Gated):
     """Asks for a stop once `monitor` has failed to improve by more than `min_delta` in `patience` checks in a row.
 
@@ -135,7 +139,7 @@ class EarlyStopping(Gated):
         metrics = agreed(trainer, trainer.callback_metrics, self.monitor, self)
         score = scores.read_score(metrics, self.monitor)
         if score is None and self.strict:
-            raise RuntimeError(scores.not_logged(self, self.monitor, metrics))
+            raise _NotLogged(scores.not_logged(self, self.monitor, metrics))
         self._checked_at = done
         if score is None:
             warnings.warn(scores.not_logged(self, self.monitor, metrics), RuntimeWarning, stacklevel=1)

@@ -6,9 +6,11 @@ import inspect
 from functools import partial
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from stepwell.cli import recipes
 from stepwell.cli.layers import ARGUMENTS, CALL_OPTIONS, OBJECTS, Word, plain
-from stepwell.cli.recipes import Recipe
+from stepwell.cli.recipes import SCHEDULING, Recipe
 from stepwell.strategies import seed_everything
 from stepwell.trainer import Trainer
 from stepwell.trainer.spellings import UNSUPPORTED
@@ -17,9 +19,7 @@ from stepwell_runtime.errors import MisconfigurationException
 FLAGS = {name: each for name, each in inspect.signature(Trainer).parameters.items() if each.kind is each.KEYWORD_ONLY}
 _PATHS = ("ckpt_path", "predictions", "default_root_dir", "resume_from_checkpoint")
 #: The flags that take objects, and whether text given to them is a word of their own rather than a class.
-_OBJECT_FLAGS = {"callbacks": False, "plugins": False, "logger": False, "strategy": True, "profiler": True}
-#: What `configure_optimizers` says about a scheduler, beside the scheduler itself.
-_SCHEDULING = ("interval", "frequency", "monitor")
+OBJECT_FLAGS = {"callbacks": False, "plugins": False, "logger": False, "strategy": True, "profiler": True}
 
 
 class Config:
@@ -36,8 +36,8 @@ class Config:
                 )
         self.scheduling: dict[str, Any] = {}
         if isinstance(scheduler := settings.get("lr_scheduler"), dict):
-            self.scheduling = {key: plain(scheduler[key]) for key in _SCHEDULING if key in scheduler}
-            settings["lr_scheduler"] = {key: value for key, value in scheduler.items() if key not in _SCHEDULING}
+            self.scheduling = {key: plain(scheduler[key]) for key in SCHEDULING if key in scheduler}
+            settings["lr_scheduler"] = {key: value for key, value in scheduler.items() if key not in SCHEDULING}
         # The model comes first: what its module imports decides which short names there are.
         given = (key for key in OBJECTS if plain(settings.get(key)) not in (None, {}))
         self.objects = {key: Recipe(settings[key], key, key) for key in given}
@@ -87,6 +87,10 @@ def _optimizers(model: Any, objects: dict[str, Recipe], scheduling: dict[str, An
     if "lr_scheduler" not in objects:
         return optimizer
     scheduler = objects["lr_scheduler"].build(optimizer)
+    if isinstance(scheduler, ReduceLROnPlateau) and not scheduling.get("monitor"):
+        raise MisconfigurationException(
+            f"{type(scheduler).__name__} needs a logged value to watch. Give it as --lr_scheduler.monitor=NAME."
+        )
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **scheduling}}
 
 
@@ -108,7 +112,7 @@ def _flags(given: Any) -> dict[str, Any]:
         raise MisconfigurationException(f"trainer must hold flags, such as 'max_epochs: 10', not {plain(given)!r}.")
     recipes.check_keys([key for key in given if key not in UNSUPPORTED], FLAGS, "Trainer", "trainer")
     return {
-        key: _objects(value, key, f"trainer.{key}") if key in _OBJECT_FLAGS else _value(key, value)
+        key: _objects(value, key, f"trainer.{key}") if key in OBJECT_FLAGS else _value(key, value)
         for key, value in given.items()
     }
 
@@ -116,5 +120,5 @@ def _flags(given: Any) -> dict[str, Any]:
 def _objects(given: Any, flag: str, where: str) -> Any:
     if isinstance(given, list):
         return [_objects(each, flag, f"{where}.{at}") for at, each in enumerate(given)]
-    names_a_class = isinstance(given, str) and (not _OBJECT_FLAGS[flag] or "." in given or given[:1].isupper())
+    names_a_class = isinstance(given, str) and (not OBJECT_FLAGS[flag] or "." in given or given[:1].isupper())
     return Recipe(given, flag, where) if names_a_class or isinstance(given, dict) else plain(given)

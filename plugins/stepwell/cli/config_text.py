@@ -21,6 +21,18 @@ _NUMBERS = {
         r"(?:[-+]?(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN))$"
     ),
 }
+#: What YAML's own errors don't name, in the line of the error or the one before it.
+_CAUSES = (
+    (rb"^ *\t", "Indent with spaces: YAML allows no tabs there."),
+    (rb"[:\- ]\xc2?\xa0|^\xc2?\xa0", "There is a no-break space, as in text from a web page. Type a plain one."),
+    (rb"^```", "Remove the lines of ``` around the config."),
+    (rb"^ *\w+(:\w| *=)", "Write 'key: value', with a colon and a space."),
+)
+#: Values that other tools give a meaning, and that would be plain text here.
+_LOOKALIKES = (
+    (re.compile(r"\$\{"), "Links with ${...} aren't supported: use YAML's anchors"),
+    (re.compile(r"^None$"), "YAML spells it null"),
+)
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -42,11 +54,16 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_text(self, data: str) -> yaml.ScalarNode:
+        quoted = any(pattern.search(data) for pattern, _ in _LOOKALIKES)
+        return self.represent_scalar(_TAG + "str", data, style="'" if quoted else None)
+
 
 for _name, _pattern in _NUMBERS.items():
     for _kind in (_Loader, _Dumper):
         _kind.add_implicit_resolver(_TAG + _name, _pattern, list("-+.0123456789"))
 _Loader.add_constructor(_TAG + "int", _Loader.construct_whole_number)
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def read_file(path: str) -> dict[Any, Any]:
@@ -58,6 +75,7 @@ def read_file(path: str) -> dict[Any, Any]:
     if len(data) > _MOST_BYTES:
         raise MisconfigurationException(f"{path} is over 1 MB, too large for a config. Give a YAML file of settings.")
     found = parse(data, path)
+    _refuse_lookalikes(data, path)
     if not isinstance(found, dict | None):
         raise MisconfigurationException(f"{path} isn't a config: it must hold keys, such as 'model:' and 'trainer:'.")
     return found or {}
@@ -70,8 +88,9 @@ def parse(text: str | bytes, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = "" if mark is None else f", line {mark.line + 1}"
-        raw = text if isinstance(text, bytes) else text.encode(errors="replace")
-        advice = " Indent with spaces: YAML allows no tabs there." if re.search(rb"\n[ \0]*\t", raw) else ""
+        raw = (text if isinstance(text, bytes) else text.encode(errors="replace")).replace(b"\0", b"")
+        near = b"\n".join(raw.split(b"\n")[: mark.line + 1][-2:]) if mark else b""
+        advice = next((f" {cure}" for pattern, cure in _CAUSES if re.search(pattern, near, re.MULTILINE)), "")
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise MisconfigurationException(f"{source}{where}: {problem}.{advice}") from None
     except yaml.reader.ReaderError as error:
@@ -102,6 +121,17 @@ def _check_size(text: str | bytes) -> None:
         if count > _MOST_VALUES or len(opened) > _MOST_LEVELS:
             problem = f"a config may have {_MOST_VALUES:,} values, those of aliases included, in {_MOST_LEVELS} levels"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=cast(Any, event.start_mark))
+
+
+def _refuse_lookalikes(data: bytes, path: str) -> None:
+    for event in yaml.parse(data, _Loader):
+        if isinstance(event, yaml.ScalarEvent) and not event.style:
+            for pattern, cure in _LOOKALIKES:
+                if pattern.search(event.value):
+                    raise MisconfigurationException(
+                        f"{path}, line {cast(Any, event.start_mark).line + 1}: {event.value} would be taken as text. "
+                        f"{cure}. If text is meant, put it in quotes."
+                    )
 
 
 def _refuse_duplicates(node: yaml.Node) -> None:

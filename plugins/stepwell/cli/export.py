@@ -11,7 +11,7 @@ from safetensors.torch import save
 
 from stepwell.checkpoints import files, storage
 from stepwell.checkpoints.names import uncompiled
-from stepwell.cli import standing
+from stepwell.cli import places, standing
 from stepwell_runtime.errors import MisconfigurationException, nearest
 
 
@@ -55,5 +55,6 @@ def _check_target(source: str, target: str, force: bool) -> None:
     )
     if path == origin or path.startswith(storage.join(origin, "")):
         raise MisconfigurationException(f"{target} is the checkpoint itself, or inside it. Name another file.")
+    places.check_file(target)
     if not force and storage.exists(path):
         raise MisconfigurationException(f"{target} exists. Name another file, or give --force to replace it.")

@@ -43,8 +43,8 @@ class KeepConfig:
 class KeepRecord:
     """Keeps the record of a `fit` up to date."""
 
-    def __init__(self, settings: dict[str, str], limits: dict[str, str]) -> None:
-        self._settings, self._limits = settings, limits
+    def __init__(self, settings: dict[str, str], limits: dict[str, str], shapes: str | None) -> None:
+        self._settings, self._limits, self._shapes = settings, limits, shapes
 
     def attach(self, runtime: Any) -> None:
         runtime.on("restore.completed", self._begin, order=Order.REPORT, durable=True)
@@ -66,6 +66,7 @@ class KeepRecord:
 
     def _write(self, trainer: Any, record: Record) -> None:
         if trainer.is_global_zero and trainer.checkpoint_callbacks:
+            record.shapes = self._shapes
             record.checkpoints = [each.dirpath for each in trainer.checkpoint_callbacks if each.dirpath]
             try:
                 record.write(trainer.default_root_dir)

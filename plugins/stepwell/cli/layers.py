@@ -1,11 +1,13 @@
-"""Laying config files and options over each other, in the order given. Nothing here imports a class.
+"""Laying config files and options over each other, in the order given. Nothing here imports a user's class.
 
 In the result, an object is one flat dict of its `class_path` and its arguments, without the level `init_args`.
 """
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +16,14 @@ from stepwell.cli import config_text
 from stepwell_runtime.errors import MisconfigurationException, nearest
 
 CLASS, ARGUMENTS, UNCHECKED = "class_path", "init_args", "dict_kwargs"
-#: The arguments of the class that this one has replaced. It keeps those that it takes too.
+#: What a dict has replaced. A class keeps those of the arguments that it takes too, and a dataclass keeps all.
 EARLIER = "(earlier)"
 
 COMMANDS = ("fit", "validate", "test", "predict")
 OBJECTS = ("model", "data", "optimizer", "lr_scheduler")
 CALL_OPTIONS = ("ckpt_path", "weights_only", "verbose", "return_predictions", "predictions")
 KEYS = ("seed_everything", "trainer", *OBJECTS, *CALL_OPTIONS)
+_OPTIONS = ("config", "print_config", "help")
 _FILES = (".yaml", ".yml", ".json")
 
 
@@ -39,6 +42,8 @@ class Request:
     skip_null: bool = False
     #: The key to describe, or "" for all.
     help: str | None = None
+    #: The class to describe, if it isn't the config's.
+    help_class: str | None = None
 
 
 def read(command: str, words: Sequence[str]) -> Request:
@@ -47,6 +52,8 @@ def read(command: str, words: Sequence[str]) -> Request:
         word = left.pop(0)
         option, equals, text = word.partition("=")
         name = {"-c": "config", "-h": "help"}.get(option, option.removeprefix("--"))
+        if name == option and not re.match(r"-?[A-Za-z_]", word) and not word.endswith(_FILES):
+            raise MisconfigurationException(f"{word!r} isn't an option. A list is one word, such as '[3, 4]'.")
         if name == option:
             hint = f"--config {word}" if word.endswith(_FILES) else f"--{word.lstrip('-')}"
             raise MisconfigurationException(f"{word!r} isn't an option. Did you mean {hint!r}?")
@@ -58,15 +65,17 @@ def read(command: str, words: Sequence[str]) -> Request:
             request.print_config, request.skip_null = True, bool(text)
         elif name.rpartition(".")[2] == "help":
             request.help = name.rpartition(".")[0]
-            if given and request.help:
+            if given and request.help in OBJECTS:
                 _set(request.settings, request.help, text, ".")
+            elif given:
+                request.help_class = text
         elif not given:
-            _check_key(name, ("config", "print_config", "help"))
+            _check_key(name, _OPTIONS, request.settings)
             raise MisconfigurationException(f"{option} has no value. Give one, as in {option}=VALUE.")
         elif name == "config":
             _add_file(request.settings, text, command)
         else:
-            _check_key(name, ("config", "print_config", "help"))
+            _check_key(name, _OPTIONS, request.settings)
             _set(request.settings, name, _value_of(text, option), ".")
     return request
 
@@ -90,16 +99,19 @@ def _value_of(text: str, option: str) -> Any:
     return Word(text, value) if isinstance(value, int | float | None) else text
 
 
-def _check_key(key: str, others: Sequence[str]) -> None:
+def _check_key(key: str, others: Sequence[str], settings: dict[str, Any]) -> None:
     first = key.partition(".")[0].removesuffix("+")
-    if first not in (*KEYS, *others):
-        hint = nearest(first, (*KEYS, *others)) if "." in key or first not in _TRAINER_FLAGS else ""
-        hint = hint or (f" Did you mean 'trainer.{first}'?" if first in _TRAINER_FLAGS else "")
-        raise MisconfigurationException(f"{first!r} isn't a key of a config.{hint} The keys are {', '.join(KEYS)}.")
+    if first in (*KEYS, *others):
+        return
+    from stepwell.trainer import Trainer  # Which imports torch, and so only for a mistake.
 
-
-#: Those that people most often put a level too high. The whole list would cost importing torch.
-_TRAINER_FLAGS = ("max_epochs", "max_steps", "callbacks", "logger", "devices", "accelerator", "strategy", "precision")
+    # Most often a key is a level too high, or cut short.
+    below = {name: settings[name] for name in OBJECTS if isinstance(settings.get(name), dict)}
+    below["trainer"] = inspect.signature(Trainer).parameters
+    meant = [f"{name}.{first}" for name, keys in below.items() if first in keys]
+    meant += [each for each in KEYS if each.startswith(first) and len(first) > 2]
+    hint = f" Did you mean {meant[0]!r}?" if meant else nearest(first, (*KEYS, *others))
+    raise MisconfigurationException(f"{first!r} isn't a key of a config.{hint} The keys are {', '.join(KEYS)}.")
 
 
 def _add_file(settings: dict[str, Any], path: str, command: str) -> None:
@@ -111,7 +123,7 @@ def _add_file(settings: dict[str, Any], path: str, command: str) -> None:
         if key in (*COMMANDS, "subcommand"):
             continue
         try:
-            _check_key(str(key), COMMANDS)
+            _check_key(str(key), COMMANDS, settings)
         except MisconfigurationException as error:
             raise MisconfigurationException(f"{path}: {error}") from None
         _set(settings, key, value, os.path.dirname(path))
@@ -166,7 +178,8 @@ def _merged(old: Any, new: Any, key: str) -> Any:
         old = {CLASS: old}
     merged: dict[Any, Any] = dict(old) if isinstance(old, dict) else {}
     if not (key in ("trainer", *OBJECTS) or CLASS in merged or CLASS in new or key.endswith(UNCHECKED)):
-        return new  # A dict that is a value is replaced whole, as a list is.
+        # A dict that is a value is replaced whole, as a list is. Only its type can tell if it's a dataclass instead.
+        return {**new, EARLIER: {**merged.pop(EARLIER, {}), **merged}} if merged else new
     if CLASS in new and merged.get(CLASS, new[CLASS]) != new[CLASS]:
         merged = {EARLIER: {**merged.pop(EARLIER, {}), **merged}}
     for name, value in new.items():

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from stepwell.checkpoints import CheckpointError, files, sharded, storage
+from stepwell.checkpoints.contents import LOADER_SETTINGS
 from stepwell.checkpoints.search import auto_saves_in, furthest
 from stepwell_runtime.errors import MisconfigurationException
 
 FOLDER = ".stepwell_runs"
+FORMAT = 1
 
 #: The sections that decide the weights, as do the flags below. A change in any of them is another experiment.
 _SECTIONS = ("model", "data", "optimizer", "lr_scheduler", "seed_everything")
@@ -36,7 +42,12 @@ def settings_of(resolved: dict[str, Any]) -> dict[str, str]:
     flags = {
         key: value for key, value in resolved["trainer"].items() if key in _FLAGS and repr(value) not in _FLAGS[key]
     }
-    return _dotted({**chosen, "trainer": flags}, "")
+    settings = _dotted({**chosen, "trainer": flags}, "")
+    return {
+        key: value
+        for key, value in settings.items()
+        if not (key.startswith("data.") and key.rpartition(".")[2] in LOADER_SETTINGS)
+    }
 
 
 def limits_of(resolved: dict[str, Any]) -> dict[str, str]:
@@ -61,9 +72,11 @@ class Record:
     #: If the run has finished: the limits that it had, and the step at which it ended.
     limits: dict[str, str] | None = None
     step: int = 0
+    #: A digest of the weights' names and shapes, as the model was built.
+    shapes: str | None = None
 
     def write(self, root: str) -> None:
-        described = asdict(self)
+        described = {"format": FORMAT, **asdict(self)}
         described["checkpoints"] = [_relative(each, root) for each in self.checkpoints]
         described["best"] = self.best and _relative(self.best, root)
         storage.write(_path_of(root, self.settings), lambda file: file.write(json.dumps(described, indent=1).encode()))
@@ -94,26 +107,57 @@ def read(root: str, settings: dict[str, str]) -> Record | None:
     return _read(_path_of(root, settings), root)
 
 
-def best_for(root: str, settings: dict[str, str]) -> tuple[str, list[str]]:
-    """The best checkpoint of the run with these settings, and the settings in which that run differs.
+@contextmanager
+def alone(root: str, settings: dict[str, str]) -> Iterator[None]:
+    """Refuses if another process is training this experiment: the two would prune each other's checkpoints."""
+    path = _path_of(root, settings).removesuffix(".json") + ".lock"
+    with ExitStack() as stack:
+        # Where files can't be locked, as in an object store, a run goes on without.
+        with suppress(OSError, ImportError):
+            if storage.is_local(path):
+                import fcntl
+
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                file = stack.enter_context(open(path, "a+", encoding="utf-8", errors="replace"))
+                try:
+                    # Unlike flock's, this lock isn't inherited by loader workers, which may outlive a killed run.
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:
+                    if error.errno not in (errno.EACCES, errno.EAGAIN):
+                        raise
+                    file.seek(0)
+                    raise MisconfigurationException(
+                        f"This run is being trained already, by {file.read(200) or 'another process'}. "
+                        "Wait for it, or end it with `stepwell stop PID`."
+                    ) from None
+                file.truncate(0)
+                print(f"PID {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
+        yield
+
+
+def best_for(root: str, settings: dict[str, str]) -> tuple[str, list[str], bool]:
+    """The best checkpoint of the run with these settings, those in which that run differs, and whether it has finished.
 
     Evaluating on other data or in another precision is usual, so those may differ if that leaves one run.
     """
     advice = "Run `stepwell fit` with the same config and options first, or give --ckpt_path."
-    records = list(filter(None, (_read(path, root) for path in storage.files_in(storage.join(root, FOLDER)))))
-    own = next((each for each in records if each.settings == settings), None)
-    if own is not None:
+    if (own := read(root, settings)) is not None:
         if (best := own.best_checkpoint(root)) is None:
             raise MisconfigurationException(
                 f"This config's run in {root} has no best checkpoint: it saved none, or that was removed. {advice}"
             )
-        return best, []
-    others = [(path, _differences(each.settings, settings)) for each in records if (path := each.best_checkpoint(root))]
+        return best, [], own.limits is not None
+    paths = (path for path in storage.files_in(storage.join(root, FOLDER)) if path.endswith(".json"))
+    others = [
+        (best, _differences(each.settings, settings), each.limits is not None)
+        for each in filter(None, (_read(path, root) for path in paths))
+        if (best := each.best_checkpoint(root))
+    ]
     near = [each for each in others if all(line.startswith(("data.", "trainer.")) for line in each[1])]
     if len(near) == 1:
         return near[0]
     listed = sorted(others, key=lambda each: len(each[1]))[:_MOST_LISTED]
-    lines = [f"  {path}, with {'; '.join(differences[:_MOST_LISTED])}" for path, differences in listed]
+    lines = [f"  {path}, with {'; '.join(differences[:_MOST_LISTED])}" for path, differences, _ in listed]
     heading = f"No run of this config is in {root}. {advice}{' The nearest runs have:' if lines else ''}"
     raise MisconfigurationException("\n".join([heading, *lines]))
 
@@ -126,10 +170,16 @@ def _differences(theirs: dict[str, str], ours: dict[str, str]) -> list[str]:
 def _read(path: str, root: str) -> Record | None:
     try:
         with storage.reading(path) as file:
-            record = Record(**json.load(file))
+            described = json.load(file)
+        if (version := described.pop("format")) > FORMAT:
+            raise MisconfigurationException(
+                f"{path} has format {version}, which is newer than this Stepwell's format {FORMAT}. Upgrade Stepwell."
+            )
+        record = Record(**described)
+        record.settings = dict(record.settings)
         record.checkpoints = [_absolute(each, root) for each in record.checkpoints]
         record.best = record.best and _absolute(record.best, root)
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
         return None  # It only saves work: without it, `fit` goes by the checkpoints.
     return record
 

@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from contextlib import nullcontext
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader
 
 from stepwell.callbacks import BasePredictionWriter
 from stepwell.checkpoints import contents, files, storage
-from stepwell.cli import config_text, record
+from stepwell.cli import config_text, places, record
 from stepwell.cli.config import FLAGS, Config
+from stepwell.cli.helping import help_for
 from stepwell.cli.keeping import KeepConfig, KeepPredictions, KeepRecord
-from stepwell.cli.layers import OBJECTS, Request
+from stepwell.cli.layers import Request
 from stepwell.remote.text import printable
 from stepwell.strategies import rank_zero_only
 from stepwell.trainer import Trainer
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.errors import MisconfigurationException
+
+_BEGIN_AGAIN = "To begin again, give another default_root_dir, and change any save_dir or dirpath in the config too."
 
 
 def carry_out(command: str, request: Request) -> None:
     config = Config(request.settings)
     if request.help is not None:
-        print(_help_for(request.help, config))
+        print(help_for(request.help, request.help_class, config))
         return
     resolved = config.resolved()
     if request.print_config:
         print(config_text.dump(_without_nulls(resolved) if request.skip_null else resolved), end="")
         return
     trainer = config.trainer()
+    folders = [trainer.default_root_dir, *(getattr(each, "save_dir", None) for each in trainer.loggers)]
+    if command == "fit":
+        folders += [each.dirpath for each in trainer.checkpoint_callbacks]
+    for folder in folders:
+        if isinstance(folder, str | os.PathLike):
+            places.check_folder(os.fspath(folder), writing=command == "fit" and not trainer.fast_dev_run)
     if not trainer.fast_dev_run:
         trainer.add_plugin(KeepConfig(config_text.dump(_without_nulls(resolved))))
     if command == "fit":
@@ -41,36 +53,61 @@ def _fit(trainer: Trainer, config: Config, resolved: dict[str, Any]) -> None:
     settings, limits, root = record.settings_of(resolved), record.limits_of(resolved), trainer.default_root_dir
     path = config.options["ckpt_path"] or trainer.resume_from_checkpoint
     if path in (None, "auto") and not trainer.fast_dev_run:
-        path, known = "auto", record.read(root, settings)
-        if known is not None and known.limits == limits and (best := known.best_checkpoint(root)):
-            _say(
-                f"This run has finished, at step {known.step}. Its best checkpoint is {best}.",
-                "To train on, raise its limits. To begin again, give another --trainer.default_root_dir.",
-            )
-            return
-    elif path not in (None, "auto", "last", "best"):
+        path = "auto"
+    elif path == "none":
+        raise MisconfigurationException(f"ckpt_path: none is for evaluations. {_BEGIN_AGAIN}")
+    elif path == "best":
+        path = _best(trainer, settings)
+    elif path not in (None, "auto", "last"):
         _check_file(str(path), config.options["weights_only"], resuming=True)
+    model, data = config.model_and_data()
+    shapes = contents.shapes_of(model.state_dict()) if isinstance(model, nn.Module) else None
+    known = None if trainer.fast_dev_run else record.read(root, settings)
+    finished = path == "auto" and known is not None and (known.limits, known.shapes) == (limits, shapes)
+    if known is not None and finished and (best := known.best_checkpoint(root)):
+        _say(
+            f"This run has finished, at step {known.step}. Its best checkpoint is {best}.",
+            f"To train on, raise its limits. {_BEGIN_AGAIN}",
+        )
+        return
     trainer.checkpoint_connector.traits = record.traits_of(settings)
     if not trainer.fast_dev_run:
-        trainer.add_plugin(KeepRecord(settings, limits))
-    model, data = config.model_and_data()
+        trainer.add_plugin(KeepRecord(settings, limits, shapes))
+    continues = path in ("auto", "last") and not trainer.fast_dev_run
+    # With a checkpoint named, the same command would go back to that one.
+    again = "Run the same command again" if continues else "Run it again with --ckpt_path last"
+    advice = f" {again} to continue." if trainer.auto_save and not trainer.fast_dev_run else ""
+    lock = rank_zero_only(record.alone)(root, settings) if continues else None
     try:
-        trainer.fit(model, ckpt_path=path, **_given(config, "weights_only"), **_data(data, "train_dataloaders"))
+        with lock or nullcontext():
+            trainer.fit(model, ckpt_path=path, **_given(config, "weights_only"), **_data(data, "train_dataloaders"))
     except (KeyboardInterrupt, SystemExit):
-        if path == "auto" and trainer.auto_save and trainer.is_global_zero:
-            _say("Interrupted. Run the same command again to continue.")
+        if trainer.is_global_zero:
+            _say(f"Interrupted.{advice}")
         raise
-    known = record.read(root, settings) if trainer.is_global_zero and not trainer.fast_dev_run else None
-    if known is not None and known.limits is not None and known.best:
-        _say(f"Finished at step {known.step}. The best checkpoint is {known.best}.")
+    known = record.read(root, settings) if trainer.is_global_zero and trainer.checkpoint_callbacks else None
+    if known is not None and not trainer.fast_dev_run:
+        if known.limits is None:
+            _say(f"Stopped at step {known.step}, before its end.{advice}")
+        elif known.best:
+            _say(f"Finished at step {known.step}. The best checkpoint is {known.best}.")
+
+
+def _best(trainer: Trainer, settings: dict[str, str]) -> str:
+    try:
+        path, differences, finished = record.best_for(trainer.default_root_dir, settings)
+    except MisconfigurationException as error:
+        off = "" if trainer.checkpoint_callbacks else "\nThis config turns checkpoints off, so its `fit` saves none."
+        raise MisconfigurationException(f"{error}{off}") from None
+    trained = f", which was trained with {'; '.join(differences)}" if differences else ""
+    _say(f"Using {path}{trained}.{'' if finished else ' That run has not finished.'}")
+    return path
 
 
 def _evaluate(command: str, trainer: Trainer, config: Config, resolved: dict[str, Any]) -> None:
     settings, path = record.settings_of(resolved), config.options["ckpt_path"]
     if path in (None, "best"):
-        path, differences = record.best_for(trainer.default_root_dir, settings)
-        trained = f", which was trained with {'; '.join(differences)}" if differences else ""
-        _say(f"Using {path}{trained}.")
+        path = _best(trainer, settings)
     elif path == "none":
         path = None
     elif path in ("auto", "last"):
@@ -81,8 +118,8 @@ def _evaluate(command: str, trainer: Trainer, config: Config, resolved: dict[str
     options = _given(config, "weights_only", "return_predictions" if command == "predict" else "verbose")
     if command == "predict" and options.get("return_predictions") is not False:
         target = config.options["predictions"]
-        if target and path and storage.normalize(target) == storage.normalize(path):
-            raise MisconfigurationException(f"--predictions {target} is the checkpoint itself. Name another file.")
+        if target:
+            places.check_predictions(target, path)
         if target or not any(isinstance(each, BasePredictionWriter) for each in trainer.callbacks):
             trainer.add_plugin(KeepPredictions(target))
     model, data = config.model_and_data()
@@ -98,6 +135,7 @@ def _require_checkpoint(event: Any) -> None:
 
 def _check_file(path: str, weights_only: bool | None, resuming: bool) -> None:
     """Refuses in one line what the trainer would refuse with a traceback."""
+    places.check_store(path)
     if not storage.is_local(path) or storage.shared_files_in(storage.normalize(path)):
         return
     try:
@@ -127,15 +165,3 @@ def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
         key: value for key, value in config["trainer"].items() if value != getattr(FLAGS.get(key), "default", None)
     }
     return {key: value for key, value in {**config, "trainer": flags}.items() if value is not None}
-
-
-def _help_for(key: str, config: Config) -> str:
-    if key == "trainer":
-        return "\n".join(f"--trainer.{name}: {each.annotation}" for name, each in FLAGS.items())
-    if key not in OBJECTS:
-        raise MisconfigurationException(f"There is no help for {key!r}.{nearest(key, ['trainer', *OBJECTS])}")
-    if key not in config.objects:
-        raise MisconfigurationException(
-            f"--{key}.help needs a class. Give --config first, or --{key}.help module.Class."
-        )
-    return config.objects[key].parser()[0].format_help()

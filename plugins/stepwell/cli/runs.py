@@ -37,7 +37,7 @@ Files and options are laid over each other, from left to right.
   --weights_only false    let the checkpoint run code as it's loaded
   --verbose false         validate and test print no table
   --predictions FILE      where predict saves; with --return_predictions false, it saves nothing
-  --model.help            list a class's arguments; so too data, trainer, optimizer and lr_scheduler"""
+  --model.help            list a class's arguments; so too trainer, data, trainer.callbacks and the others"""
 
 
 def add_parser(subparsers: Any) -> None:
@@ -57,7 +57,7 @@ def _run(command: str, args: argparse.Namespace) -> int:
         return 0 if args.words else 2
     if find_spec("jsonargparse") is None:
         raise MisconfigurationException(f"{command} needs jsonargparse. Install it with: pip install 'stepwell[cli]'")
-    if request.help is None and not request.print_config and "model" not in request.settings:
+    if request.help is None and not request.print_config and not layers.plain(request.settings.get("model")):
         raise MisconfigurationException("No model was given. Add 'model:' to the config, or give --model module.Class.")
     from stepwell.cli import running
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from stepwell.checkpoints import CheckpointError, files, parts, search, sharded, storage
+from stepwell.cli import places
 from stepwell_runtime.errors import MisconfigurationException
 
 _LONGEST_VALUE = 200
@@ -20,6 +21,7 @@ _MOST_LEVELS = 20
 
 def load(path: str) -> search.Loaded:
     """Reads and checks all of it. Of a folder of auto-saves it takes the latest, even if an earlier one is whole."""
+    places.check_store(path)
     try:
         full = storage.normalize(path)
         full = next(iter(storage.shared_files_in(full)), full)
@@ -43,6 +45,8 @@ def load(path: str) -> search.Loaded:
             raise MisconfigurationException(
                 f"{text.partition('. If you')[0]}, which this command never does."
             ) from None
+        if "In PyTorch 2.6" in text:  # torch's advice on a plain pickle or TorchScript is no way out either.
+            raise CheckpointError(f"{path} is damaged, or not a checkpoint: torch can't read it as data.") from None
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"{path} is not laid out as a checkpoint is: {type(error).__name__}: {error}") from None
@@ -66,7 +70,9 @@ def of(path: str) -> dict[str, Any]:
 def verdict(found: dict[str, Any]) -> str:
     if found["problems"]:
         return " ".join(found["problems"])
-    return f"whole, at epoch {found['epoch']}, step {found['global_step']}"
+    counters = {"epoch": found["epoch"], "step": found["global_step"]}
+    where = ", ".join(f"{name} {value}" for name, value in counters.items() if value is not None)
+    return f"whole, at {where}" if where else "whole"
 
 
 def lines(found: dict[str, Any]) -> Iterator[str]:
