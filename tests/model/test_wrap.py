@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
@@ -186,3 +187,25 @@ def test_a_scripted_model_resumes_with_its_buffers():
         return sw.wrap(torch.jit.script(network()), step, Adam)
 
     assert check_resume(module, loader, places=3)
+
+
+@pytest.mark.parametrize(
+    ("step", "found"),
+    [(lambda model, batch: (model(batch).sum(), 1), "a tuple"), (nn.Linear.forward, r"shape \(4, 1\)")],
+)
+@pytest.mark.parametrize("call", ["fit", "validate"])
+def test_a_step_that_returns_no_single_loss_is_refused(step, found, call):
+    module = sw.wrap(nn.Linear(2, 1), step, torch.optim.Adam)
+    with pytest.raises(sw.MisconfigurationException, match=found):
+        getattr(sw.Trainer(max_epochs=1, barebones=True), call)(module, [torch.ones(4, 2)])
+
+
+def test_habits_from_a_hand_written_loop_are_met():
+    model = nn.Linear(2, 1)
+    with pytest.raises(sw.MisconfigurationException, match="The order is"):
+        sw.wrap(model, torch.optim.Adam(model.parameters()), lambda model, batch: None)
+    arguments = Namespace(fold=3)
+    module = sw.wrap(model, lambda model, batch: model(batch).sum().backward(), torch.optim.Adam, hparams=arguments)
+    assert module.hparams.fold == 3
+    with pytest.warns(UserWarning, match="return the loss"):
+        sw.Trainer(max_epochs=1, barebones=True).fit(module, [torch.ones(4, 2)])

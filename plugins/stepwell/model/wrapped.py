@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 import numbers
 import re
+import warnings
 import zlib
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -49,6 +51,7 @@ def wrap(
     predict = _call_model if predict is None else predict
     _check_function("step", step)
     _check_function("predict", predict)
+    hparams = vars(hparams) if isinstance(hparams, Namespace) else hparams
     optimizing = Optimizing(model, optimizer, scheduler)
     module = Wrapped(model, step, predict, optimizing)
     module.save_hyperparameters({**_describe(model), **optimizing.hparams, **(hparams or {})})
@@ -75,6 +78,12 @@ class Wrapped(Module):
 
     def training_step(self, batch: Any) -> Any:
         output = self.step(self.model, batch)
+        if output is None:
+            warnings.warn(
+                "The step returned None, so its batch is skipped. To train, return the loss: "
+                "the trainer calls backward and the optimizer.",
+                stacklevel=1,
+            )
         for name, value in _numbers(output):
             self.log(f"train_{name}", value, prog_bar=True)
         return output
@@ -128,7 +137,7 @@ class Wrapped(Module):
             yield from self.model.named_modules(memo, prefix, remove_duplicate)
 
     def get_submodule(self, target: str) -> nn.Module:
-        return self.model.get_submodule(target)
+        return nn.Module.get_submodule(self.model, target)  # A scripted model's own refuses.
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.state_dict(*args, **kwargs)
@@ -146,6 +155,10 @@ def _check_function(name: str, function: Any) -> None:
     try:
         inspect.signature(function).bind("model", "batch")
     except TypeError:
+        if isinstance(function, Optimizer):
+            raise MisconfigurationException(
+                f"wrap got an optimizer as {name}(model, batch). The order is wrap(model, step, optimizer)."
+            ) from None
         raise MisconfigurationException(
             f"wrap can't call {function!r:.80} as {name}(model, batch). Give a function that takes those two."
         ) from None
@@ -160,8 +173,15 @@ def _call_model(model: nn.Module, batch: Any) -> Any:
 
 
 def _numbers(output: Any) -> list[tuple[str, Any]]:
+    if output is None:
+        return []
     if not isinstance(output, Mapping):
-        return [("loss", output)] if isinstance(output, Tensor | numbers.Real) else []
+        if isinstance(output, numbers.Real) or (isinstance(output, Tensor) and output.numel() == 1):
+            return [("loss", output)]
+        found = f"tensor of shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        raise MisconfigurationException(
+            f"The step returned a {found}. Return the loss as one number, or a dict with that under 'loss'."
+        )
     return [
         (name, value)
         for name, value in output.items()
