@@ -254,6 +254,14 @@ def test_a_newer_record_is_left_alone_and_a_damaged_one_is_made_again(stepwell):
         assert json.loads(record.read_text()) == written
 
 
+def test_a_record_of_format_1_still_finds_its_run(stepwell):
+    shutil.copytree(Path(__file__).with_name("format_1"), ".stepwell_runs")
+    best = Path("logs/version_0/checkpoints/best.ckpt")
+    best.parent.mkdir(parents=True)
+    best.touch()
+    assert f"has finished, at step 9. Its best checkpoint is {best.resolve()}" in stepwell(FIT)
+
+
 def test_predictions_replace_only_predictions(stepwell):
     predict = "predict -c run.yaml --ckpt_path none --predictions"
     torch.save({}, "other.ckpt")

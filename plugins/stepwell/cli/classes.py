@@ -33,7 +33,10 @@ def find(name: Any, role: str, where: str) -> tuple[Any, str]:
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise MisconfigurationException(f"{where}: {name!r} doesn't name a class. Write module.Class, for module.py.")
     module, _, last = name.rpartition(".")
-    if module.startswith(_LIGHTNING) and (role in ("strategy", "profiler") or not find_spec(name.partition(".")[0])):
+    # LightningCLI's plateau scheduler only adds `monitor`, which a config here gives beside any scheduler.
+    if module.startswith(_LIGHTNING) and (
+        role in ("strategy", "profiler") or last == "ReduceLROnPlateau" or not find_spec(name.partition(".")[0])
+    ):
         module = ""
     if not module:
         return _by_short_name(_OURS.get(last, last), role, where)

@@ -12,7 +12,7 @@ import torch
 from stepwell.checkpoints import storage
 from stepwell.cli.record import Record
 from stepwell.strategies import move_to_device
-from stepwell_runtime.events import Event
+from stepwell_runtime.events import BatchEvent, Event
 from stepwell_runtime.subscription import Order
 
 log = logging.getLogger("stepwell")
@@ -79,9 +79,19 @@ class KeepPredictions:
 
     def __init__(self, path: str | None) -> None:
         self._path = path and storage.normalize(path)
+        self._found: list[list[Any]] = []
 
     def attach(self, runtime: Any) -> None:
-        runtime.on("predict.completed", self._save, order=Order.PERSIST, durable=True)
+        # The loop's own list won't do: the workers of ddp_spawn keep none.
+        runtime.on("predict.started", self._begin)
+        runtime.on("predict_batch.processed", self._add, order=Order.PERSIST)
+        runtime.on("predict.completed", self._save, order=Order.PERSIST)
+
+    def _begin(self, event: Event) -> None:
+        self._found = [[] for _ in event.trainer.num_predict_batches]
+
+    def _add(self, event: BatchEvent) -> None:
+        self._found[event.dataloader_idx].append(move_to_device(event.outputs, torch.device("cpu")))
 
     def _save(self, event: Event) -> None:
         trainer = event.trainer
@@ -91,7 +101,7 @@ class KeepPredictions:
         else:
             names = (_numbered(trainer, "predictions", number, f"{rank}.pt") for number in count())
             path = next(each for each in names if not storage.exists(each))
-        found = move_to_device(trainer.predict_loop.predictions, torch.device("cpu"))
+        found = self._found
         storage.write(path, lambda file: torch.save(found[0] if len(found) == 1 else found, file))
         log.info("Saved the predictions of %d batches to %s.", sum(map(len, found)), path)
 

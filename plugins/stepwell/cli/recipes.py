@@ -257,7 +257,9 @@ def _brief(message: str) -> str:
     message = re.sub(r"<class '([\w.]+)'>", r"\1", " ".join(message.split()))
     message = re.sub(r"Does not validate against any of the Union subtypes Subtypes: .*? Errors: - ", "", message)
     message = re.sub(
-        r" Given value type: \S+ Given value:", ". Got value:", message.replace(" - Expected a NoneType", "")
+        r" Given value type: \S+ Given value:",
+        ". Got value:",
+        re.sub(r" - Expected a NoneType|Expected a NoneType - ", "", message),
     )
     message = re.sub(r"\.? Got value: (Namespace\(|\{'class_path').*", "", message.replace(" - Expected", ", or"))
     if re.search(r"Expected a str\. Got value: (True|False|[-\d.e]+)$", message):

@@ -122,6 +122,7 @@ def _evaluate(command: str, trainer: Trainer, config: Config, resolved: dict[str
             places.check_predictions(target, path)
         if target or not any(isinstance(each, BasePredictionWriter) for each in trainer.callbacks):
             trainer.add_plugin(KeepPredictions(target))
+        options["return_predictions"] = False  # There is no caller to take them.
     model, data = config.model_and_data()
     getattr(trainer, command)(model, ckpt_path=path, **options, **_data(data, "dataloaders"))
 
