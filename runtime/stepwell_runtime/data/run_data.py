@@ -15,6 +15,7 @@ from stepwell_runtime.data.feed import Feed
 from stepwell_runtime.data.structure import check_loader, flatten, is_collection, length_of, map_loaders
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.signatures import overridden
+from stepwell_runtime.state import RunningStage
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
@@ -152,7 +153,8 @@ class RunData:
         if stage == "validation" and not overridden(self._runtime.module, "validation_step"):
             warnings.warn("There is a validation loader but no validation_step, so nothing is validated.", stacklevel=1)
             return []
-        loaders = provider() if self.convert is None else self.convert(stage, provider())
+        with self._runtime.state.during(RunningStage("validate" if stage == "validation" else stage)):
+            loaders = provider() if self.convert is None else self.convert(stage, provider())
         if loaders is None and stage != "train":
             return []
         if stage == "train" or not is_collection(loaders):
