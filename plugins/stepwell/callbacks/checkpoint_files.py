@@ -214,8 +214,9 @@ class CheckpointFiles(Gated):
         try:
             path = self._admit(trainer, metrics) if judge else None
             if last:
-                if not folders.holds(self.dirpath, shelf.last_model_path):
-                    shelf.last_model_path = self._free_path(trainer, metrics, self.CHECKPOINT_NAME_LAST, taken=path)
+                name, own = self.CHECKPOINT_NAME_LAST, shelf.last_model_path
+                if "{" in name or not folders.holds(self.dirpath, own):
+                    shelf.last_model_path = self._free_path(trainer, metrics, name, own, taken=path)
                 shelf.last_at = step
         except BaseException:
             self._shelf = before
