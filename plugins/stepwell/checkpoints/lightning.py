@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import Any
 
 from stepwell.checkpoints.plain import TAG, Decoder
@@ -58,4 +59,17 @@ def _untagged(value: Any) -> Any:
     if kind in ("ndarray", "numpy_scalar"):
         plain = Decoder(unpickle=False).decode(value).tolist()
         return plain if value["value"][0][1] in "biufcU" else str(plain)
+    if kind in ("Namespace", "SimpleNamespace", "omegaconf"):
+        return _with_attributes(_untagged(value["value"]), deep=kind == "omegaconf")
     return _untagged(value["value"])
+
+
+def _with_attributes(value: Any, deep: bool) -> Any:
+    """An `OrderedDict` is the one object whose attributes `torch.load(weights_only=True)` restores."""
+    if isinstance(value, list):
+        return [_with_attributes(each, deep) for each in value]
+    if not isinstance(value, dict):
+        return value
+    found = OrderedDict((key, _with_attributes(each, deep) if deep else each) for key, each in value.items())
+    vars(found).update({key: each for key, each in found.items() if isinstance(key, str) and not hasattr(found, key)})
+    return found

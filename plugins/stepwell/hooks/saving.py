@@ -47,10 +47,12 @@ def save(callbacks: list[Callback], event: CheckpointEvent) -> None:
 
 def load(callbacks: list[Callback], event: LoadEvent) -> None:
     _tell_module_and_data("on_load_checkpoint", event)
-    if not event.resuming:
-        return
     states, keyed = event.checkpoint.get("callbacks") or {}, by_key(callbacks)
-    if missing := sorted({str(key).removesuffix(_RETURNED) for key in states} - keyed.keys()):
+    if not event.resuming:
+        # Lightning's callbacks count on their state in a test too: it may hold the averaged weights.
+        keyed = {key: each for key, each in keyed.items() if getattr(type(each), "_loads_in_any_run", False)}
+        keyed = keyed if "callbacks" in event.checkpoint else {}
+    elif missing := sorted({str(key).removesuffix(_RETURNED) for key in states} - keyed.keys()):
         warnings.warn(
             f"The checkpoint holds the state of {', '.join(missing)}, which this trainer doesn't have, so that state "
             "is dropped. To keep it, pass the same callbacks, with the same settings, as the run that saved it.",

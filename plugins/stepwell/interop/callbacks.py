@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import cache
 
 from stepwell.hooks import Callback
+from stepwell.hooks.table import REFUSED as REFUSED_HOOKS
 from stepwell.interop import mended, translated
 from stepwell.interop.classes import Insertion, visiting_class
 from stepwell.interop.kinds import lightning_bases
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.signatures import overridden
 from stepwell_runtime.subscription import Order
 
 _REFUSED = {
@@ -44,9 +46,22 @@ def class_for(own: type) -> type:
     insertions.append((_TRANSLATED.get(name, Callback), bases[name]))
     if name in _TRANSLATED:
         _refuse_unheard_overrides(own, *insertions[-1])
+    for insertion in insertions:
+        _refuse_clashes(own, *insertion)
     # As in Lightning, these two hear of an epoch's end after the module has logged its values.
     late = "EarlyStopping" in bases or (name == "Callback" and "Checkpoint" in bases)
-    return visiting_class(own, insertions, _hook_order=Order.DECIDE if late else Order.USER, _loads_after_weights=True)
+    order, not_hooks = Order.DECIDE if late else Order.USER, REFUSED_HOOKS.keys() - dir(bases["Callback"])
+    loading = {"_loads_after_weights": True, "_loads_in_any_run": name not in _TRANSLATED}
+    return visiting_class(own, insertions, _hook_order=order, _not_hooks=not_hooks, **loading)
+
+
+def _refuse_clashes(own: type, ours: type, theirs: type) -> None:
+    """The user's method would be called in place of ours, which it was never meant for."""
+    for name in sorted(set(dir(own)) - {*dir(theirs), "attach", "log", "log_dict"}):
+        if overridden(ours, name) and not name.startswith("__"):
+            raise MisconfigurationException(
+                f"{own.__name__}.{name} has the name of a method that Stepwell needs on this callback. Rename it."
+            )
 
 
 def _refuse_unheard_overrides(own: type, ours: type, theirs: type) -> None:

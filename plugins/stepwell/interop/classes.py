@@ -9,14 +9,18 @@ away again afterwards, and `_handed_back()` those that Lightning's class is to f
 
 from __future__ import annotations
 
+import abc
 import copyreg
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stepwell.interop.kinds import lightning_bases
 from stepwell_runtime.signatures import overridden, placeholder, positional_names
 
 _BORROWED = "_borrowed_names"
+#: Lightning 2 refuses a module that has one of these hooks of 1.5, so they can't be meant as anything else.
+_STILL_HOOKS = ("training_epoch_end", "validation_epoch_end", "test_epoch_end")
 
 #: One of our classes, and the class of Lightning's that it goes in front of.
 Insertion = tuple[type, type]
@@ -28,10 +32,12 @@ def is_visiting(value: Any) -> bool:
 
 def visiting_class(own: type, insertions: Sequence[Insertion], **on_top: Any) -> type:
     """A subclass of `own` with the same name. The last insertion is in front of the class that declares the hooks."""
-    bridges = [_subclass(theirs, (ours, theirs), {}) for ours, theirs in insertions]
+    bridges = [_subclass(theirs, (ours, theirs), _from_behind(own, ours, theirs)) for ours, theirs in insertions]
     bases = bridges if any(own is theirs for _, theirs in insertions) else [own, *bridges]
     ours, theirs = insertions[-1]
-    hooks = [name for name in dir(ours) if _is_hook(ours, name)]
+    # Only the first base hears of a new subclass. The user's would register it, or reset the class's options.
+    bases = [_subclass(theirs, (theirs,), {"__init_subclass__": classmethod(lambda kind: None)}), *bases]
+    hooks = [name for name in dir(ours) if _is_hook(ours, name) and name not in _STILL_HOOKS]
     # Lightning 2 never calls the hooks of 1.5, so a method of such a name is the user's own business.
     unheard = [name for name in hooks if not hasattr(theirs, name) and overridden(own, name)]
     signatures = {name: positional_names(getattr(theirs, name)) for name in hooks if hasattr(theirs, name)}
@@ -81,8 +87,21 @@ def _own_attributes(guest: Any) -> dict[str, Any]:
 
 def _subclass(like: type, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
     names = {"__module__": like.__module__, "__qualname__": like.__qualname__, "__doc__": like.__doc__}
-    made: type = type(like)(like.__name__, bases, {**names, **namespace})
+    # The user's metaclass is kept but not run, since it may register the class or rewrite it.
+    plain: Any = abc.ABCMeta if isinstance(like, abc.ABCMeta) else type
+    made: type = plain.__new__(type(like), like.__name__, bases, {**names, **namespace})
     return made
+
+
+def _from_behind(own: type, ours: type, theirs: type) -> dict[str, Any]:
+    """What `ours` would hide of the user's mixins that come after `theirs`, as one derived from `ModelHooks` does."""
+    behind, found = own.__mro__[own.__mro__.index(theirs) :], {}
+    for name in dir(ours):
+        owner = next((each for each in behind if name in vars(each)), theirs)
+        if owner not in (*theirs.__mro__, *lightning_bases(own).values()) and callable(getattr(theirs, name, None)):
+            found[name] = vars(owner)[name]
+    # Our private methods call `super()`, and so hide nothing.
+    return {name: member for name, member in found.items() if not name.startswith("_")}
 
 
 def _is_hook(ours: type, name: str) -> bool:
@@ -103,5 +122,8 @@ def _reduce(guest: Any, protocol: int) -> tuple[Any, ...]:
     """Neither is a copy, or a pickle."""
     twin = object.__new__(guest._own_class)
     vars(twin).update(_own_attributes(guest))
+    for name in vars(copyreg)["_slotnames"](guest._own_class):
+        if hasattr(guest, name):
+            setattr(twin, name, getattr(guest, name))
     state = twin.__getstate__() if hasattr(twin, "__getstate__") else vars(twin)
     return vars(copyreg)["_reconstructor"], (guest._own_class, object, None), state

@@ -73,14 +73,23 @@ class Guests:
     def _equip(self) -> None:
         if self._equipped:
             return
+        from stepwell.interop import readings, saving
         from stepwell.interop.insides import Insides
 
         self._equipped, trainer = True, self._trainer
         Insides(trainer)
+        readings.subscribe(trainer)
+        trainer.on("checkpoint.processed", saving.add_for_lightning, order=Order.PLACE + 1, durable=True)
+        # For the submodules that `setup` and `configure_model` have made, before their type is converted.
+        trainer.on("setup.completed", self._admit_submodules, order=Order.PLACE - 100, durable=True)
         trainer.on("run.ready", self._arrive_in_worker, order=Order.PLACE - 100, durable=True)
         trainer.on("checkpoint.ready", self._begin_saving, order=Order.PLACE - 100, durable=True)
         for state in ("completed", "failed"):
             trainer.on(f"checkpoint.{state}", self._end_saving, order=Order.REPORT + 100, durable=True)
+
+    def _admit_submodules(self, event: Event) -> None:
+        for each in event.module.modules():
+            self.admit(each)
 
     def _arrive_in_worker(self, event: RunEvent) -> None:
         """A spawned worker gets copies, which are of their own classes."""

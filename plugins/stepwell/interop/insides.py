@@ -25,8 +25,6 @@ from stepwell_runtime.subscription import Order
 class Insides:
     """One object stands in for the connectors, the results and the profiler that Lightning's code reaches for."""
 
-    is_distributed = True
-
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._datahook_selector = trainer, self
         self._steps = 0
@@ -42,8 +40,8 @@ class Insides:
     def _begin_run(self, event: Event) -> None:
         trainer = self._trainer
         trainer.training_loop.epoch_loop._should_check_val_epoch = self._validates_this_epoch
-        if any(is_a(each, "Callback") for each in trainer.callbacks):
-            for signal in ("train.ready", "train_epoch.ready", "train_batch.ready"):
+        if is_a(event.module, "LightningModule") or any(is_a(each, "Callback") for each in trainer.callbacks):
+            for signal in ("train.ready", "train_epoch.ready", "train_batch.ready", "train_epoch.processed"):
                 trainer.on(signal, self._count, order=Order.PLACE, durable=True, this_run=True, name_only=True)
         self._count(event)
         for logger in filter(_ignores_checkpoints, trainer.loggers):
@@ -76,6 +74,10 @@ class Insides:
     def _validates_this_epoch(self) -> bool:
         trainer, every = self._trainer, self._trainer.check_val_every_n_epoch
         return bool(trainer.enable_validation and (every is None or (trainer.current_epoch + 1) % every == 0))
+
+    @property
+    def is_distributed(self) -> bool:
+        return bool(self._trainer.world_size > 1)
 
     @property
     def should_update_logs(self) -> bool:

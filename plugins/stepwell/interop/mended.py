@@ -51,7 +51,7 @@ class StochasticAveraging(_Theirs):  # type: ignore[misc]
         trainer.bus.around("backward", _unless_skipped, this_run=True)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._scheduler_state is not None:
+        if self._scheduler_state is not None and trainer.state.fn == "fit":
             on = partial(trainer.on, durable=True, this_run=True)
             on("restore.ready", partial(_leave_schedulers_as_made, checkpoint))
             on("restore.completed", self._swap_scheduler_again)

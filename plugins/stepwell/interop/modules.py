@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stepwell.hooks.table import REFUSED
 from stepwell.interop.classes import visiting_class
 from stepwell.interop.kinds import lightning_bases
 from stepwell.model import DataModule, Module
@@ -35,10 +36,23 @@ class _Module(Module):
     def _current_fx_name(self, name: str | None) -> None:
         pass
 
+    @property
+    def _witness(self) -> torch.Tensor:
+        witness: torch.Tensor = vars(self)["_kept_witness"]
+        return witness
+
+    @_witness.setter
+    def _witness(self, witness: torch.Tensor) -> None:
+        """Lightning's `dtype` and `device` follow only `to` and its kin, which a precision and FSDP don't call."""
+        before, vars(self)["_kept_witness"] = self._witness, witness
+        vars(self).update({"_dtype": witness.dtype} if witness.dtype != before.dtype else {})
+        vars(self).update({"_device": witness.device} if witness.device != before.device else {})
+
     def _borrowed(self, kept: dict[str, Any]) -> dict[str, Any]:
         # Lightning then builds an object with attributes from the stored hyperparameters, and not a bare dict.
         attributes = is_omegaconf(self.hparams)
-        return {"_toggled": [], "_witness": torch.empty(0), "_hparams_from_namespace": attributes}
+        witness = torch.empty(0, dtype=self.dtype if isinstance(self.dtype, torch.dtype) else None)
+        return {"_toggled": [], "_kept_witness": witness, "_hparams_from_namespace": attributes}
 
 
 @cache
@@ -51,4 +65,13 @@ def class_for(own: type) -> type:
     else:
         ours, theirs, names = DataModule, bases["LightningDataModule"], (*_SHARED, "from_datasets")
     front = type(ours.__name__, (ours,), {name: inspect.getattr_static(theirs, name) for name in names})
-    return visiting_class(own, [(front, theirs)])
+    on_top = _for_torchscript(own) if ours is _Module else {}
+    return visiting_class(own, [(front, theirs)], _not_hooks=REFUSED.keys() - dir(theirs), **on_top)
+
+
+def _for_torchscript(own: type) -> dict[str, Any]:
+    """What torch.jit.script is to pass over: both sides' properties. It spares `trainer` only in the class itself."""
+    lists = ("__jit_unused_properties__", "__jit_ignored_attributes__")
+    added = ("_witness", "_current_fx_name")
+    spared = {name: [*getattr(own, name, ()), *getattr(Module, name), *added] for name in lists}
+    return {**spared, "trainer": inspect.getattr_static(own, "trainer")}

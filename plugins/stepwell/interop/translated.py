@@ -21,9 +21,23 @@ _RESULTS = (
     "current_score",
     "last_model_path",
 )
+_NAMING = (
+    "CHECKPOINT_JOIN_CHAR",
+    "CHECKPOINT_EQUALS_CHAR",
+    "CHECKPOINT_NAME_LAST",
+    "FILE_EXTENSION",
+    "STARTING_VERSION",
+)
 
 
 class Checkpoints(ModelCheckpoint):
+    _own_class: type
+
+    def _metrics(self, trainer: Any) -> dict[str, Any]:
+        """Lightning's names count the steps done, and scripts look for files by those names."""
+        metrics = super()._metrics(trainer)
+        return metrics if "step" in trainer.callback_metrics else {**metrics, "step": trainer.global_step}
+
     def _borrowed(self, kept: dict[str, Any]) -> dict[str, Any]:
         theirs = vars(self)
         public = ("dirpath", "filename", "monitor", "verbose", "save_last", "save_top_k", "save_weights_only", "mode")
@@ -39,6 +53,8 @@ class Checkpoints(ModelCheckpoint):
             save_on_exception=theirs.get("save_on_exception"),
         )
         borrowed = {**vars(ours), **{name: kept[name] for name in ("_shelf", "_default_dirpath", "_passed") if kept}}
+        # Lightning's manual has these set on its own class, which lies behind ours.
+        borrowed.update({name: getattr(self._own_class, name, getattr(ours, name)) for name in _NAMING})
         shelf = borrowed["_shelf"]
         vars(shelf).update({name: theirs[name] for name in _RESULTS})
         if not shelf.kth_best_model_path:

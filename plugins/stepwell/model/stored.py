@@ -51,7 +51,7 @@ class Hyperparameters:
             self._warned_of.update((name, key) for key in news)
             warnings.warn(
                 f"{name}'s hyperparameters {news} aren't plain data, so checkpoints leave them out, and "
-                f"load_from_checkpoint will ask for them. To say that this is meant, use "
+                f"load_from_checkpoint must be given them. To say that this is meant, use "
                 f"save_hyperparameters(ignore={news}).",
                 stacklevel=1,
             )

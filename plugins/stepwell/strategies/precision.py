@@ -110,9 +110,14 @@ _PRECISIONS: dict[str, Callable[[], Precision]] = {
 _SHORT = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
+def full_name(flag: Any) -> str:
+    """Lightning 2's spelling of a value of the flag `precision`."""
+    return _SHORT.get(str(flag), str(flag))
+
+
 def precision_for(flag: Any, device: torch.device) -> Precision:
     """The plugin for a value of the flag `precision`."""
-    name = _SHORT.get(str(flag), str(flag))
+    name = full_name(flag)
     if name not in _PRECISIONS:
         raise MisconfigurationException(
             f"precision={flag!r} isn't supported. Give 32, 64, 16, 'bf16', or one of {list(_PRECISIONS)}."
