@@ -14,6 +14,7 @@ from lightning.pytorch import callbacks as theirs
 from omegaconf import OmegaConf
 
 import stepwell as sw
+from stepwell.tuning import Tuner
 from tests.interop.project import QUIET, Manual, Model, assert_same_weights, fitted, loader
 from tests.interop.test_checkpoints import Seen, Twin
 
@@ -90,6 +91,16 @@ def test_the_module_reads_the_same_off_its_trainer(flags):
         read.append([])
         fitted(trainer_class, Reading, loader, **flags)
     assert read[0] == read[1]
+
+
+def test_a_trial_reads_as_lightnings_trainer_too():
+    class Reading(Model):
+        def on_fit_start(self):
+            read.append((self.trainer.max_steps, self.trainer.precision))
+
+    read = []
+    Tuner(sw.Trainer(logger=False, **QUIET)).lr_find(Reading(), loader(), num_training=2, update_attr=False)
+    assert read == [(-1, "32-true")]
 
 
 def test_a_submodule_from_setup_can_log_and_knows_its_type():

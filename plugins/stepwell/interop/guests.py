@@ -59,6 +59,13 @@ class Guests:
         classes.arrive(value, class_for(kind), next((kept for each, kept in self._kept if each is value), {}))
         self._present.append(value)
 
+    def equip_trial(self, trial: Any) -> None:
+        """Lets a module read a tuner's stand-in for the trainer as it would the trainer."""
+        if self._equipped:
+            from stepwell.interop import readings
+
+            readings.subscribe(trial)
+
     def _admit_all(self, *given: Any) -> None:
         from stepwell.interop.loaders import Uncombined
 

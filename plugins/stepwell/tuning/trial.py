@@ -46,6 +46,7 @@ class Trial(Runtime):
             **settings,
         )
         self.on("prepare_loader.ready", self._keep_loader)
+        trainer._guests.equip_trial(self)
 
     def attempt(self, method: str, module: Module, data: dict[str, Any], prepare: Any = None) -> None:
         """Calls `prepare` and runs `method`. However that ends, module, data and generators are then as before."""
