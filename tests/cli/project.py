@@ -44,6 +44,11 @@ class Shape:
     flat: bool = False
 
 
+@dataclass
+class Label:
+    text: str = ""
+
+
 class Block(nn.Linear):
     def __init__(self, features: int = 2):
         super().__init__(3, features)
@@ -82,6 +87,10 @@ class Typed(Net):
         shapes: list[Shape] | None = None,
         shares: dict[str, float] | None = None,
         lang: str = "en",
+        values: set[str] = set("abcdefgh"),  # noqa: B006
+        rate: int = 0.5,
+        labels: list[Label] | None = None,
+        version: int | str = 0,
     ):
         super().__init__()
         print(f"built with {maybe}, {shape}, {shapes}, {shares}, {lang}")

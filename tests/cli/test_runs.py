@@ -197,6 +197,18 @@ def test_dataclasses_get_their_values_from_every_layer(stepwell):
     )
 
 
+def test_sets_and_text_like_numbers_are_saved_the_same_way_in_every_process(stepwell):
+    Path("a.yaml").write_text("model: {class_path: project.Typed, labels: [{text: '1e3'}], version: '007'}")
+    for more, values in (("", "abcdefgh"), (" --model.values [z,y,x,w,v,u]", "uvwxyz")):
+        saved = yaml.safe_load(stepwell(f"fit -c a.yaml --print_config{more}"))["model"]["init_args"]
+        assert (saved["values"], saved["labels"], saved["version"]) == (list(values), [{"text": "1e3"}], "007")
+
+
+def test_a_default_that_doesnt_fit_its_hint_is_left_to_the_class(stepwell):
+    assert "rate:" not in stepwell("fit --model project.Typed --print_config").replace("refresh_rate:", "")
+    assert "rate: 2" in stepwell("fit --model project.Typed --model.rate 2 --print_config")
+
+
 def test_help_lists_a_classs_arguments_at_any_depth(stepwell):
     assert stepwell("fit --model.help project.Typed").splitlines()[:3] == [
         "project.Typed: Takes one of each.",

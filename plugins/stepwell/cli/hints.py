@@ -43,6 +43,12 @@ def types_in(hint: Any) -> Iterator[Any]:
         yield from types_in(each)
 
 
+def is_text_or_number(hint: Any) -> bool:
+    """Whether `hint` is a union such as `int | str | None`."""
+    members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else ()
+    return str in members and all(each in (str, int, float, bool, type(None)) for each in members)
+
+
 def _hints(kind: Any) -> dict[str, Any]:
     try:
         return typing.get_type_hints(kind.__init__ if inspect.isclass(kind) else kind)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
-import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -15,7 +14,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from stepwell.cli import classes, hints
+from stepwell.cli import classes, hints, quirks
 from stepwell.cli.layers import ARGUMENTS, CLASS, EARLIER, UNCHECKED, Word, plain
 from stepwell_runtime.errors import MisconfigurationException, nearest
 
@@ -60,7 +59,10 @@ class Recipe:
         for key, value in self._given.items():
             if key in described and plain(value) is None and not _is_a_librarys(self.kind):
                 _check_null(described[key], f"{where}.{key}")
-            self._given[key] = _checked(value, getattr(described.get(key), "annotation", None), f"{where}.{key}")
+            annotation = getattr(described.get(key), "annotation", None)
+            self._given[key] = _checked(value, annotation, f"{where}.{key}")
+            if isinstance(value, str) and hints.is_text_or_number(annotation):
+                self._untyped.add(key)  # jsonargparse would make 7 of a quoted "007".
 
     def _sort_strategy_options(self) -> None:
         """Lightning's files list its own machinery as null, and give torch's options for DDP beside the others."""
@@ -74,7 +76,7 @@ class Recipe:
         parser = ArgumentParser(exit_on_error=False, add_help=False, usage=self.name)
         add = parser.add_class_arguments if inspect.isclass(self.kind) else parser.add_function_arguments
         supplied = _SUPPLIED.get(self.role, set())
-        with _quietly():
+        with quirks.quietly():
             added = add(self.kind, self.where, fail_untyped=False, skip=set(supplied))
         found = (each.removeprefix(f"{self.where}.").partition(".")[0] for each in added)
         named = (key for key, each in hints.signature(self.kind).items() if each.kind not in hints.STARRED)
@@ -86,16 +88,16 @@ class Recipe:
     def resolved(self) -> dict[str, Any]:
         """As a config has it, with the defaults filled in."""
         parser, parsed, own = self._parse()
-        with _quietly():
+        with quirks.quietly():
             # Read by the rules that it was written by, under which 1e3 is text.
-            dumped = yaml.safe_load(parser.dump(parsed, skip_validation=True))
+            dumped = quirks.steady(yaml.safe_load(parser.dump(parsed.clone(), skip_validation=True)), parsed)
         for part in self.where.split("."):
             dumped = (dumped or {}).get(part)
         defaults = hints.parameters(self.kind)
         arguments = {
             key: value
             for key, value in (dumped or {}).items()
-            if key in self._given or _can_be_written(value, defaults.get(key))
+            if key in self._given or quirks.can_be_written(value, defaults.get(key))
         }
         arguments.update({key: resolved(value) for key, value in own.items()})
         described = {CLASS: self.name, ARGUMENTS: arguments, UNCHECKED: self._unchecked}
@@ -104,8 +106,8 @@ class Recipe:
     def build(self, *supplied: Any) -> Any:
         # Only what was given is passed, so that the class sees its own defaults, whatever they are.
         parser, parsed, own = self._parse(leave_out=set(self.parameters) - set(self._given))
-        with _quietly():
-            made = _instantiate(parser, parsed)
+        with quirks.quietly():
+            made = quirks.instantiate(parser, parsed)
         arguments = {key: made[f"{self.where}.{key}"] for key in self._given if key not in own}
         arguments.update({key: built(value) for key, value in own.items()})
         try:
@@ -129,27 +131,26 @@ class Recipe:
             if key in self.parameters and key not in self._given and each.default is each.empty:
                 raise MisconfigurationException(f"{self.name} needs {key}. Give it as --{self.where}.{key}=VALUE.")
         parser = ArgumentParser(exit_on_error=False, add_help=False)
-        with _quietly():
+        with quirks.quietly():
             self._add_to(parser, skip={*_SUPPLIED.get(self.role, ()), *own, *leave_out})
         typed = {key: value for key, value in self._given.items() if key not in own}
         values = {f"{self.where}.{key}": _for_parser(value) for key, value in typed.items()}
-        for value in typed.values():
-            if isinstance(value, Recipe):
-                value._forget_other_class(parser)
+        for action in parser._actions:
+            if action.dest in values and _replaces(typed[action.dest.rpartition(".")[2]], action.default):
+                action.default = None
         try:
-            with _quietly():
+            with quirks.quietly():
                 return parser, parser.parse_object(values), own
         except ArgumentError as error:
-            for inner in recipes_in([value for key, value in typed.items() if f'"{self.where}.{key}"' in str(error)]):
+            named = {
+                key for key in self.parameters if re.search(rf'"{re.escape(f"{self.where}.{key}")}[".]', str(error))
+            }
+            # A default that doesn't fit its hint, as in `rate: int = 0.5`, is the class's own business.
+            if defaults := named - {*self._given, *leave_out}:
+                return self._parse({*leave_out, *defaults})
+            for inner in recipes_in([value for key, value in typed.items() if key in named]):
                 inner._parse()  # Which names the very argument, if the fault is in one.
-            raise MisconfigurationException(_brief(str(error))) from None
-
-    def _forget_other_class(self, parser: ArgumentParser) -> None:
-        """jsonargparse would hand the default class's arguments on to this one, such as Adam's rate to RMSprop."""
-        for action in parser._actions:
-            default = action.default.get(CLASS) if hasattr(action.default, "get") else action.default
-            if action.dest == self.where and str(default).rpartition(".")[2] != self.name.rpartition(".")[2]:
-                action.default = None
+            raise MisconfigurationException(quirks.brief(str(error))) from None
 
 
 def check_keys(given: Collection[Any], known: Collection[str], owner: str, where: str, more: str = "") -> None:
@@ -186,9 +187,11 @@ def _each_recipe(value: Any, change: Any) -> Any:
 
 def _checked(value: Any, hint: Any, where: str) -> Any:
     """`value` with recipes for the objects in it, so that a wrong key is found at any depth."""
-    if isinstance(value, list):
-        return [_checked(each, hint, f"{where}.{at}") for at, each in enumerate(value)]
     types = list(hints.types_in(hint))
+    if isinstance(value, list):
+        items = [_checked(each, hint, f"{where}.{at}") for at, each in enumerate(value)]
+        is_a_set = {set, frozenset} & set(types) and not {list, tuple} & set(types)
+        return sorted(items, key=repr) if is_a_set else items
     if isinstance(value, Word):
         only_text = str in types and not {int, float, bool} & set(types) and value.value is not None
         return value.text if only_text else value.value
@@ -237,38 +240,13 @@ def _for_parser(value: Any) -> Any:
     return _each_recipe(value, describe)
 
 
-def _can_be_written(dumped: Any, parameter: inspect.Parameter | None) -> bool:
-    """Whether a default would come back from a saved config as what it is."""
-    if parameter is not None and parameter.annotation is parameter.empty:
-        return bool(type(dumped) is type(parameter.default) and dumped == parameter.default)
-    return not re.search("Unable to serialize|Conditional<|Unknown<| at 0x|<lambda>", str(dumped))
+def _replaces(value: Any, default: Any) -> bool:
+    """jsonargparse checks a default even so, and hands its arguments on, such as Adam's rate to RMSprop."""
+    if not isinstance(value, Recipe):
+        return not isinstance(value, dict)
+    name = default.get(CLASS) if hasattr(default, "get") else default
+    return str(name).rpartition(".")[2] != value.name.rpartition(".")[2]
 
 
 def _is_a_librarys(kind: Any) -> bool:
     return str(getattr(kind, "__module__", "")).partition(".")[0] in _LIBRARIES
-
-
-def _instantiate(parser: Any, parsed: Any) -> Any:
-    return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed)
-
-
-def _brief(message: str) -> str:
-    """jsonargparse's account of a value that doesn't fit, on one line."""
-    message = re.sub(r"<class '([\w.]+)'>", r"\1", " ".join(message.split()))
-    message = re.sub(r"Does not validate against any of the Union subtypes Subtypes: .*? Errors: - ", "", message)
-    message = re.sub(
-        r" Given value type: \S+ Given value:",
-        ". Got value:",
-        re.sub(r" - Expected a NoneType|Expected a NoneType - ", "", message),
-    )
-    message = re.sub(r"\.? Got value: (Namespace\(|\{'class_path').*", "", message.replace(" - Expected", ", or"))
-    if re.search(r"Expected a str\. Got value: (True|False|[-\d.e]+)$", message):
-        message += ". Put it in quotes, or YAML takes it for a number, or no and off for false"
-    return re.sub(r'^Parser key "([^"]+)":', r"\1:", message) + "."
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=UserWarning, module="jsonargparse")
-        yield
