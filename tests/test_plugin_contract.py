@@ -12,6 +12,7 @@ import torch
 
 import stepwell as sw
 from stepwell import callbacks
+from stepwell.cli.keeping import KeepConfig, KeepPredictions, KeepRecord
 from stepwell.journal import Journal
 from stepwell.loggers import CSVLogger
 from stepwell.strategies import LossScaling
@@ -66,6 +67,7 @@ SETUPS = (
     lambda: {"callbacks": callbacks.WeightAveraging()},
     lambda: {"callbacks": callbacks.EMAWeightAveraging(decay=0.5)},
     lambda: {"plugins": Journal("run.journal")},
+    lambda: {"plugins": [KeepConfig("model: Model"), KeepRecord({}, {}, None), KeepPredictions(None)]},
     lambda: {"profiler": "advanced"},
     lambda: {"profiler": "pytorch"},
 )

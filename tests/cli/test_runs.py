@@ -12,6 +12,7 @@ import torch
 import yaml
 
 import stepwell as sw
+from tests.torch_versions import needs_fsdp_on_the_cpu
 
 ROOT = Path(__file__).parents[2]
 FIT = "fit -c run.yaml"
@@ -352,7 +353,7 @@ def test_the_example_trains_and_tests(stepwell):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", pytest.param("fsdp", marks=needs_fsdp_on_the_cpu)])
 def test_several_ranks_continue_and_predict(stepwell, strategy):
     ranks = f"-c run.yaml --trainer.strategy {strategy} --trainer.devices 2 --trainer.accelerator cpu"
     ranks += " --data.batch_size 2 --optimizer Adam"

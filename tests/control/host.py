@@ -7,9 +7,12 @@ import threading
 
 import torch
 
-from tests import simulated_device
 from tests.control.parts import WAIT, Noisy, trainer_for
 from tests.models import Regressor, loader
+from tests.torch_versions import SIMULATES
+
+if SIMULATES:
+    from tests import simulated_device
 
 
 def interrupted_while_paused(number):
@@ -47,7 +50,7 @@ def device_reads():
 
 torch.set_num_threads(1)
 seen = {number.name: interrupted_while_paused(number) for number in (signal.SIGINT, signal.SIGTERM)}
-print(json.dumps({**seen, "reads": device_reads()}))
+print(json.dumps({**seen, "reads": device_reads() if SIMULATES else None}))
 
 paused = trainer_for(default_root_dir="paused", accelerator="cpu").start(Noisy(), paused=True)
 paused.step(3, WAIT)

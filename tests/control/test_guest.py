@@ -16,6 +16,7 @@ import stepwell as sw
 from stepwell.remote import live_runs
 from tests.control.parts import WAIT, bits, resumed, trained, trainer_for
 from tests.models import Regressor, quiet_trainer
+from tests.torch_versions import SIMULATES
 
 
 def test_two_runs_dont_hear_each_other():
@@ -80,7 +81,8 @@ def test_signals_reach_a_paused_fit_and_the_hosts_exit_saves():
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100, check=False)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     seen = json.loads(done.stdout.splitlines()[-1])
-    assert seen == {"SIGINT": "KeyboardInterrupt()", "SIGTERM": "SystemExit(143)", "reads": [0, 1, "float"]}
+    reads = [0, 1, "float"] if SIMULATES else None
+    assert seen == {"SIGINT": "KeyboardInterrupt()", "SIGTERM": "SystemExit(143)", "reads": reads}
     for folder in ("SIGINT", "SIGTERM", "paused"):
         assert resumed(default_root_dir=folder) == (trained(), 5)
     assert torch.load("live/.pl_auto_save.ckpt")["global_step"] >= 5

@@ -16,7 +16,7 @@ from stepwell.distributed.fsdp import units
 from stepwell.strategies import LossScaling
 from tests.distributed.ranks import be_impatient, rank, results_of
 from tests.distributed.sharded import Block, Stack, built, in_a_folder, samples, trainer_for_ranks, whole, world_size
-from tests.models import Regressor
+from tests.models import Regressor, quiet_trainer
 
 
 class Tied(Stack):
@@ -337,3 +337,14 @@ def test_choosing_fsdp_does_not_import_it():
         "print(type(trainer.strategy).__name__, 'torch.distributed.fsdp' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["FSDP", "False"]
+
+
+def _with_the_streams_of_torch_2_6():
+    del torch.cpu.Stream.record_event
+    with pytest.raises(sw.MisconfigurationException, match="FSDP doesn't run on the CPU"):
+        quiet_trainer(accelerator="cpu", devices=2, strategy="fsdp").fit(Regressor())
+    return True
+
+
+def test_a_torch_that_cannot_shard_on_the_cpu_is_named():
+    assert results_of(_with_the_streams_of_torch_2_6, 2) == [True, True]

@@ -2,13 +2,14 @@ import csv
 import logging
 import math
 import threading
+from contextlib import suppress
 
 import pytest
 import torch
 from torch.optim import lr_scheduler
 
 import stepwell as sw
-from stepwell.remote import RemoteError, ask
+from stepwell.remote import NoAnswer, RemoteError, ask
 from tests.inspector.live import paused, stuck, trainer_for, until
 from tests.models import Regressor
 
@@ -52,9 +53,12 @@ def test_commands_to_a_stuck_run_stand_and_hold_up_nobody(tmp_path):
 
 
 def test_a_stuck_run_gathers_only_so_many_commands():
-    with stuck() as (_, _, run), pytest.raises(RemoteError, match="16 commands are waiting"):
-        for _ in range(17):
-            ask(run, "set", 0.3, name="lr", value=0.01)
+    with stuck() as (_, _, run):
+        for _ in range(16):
+            with suppress(NoAnswer):  # On a busy machine. The command has arrived all the same.
+                ask(run, "set", 0.3, name="lr", value=0.01)
+        with pytest.raises(RemoteError, match="16 commands are waiting"):
+            ask(run, "set", 10, name="lr", value=0.01)
 
 
 def test_a_blocked_log_handler_does_not_block_the_server():

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 
 import stepwell as sw
 from tests.interop.project import QUIET, Data, Manual, Model, Overriding, assert_same_weights, fitted, listening, loader
+from tests.torch_versions import SWA_STATE_IS_PLAIN
 
 BOTH = (pl.Trainer, sw.Trainer)
 
@@ -131,6 +132,8 @@ CALLBACKS = {
 def test_built_in_callbacks_do_the_same(case):
     module, make = CALLBACKS[case]
     flags = {"max_epochs": 4, "enable_progress_bar": case in ("tqdm", "rich")}
+    if "swa" in case and not SWA_STATE_IS_PLAIN:
+        flags["enable_checkpointing"] = False  # Saving would warn of the function in SWALR's state.
     trainers = [fitted(each, module, callbacks=[make()], **flags) for each in BOTH]
     assert_same_weights(*trainers)
     assert trainers[0].global_step == trainers[1].global_step

@@ -19,6 +19,7 @@ from stepwell.testing import check_resume
 from tests.core.parts import assert_same_bits
 from tests.model.plain import by_hand, network, step, wrapped
 from tests.models import Boom, Regressor, fail_at, loader, quiet_trainer
+from tests.torch_versions import needs_fsdp_on_the_cpu, needs_simulated_device
 
 both_forms = pytest.mark.parametrize("factory", [False, True], ids=["instance", "factory"])
 
@@ -166,7 +167,15 @@ def test_a_mistake_is_refused_with_the_way_out(call, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "fsdp", "simulated"])
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "ddp",
+        "ddp_spawn",
+        pytest.param("fsdp", marks=needs_fsdp_on_the_cpu),
+        pytest.param("simulated", marks=needs_simulated_device),
+    ],
+)
 def test_on_other_devices_and_in_several_processes(strategy):
     script = Path(__file__).with_name("plain.py")
     result = subprocess.run([sys.executable, script, strategy], capture_output=True, text=True, check=False)

@@ -14,6 +14,7 @@ import stepwell as sw
 from stepwell.strategies import SingleDevice, move_to_device
 from tests.models import Regressor, loader
 from tests.strategies import placement
+from tests.torch_versions import needs_simulated_device
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,7 @@ def simulated(tmp_path_factory, pytestconfig):
     return json.loads((folder / "report.json").read_text())
 
 
+@needs_simulated_device
 @pytest.mark.parametrize("check", placement.SIMULATED_CHECKS)
 def test_on_the_simulated_device(check, simulated):
     if simulated[check] != "passed":

@@ -6,6 +6,7 @@ from torchmetrics import MeanSquaredError
 
 from tests.distributed.ranks import ddp_flags, results_of
 from tests.models import Boom, Regressor, fail_at, quiet_trainer
+from tests.torch_versions import VARIES_COUNTERS
 
 
 class Counting:
@@ -29,7 +30,8 @@ class Net(Regressor):
         self.layer = nn.Sequential(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)), nn.Dropout(0.2))
 
     def training_step(self, batch, batch_idx):
-        loss = self.loss(batch) * (1 + self.global_step + self.trainer.current_epoch) / 16
+        counters = self.global_step + self.trainer.current_epoch if VARIES_COUNTERS else 0
+        loss = self.loss(batch) * (1 + counters) / 16
         self.log("loss", loss, on_epoch=True)
         self.log_dict({"twice": loss * 2}, prog_bar=True)
         return loss
@@ -102,7 +104,7 @@ def test_it_is_compiled_once_and_resumes_to_the_bits_of_an_uncompiled_run(way):
     found, frames = fitted(built(way, backend), enable_checkpointing=False)
     assert_same(found, expected)
     assert len(set(frames)) == 1 and backend.calls >= 12
-    assert torch.compiler.config.dynamic_sources == ""
+    assert getattr(torch.compiler.config, "dynamic_sources", "") == ""
 
     with pytest.raises(Boom):
         fail_at(quiet_trainer(max_epochs=3), 6, "backward.started").fit(built(way, backend))

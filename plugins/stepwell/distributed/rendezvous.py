@@ -56,7 +56,10 @@ def serve(listener: socket.socket, timeout: timedelta) -> int:
     """Makes `listener` the job's store, and returns its port."""
     port: int = listener.getsockname()[1]
     options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
-    served[port] = _stores.TCPStore(LOOPBACK, port, None, True, timeout, **options)
+    try:
+        served[port] = _stores.TCPStore(LOOPBACK, port, None, True, timeout, **options)
+    except NotImplementedError:  # In torch 2.6, only the older server takes a socket that is already bound.
+        served[port] = _stores.TCPStore(LOOPBACK, port, None, True, timeout, use_libuv=False, **options)
     return port
 
 

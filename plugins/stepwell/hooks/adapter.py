@@ -35,10 +35,12 @@ class Guests(Protocol):
 class Hooks:
     """Calls the hooks of `callbacks`, in their order, and then the module's. Only overridden hooks are subscribed."""
 
-    def __init__(self, callbacks: Iterable[Callback] | Callback | None = None, guests: Guests | None = None) -> None:
-        self._guests = guests
+    def __init__(
+        self, callbacks: Iterable[Callback] | Callback | None = None, *, _guests: Guests | None = None
+    ) -> None:
+        self._guests = _guests
         #: Changes to this list take effect when the next run begins, or in `setup` when that is over.
-        self.callbacks = _as_callbacks(callbacks, "callbacks", guests)
+        self.callbacks = _as_callbacks(callbacks, "callbacks", _guests)
         self._configured: list[Callback] = []
         self._training_outputs = TrainingOutputs()
         self._subscriptions: list[Subscription] = []

@@ -206,7 +206,7 @@ class Trainer(Accessors):
         self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
         self.profiler = preset.profiler(profiler)
         self._guests = Guests(self)
-        self._hooks, self._metrics = Hooks(heard, self._guests), Metrics()
+        self._hooks, self._metrics = Hooks(heard, _guests=self._guests), Metrics()
         self._logging = Logging(
             self._metrics,
             preset.loggers(False if self.barebones or self.fast_dev_run else logger, root),

@@ -7,6 +7,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import torch
+
 from stepwell.distributed.base import Distributed
 from stepwell.distributed.fsdp import units
 from stepwell.distributed.parts import Ranks
@@ -78,6 +80,10 @@ class FSDP(Distributed):
         if self.world_size == 1:
             super()._move(module)
             return
+        if self.root_device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+            raise MisconfigurationException(
+                f"In torch {torch.__version__}, FSDP doesn't run on the CPU. Give strategy='ddp', or upgrade torch."
+            )
         from stepwell.distributed.fsdp.evaluation import Evaluation
         from stepwell.distributed.fsdp.model import ShardedModel
         from stepwell.distributed.fsdp.training import Training
