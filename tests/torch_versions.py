@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.compiler.config
 from torch.optim.swa_utils import SWALR
 from torch.utils import backend_registration
 

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -191,3 +192,16 @@ def test_two_gpus_match_one_process():
 def test_bad_timeouts_are_refused(options):
     with pytest.raises(sw.MisconfigurationException, match=next(iter(options))):
         DDP(**options)
+
+
+def _steps_until_one_rank_stops():
+    trainer = quiet_trainer(max_epochs=50, enable_checkpointing=False, **ddp_flags())
+    trainer.on("train_epoch.started", lambda _: setattr(trainer, "should_stop", rank() == 1))
+    trainer.fit(Regressor())
+    return trainer.global_step
+
+
+def test_ranks_agree_through_torchs_store_without_libuv(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "TCPStore", partial(torch.distributed.TCPStore, use_libuv=False))
+    first, second = results_of(_steps_until_one_rank_stops, 2)
+    assert first == second <= 2

@@ -30,14 +30,14 @@ class Calls:
 
     def call(self, number: int) -> None:
         """Makes the call with this number, unless another rank has."""
-        self._group.store.compare_set(f"{self._prefix}/{number}", "", "reply")
+        _settle(self._group.store, f"{self._prefix}/{number}", "reply")
 
     def close(self, seconds: float | None = None) -> None:
         """Ends the threads of all ranks, also those that wait for a reply which won't come."""
         store, number = self._group.store, self.count
         with suppress(RuntimeError):
-            while store.compare_set(f"{self._prefix}/{number}", "", "end") != _END:
-                store.compare_set(f"{self._prefix}/{number}/all", "", "end")
+            while _settle(store, f"{self._prefix}/{number}", "end") != _END:
+                _settle(store, f"{self._prefix}/{number}/all", "end")
                 number += 1
         self._thread.join(seconds)
 
@@ -53,9 +53,16 @@ class Calls:
             while read(key := f"{self._prefix}/{self.count}") != _END:
                 store.append(f"{key}/replies", json.dumps([group.rank, self._reply()]) + "\n")
                 if store.add(f"{key}/count", 1) == group.size:
-                    store.compare_set(f"{key}/all", "", store.get(f"{key}/replies").decode())
+                    _settle(store, f"{key}/all", store.get(f"{key}/replies").decode())
                     store.delete_key(f"{key}/replies")
                 if (replies := read(f"{key}/all")) == _END:
                     return
                 self.count += 1
                 self._conclude([reply for _, reply in sorted(map(json.loads, replies.splitlines()))])
+
+
+def _settle(store: Any, key: str, proposed: str) -> bytes:
+    """The key's value for good, which is `proposed` unless another rank came first."""
+    value = bytes(store.compare_set(key, "", proposed))
+    store.set(key, value)  # In torch's server without libuv, only this wakes those who wait for the key.
+    return value

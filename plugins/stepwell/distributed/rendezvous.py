@@ -17,6 +17,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from stepwell.distributed.environment import LOOPBACK, Placement
@@ -56,10 +57,9 @@ def serve(listener: socket.socket, timeout: timedelta) -> int:
     """Makes `listener` the job's store, and returns its port."""
     port: int = listener.getsockname()[1]
     options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
-    try:
-        served[port] = _stores.TCPStore(LOOPBACK, port, None, True, timeout, **options)
-    except NotImplementedError:  # In torch 2.6, only the older server takes a socket that is already bound.
-        served[port] = _stores.TCPStore(LOOPBACK, port, None, True, timeout, use_libuv=False, **options)
+    # In torch 2.6 only the server without libuv takes a bound socket. By 2.9 both do.
+    options["use_libuv"] = torch.__version__ >= "2.9"
+    served[port] = _stores.TCPStore(LOOPBACK, port, None, True, timeout, **options)
     return port
 
 
