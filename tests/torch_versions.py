@@ -15,8 +15,19 @@ needs_simulated_device = pytest.mark.skipif(not SIMULATES, reason="this torch ha
 needs_fsdp_on_the_cpu = pytest.mark.skipif(not SHARDS_ON_THE_CPU, reason="this torch's FSDP needs a GPU")
 
 
-def stand_in_for_a_gpus_streams():
-    """All that an old torch's FSDP lacks on the CPU. With it, the code that would run there on GPUs is tested."""
+def stand_in_for_a_gpu():
+    """What an old torch's FSDP lacks on the CPU. With it, the code that would run there on GPUs is tested."""
     if not SHARDS_ON_THE_CPU:
         torch.cpu.Stream.record_event = lambda self: None
         torch.cpu.Stream.wait_event = lambda self, event: None
+        # The CUDA kernel leaves its outputs' version counters alone, which FSDP relies on.
+        split = torch.split_with_sizes_copy
+        torch.split_with_sizes_copy = lambda *args, out, **kwargs: split(*args, out=[o.data for o in out], **kwargs)
+        # NCCL takes the mean when it's asked to, where this torch's gloo takes the sum.
+        scatter = torch.distributed.reduce_scatter_tensor
+
+        def reduce_scatter(output, input, op, group):
+            scatter(output, input, group=group)
+            output /= group.size() if op == torch.distributed.ReduceOp.AVG else 1
+
+        torch.distributed.reduce_scatter_tensor = reduce_scatter

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.torch_versions import stand_in_for_a_gpus_streams
+from tests.torch_versions import stand_in_for_a_gpu
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -43,7 +43,7 @@ def _rank(function, args, environment, folder, pipe):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    stand_in_for_a_gpus_streams()
+    stand_in_for_a_gpu()
     try:
         result = function(*args)
     except BaseException as error:

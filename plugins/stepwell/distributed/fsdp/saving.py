@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -121,6 +122,8 @@ class Shards(Ranks):
                 "Earlier checkpoints are untouched."
             ) from error
         places, own = metadata.storage_data, f"__{self._strategy.global_rank}_"
+        if places is None:  # torch 2.9 has them only in the file that it has just written.
+            places = self._everywhere("finding the pieces", partial(_places_in, folder) if self.leads else dict)[0]
 
         def own_checksums() -> dict[tuple[str, int], int]:
             written = [each for each in places.values() if each.relative_path.startswith(own)]
@@ -151,6 +154,11 @@ class Shards(Ranks):
         files.write(files.encode(index, copy=False), storage.join(path, sharded.INDEX))
         replacement.finish()
         sharded.remove_pieces(path, keep=listing["folder"])
+
+
+def _places_in(folder: str) -> Any:
+    with storage.reading(storage.join(folder, ".metadata")) as file:
+        return pickle.load(file).storage_data
 
 
 def _checksum(folder: str, place: Any) -> int:
