@@ -17,6 +17,7 @@ import stepwell as sw
 from stepwell.tuning import Tuner
 from tests.interop.project import QUIET, Manual, Model, assert_same_weights, fitted, loader
 from tests.interop.test_checkpoints import Seen, Twin
+from tests.torch_versions import SWA_STATE_IS_PLAIN
 
 BOTH = (pl.Trainer, sw.Trainer)
 
@@ -152,7 +153,8 @@ def test_lightnings_model_checkpoint_gives_lightnings_names(monkeypatch):
 
 def test_a_test_from_a_checkpoint_gives_callbacks_their_state():
     def callbacks():
-        return [Seen(), theirs.StochasticWeightAveraging(0.01, 1), theirs.EarlyStopping("val_loss")]
+        averaging = [theirs.StochasticWeightAveraging(0.01, 1)] if SWA_STATE_IS_PLAIN else []
+        return [Seen(), *averaging, theirs.EarlyStopping("val_loss")]
 
     module = partial(Model, norm=False)
     path = fitted(sw.Trainer, module, callbacks=callbacks(), max_epochs=2).checkpoint_callback.best_model_path

@@ -55,6 +55,7 @@ def _lines(recipe: Recipe) -> Iterator[str]:
 def _typed(parameter: inspect.Parameter) -> str:
     hint: Any = parameter.annotation
     text = hint if isinstance(hint, str) else inspect.formatannotation(hint)
+    text = re.sub(r"^Optional\[(.*)\]$", r"\1 | None", text)
     typed = "" if hint is parameter.empty else ": " + re.sub(r"\b(?:[A-Za-z_]\w*\.)+(?=[A-Z])", "", text)
     default = parameter.default
     shown = default.__name__ if inspect.isclass(default) or inspect.isroutine(default) else repr(default)

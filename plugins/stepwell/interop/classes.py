@@ -122,8 +122,10 @@ def _reduce(guest: Any, protocol: int) -> tuple[Any, ...]:
     """Neither is a copy, or a pickle."""
     twin = object.__new__(guest._own_class)
     vars(twin).update(_own_attributes(guest))
-    for name in vars(copyreg)["_slotnames"](guest._own_class):
-        if hasattr(guest, name):
-            setattr(twin, name, getattr(guest, name))
-    state = twin.__getstate__() if hasattr(twin, "__getstate__") else vars(twin)
+    names = vars(copyreg)["_slotnames"](guest._own_class)
+    slots = {name: getattr(guest, name) for name in names if hasattr(guest, name)}
+    for name, value in slots.items():
+        setattr(twin, name, value)
+    # Before Python 3.11, `object` has no `__getstate__`.
+    state = twin.__getstate__() if hasattr(twin, "__getstate__") else (vars(twin), slots) if slots else vars(twin)
     return vars(copyreg)["_reconstructor"], (guest._own_class, object, None), state
