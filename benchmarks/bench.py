@@ -15,6 +15,7 @@ ROWS = {
     "validation": tiny.validation,
     "handler": tiny.handler,
     "examples": real.examples,
+    "long": real.long_run,
     "checkpoints": real.checkpoints,
     "import": processes.importing,
     "memory": processes.memory,

@@ -80,9 +80,9 @@ def measure(arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=150)
     parser.add_argument("--steps", type=int, default=110)
-    parser.add_argument("--rows", type=int, default=1024, help="the batch size, which sets the length of a step")
+    parser.add_argument("--rows", type=int, default=704, help="the batch size, which sets the length of a step")
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.folder:

@@ -105,12 +105,20 @@ def compare(example, rounds, *sizes):
 
 
 def examples(options) -> None:
-    rounds = options.rounds or 6
+    rounds = options.rounds or 14
     epochs, updates = (1, 2) if options.smoke else (10, 30)
     heading(f"The examples, for {epochs} epochs and {updates} updates: {rounds} rounds, set-up inside")
     for example, length in ((digits, epochs), (transformer, updates)):
         found, _, _ = compare(example, rounds, length)
         line(f"{example.__name__}, Stepwell", found.text(), at_most(found, 1.05))
+
+
+def long_run(options) -> None:
+    """The transformer from its start to its first validation, over which set-up and the one save weigh less."""
+    rounds, updates = options.rounds or 6, 2 if options.smoke else 250
+    heading(f"The transformer example, for {updates} updates: {rounds} rounds, set-up inside")
+    found, _, _ = compare(transformer, rounds, updates)
+    line("transformer, Stepwell", found.text(), at_most(found, 1.05))
 
 
 def checkpoints(options) -> None:
