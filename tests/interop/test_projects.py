@@ -18,6 +18,7 @@ import stepwell as sw
 from stepwell.testing import check_resume
 from stepwell.tuning import Tuner
 from tests.interop.project import QUIET, Data, Lines, Manual, Model, assert_same_weights, fitted, loader
+from tests.torch_versions import SWA_STATE_IS_PLAIN
 
 RANDOM = partial(Model, dropout=0.3)
 SHUFFLED = partial(Data, shuffle=True)
@@ -70,6 +71,8 @@ def test_a_project_resumes_exactly():
 @pytest.mark.slow
 @pytest.mark.parametrize("case", RESUMES)
 def test_projects_resume_exactly_from_many_places(case):
+    if "swa" in case and not SWA_STATE_IS_PLAIN:
+        pytest.skip("this torch's SWALR has a function in its state, of which saving warns")
     assert len(resumes_exactly(case, 24)) >= 8
 
 
