@@ -13,6 +13,7 @@ from torch import Tensor
 from stepwell.metrics import ranks, torchmetric
 from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, reduced, sums_from
 from stepwell.metrics.options import LogOptions
+from stepwell.metrics.places import TRAINING_BATCH, place_of
 from stepwell.metrics.routes import BAR, LOGGER, Place, Route, route
 from stepwell.metrics.steps import SyncedSteps
 from stepwell.metrics.torchmetric import MetricObjects, Snapshot
@@ -25,7 +26,6 @@ from stepwell_runtime.visibility import internal
 
 _VERSION = 1
 _FIRST = Order.PLACE - 1
-_TRAINING_BATCH = ("train_epoch", "batch", None, False)
 
 #: What an epoch that was cut short had gathered, kept for the fit that finishes it.
 _Parked = tuple[dict[str, Sum], dict[str, Snapshot]]
@@ -145,7 +145,8 @@ class Metrics:
 
     def _record(self, event: LogEvent) -> None:
         key, value, options = event.values
-        place = _TRAINING_BATCH if self._train_batch.state == "started" else self._place(key)
+        training = self._train_batch.state == "started"
+        place = TRAINING_BATCH if training else place_of(self._trainer, key, self._loader_count > 1)
         known = self._routes.get((key, place)) if type(key) is str else None
         way = known[1] if known is not None and known[0] is options else self._new_route(key, value, options, place)
         if type(value) is not float:
@@ -202,37 +203,6 @@ class Metrics:
                 "metric.update(...), or log it with on_epoch=True.",
                 stacklevel=1,
             )
-
-    def _place(self, key: str) -> tuple[Any, ...]:
-        """The fields of a `Place`, outside a training batch."""
-        trainer = self._trainer
-        machines = trainer.bus.machines
-        if machines["validation_batch"].state == "started":
-            return "validation", "batch", trainer.fields.dataloader_idx, self._loader_count > 1
-        if self._train_batch.is_open:
-            return _TRAINING_BATCH
-        for scope, batch, loader in (
-            ("validation", "validation_batch", "validation_loader"),
-            ("test", "test_batch", "test_loader"),
-        ):
-            if machines[batch].is_open:
-                return scope, "batch", trainer.fields.dataloader_idx, self._loader_count > 1
-            if machines[loader].is_open:
-                return scope, "loader", machines[loader].fields.dataloader_idx, self._loader_count > 1
-            if machines[scope].is_open:
-                return scope, machines[scope].state, None, False
-        if machines["train_epoch"].is_open:
-            return "train_epoch", machines["train_epoch"].state, None, False
-        active = trainer.active_machines()
-        if trainer.state.fn is not TrainerFn.PREDICTING and any(
-            machine.resumable or machine.name == "sanity_check" for machine in active
-        ):
-            return "", "", None, False
-        where = "predict" if trainer.state.fn is TrainerFn.PREDICTING else active[-1].name if active else "a run's end"
-        raise MisconfigurationException(
-            f"self.log({key!r}) was called during {where}, and works only while training, validation or testing is "
-            "under way. Log from a step or an epoch's hook, or call self.logger.log_metrics."
-        )
 
     def _new_route(self, key: str, value: Any, options: LogOptions, place: tuple[Any, ...]) -> Route:
         way = route(key, options, Place(*place))
