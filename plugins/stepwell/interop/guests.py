@@ -17,12 +17,15 @@ from stepwell_runtime.subscription import Order
 class Guests:
     """A trainer's Lightning objects. It subscribes to nothing until it has met one."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self) -> None:
+        self._trainer: Any = None
         self._present: list[Any] = []
         #: What each callback had borrowed when it last left.
         self._kept: list[tuple[Any, dict[str, Any]]] = []
         self._equipped = self._open = self._saving = False
+
+    def attach(self, runtime: Any) -> None:
+        self._trainer = runtime
 
     @contextmanager
     def visit(self, *given: Any) -> Iterator[None]:

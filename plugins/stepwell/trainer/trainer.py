@@ -205,7 +205,7 @@ class Trainer(Accessors):
         self.precision_plugin = preset.precision(precision, self.strategy, own)
         self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
         self.profiler = preset.profiler(profiler)
-        self._guests = Guests(self)
+        self._guests = Guests()
         self._hooks, self._metrics = Hooks(heard, _guests=self._guests), Metrics()
         self._logging = Logging(
             self._metrics,
@@ -234,6 +234,7 @@ class Trainer(Accessors):
             self._logging,
             Console(),
             self.profiler,
+            self._guests,
             self._hooks,
             preset.default_plugin(own, Inspector, Inspector, "inspector", inspector, usual),
             preset.default_plugin(own, Watchdog, partial(Watchdog, limit), "watchdog", watchdog, usual),

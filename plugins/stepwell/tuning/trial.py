@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stepwell.hooks import Hooks
+from stepwell.interop.guests import Guests
 from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
 from stepwell.model.wrapped import Wrapped
@@ -46,7 +47,8 @@ class Trial(Runtime):
             **settings,
         )
         self.on("prepare_loader.ready", self._keep_loader)
-        trainer._guests.equip_trial(self)
+        if (guests := trainer.find_plugin(Guests)) is not None:
+            guests.equip_trial(self)
 
     def attempt(self, method: str, module: Module, data: dict[str, Any], prepare: Any = None) -> None:
         """Calls `prepare` and runs `method`. However that ends, module, data and generators are then as before."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
+from stepwell.interop.guests import Guests
 from stepwell.tuning import attributes, batch_size
 from stepwell.tuning.lr_finder import LRFinder, RangeTest
 from stepwell.tuning.trial import Trial
@@ -29,7 +31,8 @@ def _with_guests(finder: _Finder) -> _Finder:
 
     @wraps(finder)
     def find(self: Tuner, *args: Any, **kwargs: Any) -> Any:
-        with self._trainer._guests.visit(*args, *kwargs.values()):
+        guests = self._trainer.find_plugin(Guests)
+        with nullcontext() if guests is None else guests.visit(*args, *kwargs.values()):
             return finder(self, *args, **kwargs)
 
     return cast(_Finder, find)
