@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.visibility import handed_out, internal
@@ -15,6 +15,8 @@ from stepwell_runtime.visibility import handed_out, internal
 if TYPE_CHECKING:
     from stepwell_runtime.bus import Bus
     from stepwell_runtime.events import Event
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Order(IntEnum):
@@ -70,10 +72,25 @@ class Subscription:
         return f"<Subscription {self.name} on {self.pattern!r}, order {int(self.order)}>"
 
 
+def fixed_name(name: str) -> Callable[[_Function], _Function]:
+    """Gives a built-in handler the name that checkpoints know it by, whatever the code comes to call it.
+
+    "{cls}" stands for the class of the object that it is bound to, which may be a user's subclass.
+    """
+
+    def mark(function: _Function) -> _Function:
+        function.__dict__["fixed_name"] = name
+        return function
+
+    return mark
+
+
 def name_of(function: Callable[..., Any]) -> str:
     """A name that is the same in every process."""
     while isinstance(function, functools.partial):
         function = function.func
+    if isinstance(fixed := getattr(function, "fixed_name", None), str):
+        return fixed.format(cls=type(getattr(function, "__self__", None)).__name__)
     if inspect.ismethod(function):
         return f"{type(function.__self__).__name__}.{function.__name__}"
     name = getattr(function, "__qualname__", None)

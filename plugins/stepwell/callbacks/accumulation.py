@@ -10,7 +10,7 @@ from stepwell.hooks import Callback
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 
 class GradientAccumulationScheduler(Callback):
@@ -43,6 +43,7 @@ class GradientAccumulationScheduler(Callback):
         ends = {f"run.{state}": self._withdraw for state in ("completed", "failed", "suspended")}
         moments.listen(trainer, Order.REPORT, ends)
 
+    @fixed_name("{cls}._apply")
     def _apply(self, event: Event) -> None:
         batches = self.get_accumulate_grad_batches(event.trainer.current_epoch)
         event.trainer.accumulate_grad_batches = limits.whole_number("get_accumulate_grad_batches()", batches, 1)

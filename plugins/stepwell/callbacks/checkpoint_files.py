@@ -25,7 +25,7 @@ from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import switch, whole_number
 from stepwell_runtime.signatures import overridden
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -124,6 +124,7 @@ class CheckpointFiles(Gated):
             if several_ranks(trainer):  # Only now do all know which log version the run goes on in.
                 moments.listen(trainer, Order.PERSIST, {"setup.completed": self._choose_folder})
 
+    @fixed_name("{cls}._wait")
     def _wait(self, event: Event) -> None:
         event.trainer.checkpoint_connector.wait()
         if several_ranks(event.trainer):

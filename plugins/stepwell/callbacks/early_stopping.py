@@ -16,7 +16,7 @@ from stepwell.metrics.ranks import agreed
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import whole_number
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -101,6 +101,7 @@ class EarlyStopping(Gated):
             }
             moments.listen(trainer, Order.DECIDE, handlers)
 
+    @fixed_name("{cls}._begin")
     def _begin(self, event: Event) -> None:
         trainer = event.trainer
         if self._loaded:
@@ -112,6 +113,7 @@ class EarlyStopping(Gated):
             self._take({})
         self._loaded = False
 
+    @fixed_name("{cls}._after_validation")
     def _after_validation(self, event: Event) -> None:
         trainer = event.trainer
         if trainer.sanity_checking or self.check_on_train_epoch_end:
@@ -121,6 +123,7 @@ class EarlyStopping(Gated):
         if self.check_on_train_epoch_end is False or not moments.epoch_data_ended(trainer):
             self._check(trainer)
 
+    @fixed_name("{cls}._after_epoch")
     def _after_epoch(self, event: Event) -> None:
         trainer = event.trainer
         validated = self._validated_at == moments.batches_done(trainer)

@@ -12,7 +12,7 @@ from stepwell.hooks import Callback
 from stepwell.loggers.plugin import steps_done
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 
 class LearningRateMonitor(Callback):
@@ -47,12 +47,15 @@ class LearningRateMonitor(Callback):
             handlers["train_batch.started"] = self._before_batch
         moments.listen(trainer, Order.REPORT, handlers)
 
+    @fixed_name("{cls}._begin")
     def _begin(self, event: Event) -> None:
         self.lrs, self._logged_step = {}, None
 
+    @fixed_name("{cls}._before_epoch")
     def _before_epoch(self, event: Event) -> None:
         self._log(event.trainer, "epoch")
 
+    @fixed_name("{cls}._before_batch")
     def _before_batch(self, event: Event) -> None:
         trainer = event.trainer
         step = steps_done(trainer)

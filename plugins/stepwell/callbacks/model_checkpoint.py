@@ -14,7 +14,7 @@ from stepwell.callbacks.alarm import Alarm
 from stepwell.callbacks.checkpoint_files import CheckpointFiles
 from stepwell.callbacks.gated import deciding_hook
 from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 
 class ModelCheckpoint(CheckpointFiles):
@@ -98,6 +98,7 @@ class ModelCheckpoint(CheckpointFiles):
         interval = self.LONGEST_GAP if rolling else self.train_time_interval
         self._alarm.set(math.inf if interval is None else monotonic() + interval.total_seconds())
 
+    @fixed_name("{cls}._after_batch")
     def _after_batch(self, trainer: Any, event: Event) -> None:
         if self.every_n_train_steps:
             step = trainer.global_step
@@ -109,6 +110,7 @@ class ModelCheckpoint(CheckpointFiles):
                 # The save at the epoch's end is still wanted, even if it comes at this very step.
                 self._shelf.judged_at = self._shelf.last_at = None
 
+    @fixed_name("{cls}._after_validation")
     def _after_validation(self, event: Event) -> None:
         trainer = event.trainer
         if trainer.sanity_checking:
@@ -118,6 +120,7 @@ class ModelCheckpoint(CheckpointFiles):
         if self._epoch_counts(trainer) and not (self.save_on_train_epoch_end or moments.epoch_data_ended(trainer)):
             self._save(trainer)
 
+    @fixed_name("{cls}._after_epoch")
     def _after_epoch(self, event: Event) -> None:
         trainer = event.trainer
         if not self._epoch_counts(trainer):
@@ -131,6 +134,7 @@ class ModelCheckpoint(CheckpointFiles):
             elif moments.epoch_cut_short(trainer):
                 self._save(trainer, judge=self._has_new_score(trainer))
 
+    @fixed_name("{cls}._after_training")
     def _after_training(self, event: Event) -> None:
         self._save(event.trainer, judge=False)
         self._wait(event)

@@ -13,7 +13,7 @@ from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BatchEvent, Event, LoaderEvent
 from stepwell_runtime.signatures import overridden, placeholder
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 
 class BasePredictionWriter(Callback):
@@ -65,10 +65,12 @@ class BasePredictionWriter(Callback):
         with recording(event.loader) as self._drawn:
             return work()
 
+    @fixed_name("{cls}._begin")
     def _begin(self, event: Event) -> None:
         self._predictions = [[] for _ in event.trainer.num_predict_batches]
         self._indices = [[] for _ in self._predictions]
 
+    @fixed_name("{cls}._after_batch")
     def _after_batch(self, event: BatchEvent) -> None:
         indices, loader = self._drawn.popleft() if self._drawn else [], event.dataloader_idx
         if self.interval != "batch":
@@ -79,6 +81,7 @@ class BasePredictionWriter(Callback):
                 event.trainer, event.module, event.outputs, indices, event.batch, event.batch_idx, loader
             )
 
+    @fixed_name("{cls}._after_all")
     def _after_all(self, event: Event) -> None:
         if self.interval != "batch":
             self.write_on_epoch_end(event.trainer, event.module, self._predictions, self._indices)

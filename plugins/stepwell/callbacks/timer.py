@@ -14,7 +14,7 @@ from stepwell.callbacks.scores import check_choice
 from stepwell.hooks import Callback
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -87,6 +87,7 @@ class Timer(Callback):
                 machine = "train_batch" if self.interval == "step" else "train_epoch"
                 moments.listen(trainer, Order.DECIDE, {f"{machine}.completed": self._check})
 
+    @fixed_name("{cls}._start")
     def _start(self, event: Event) -> None:
         if event.machine == "train" and not self._loaded:
             self._earlier = self._checked = 0.0
@@ -94,16 +95,19 @@ class Timer(Callback):
             self._starts[_STAGES[event.machine]] = monotonic()
             self._ends.pop(_STAGES[event.machine], None)
 
+    @fixed_name("{cls}._end")
     def _end(self, event: Event) -> None:
         if _STAGES[event.machine] in self._starts:
             self._ends.setdefault(_STAGES[event.machine], monotonic())
 
+    @fixed_name("{cls}._begin")
     def _begin(self, event: Event) -> None:
         loaded, self._loaded, self._asked = self._loaded, False, False
         if loaded:
             # A periodic checkpoint holds no request to stop, so that a run with more time can go on from it.
             self._ask_if_over(event.trainer)
 
+    @fixed_name("{cls}._check")
     def _check(self, event: Event) -> None:
         self._checked = self._earlier + monotonic() - self._starts["train"]
         self._ask_if_over(event.trainer)

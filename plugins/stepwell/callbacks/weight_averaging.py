@@ -18,7 +18,7 @@ from stepwell.metrics.ranks import several_ranks
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import whole_number
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 #: Where a checkpoint whose "state_dict" is the average keeps the weights that training goes on from.
 TRAINED_KEY = "unaveraged_state_dict"
@@ -163,6 +163,7 @@ class WeightAveraging(Callback):
 
     # Averaging.
 
+    @fixed_name("{cls}._after_batch")
     def _after_batch(self, event: Event) -> None:
         trainer = event.trainer
         step, epoch = trainer.global_step, trainer.current_epoch
@@ -195,6 +196,7 @@ class WeightAveraging(Callback):
 
     # Swapping.
 
+    @fixed_name("{cls}._use_average")
     def _use_average(self, event: Event) -> None:
         if self._average and self._trained is None:
             current = self._current()
@@ -203,6 +205,7 @@ class WeightAveraging(Callback):
             }
             self._put(self._average)
 
+    @fixed_name("{cls}._use_trained")
     def _use_trained(self, event: Event) -> None:
         if self._trained is not None:
             self._put(self._trained)

@@ -21,7 +21,7 @@ from stepwell_runtime.events import Event, Fields, RunEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import RunOptions, TrainerFn
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.version import __version__
 
 log = logging.getLogger("stepwell")
@@ -188,6 +188,7 @@ class Checkpoints:
         # Subscribed only now, so that a run whose writes succeed does no work for this on any batch.
         self._runtime.bus.on("*_batch.completed", self._wait, once=True, durable=True, this_run=True)
 
+    @fixed_name("{cls}._wait")
     def _wait(self, event: Event) -> None:
         self.wait()
 

@@ -13,7 +13,7 @@ from stepwell.checkpoints import storage
 from stepwell.cli.record import Record
 from stepwell.strategies import move_to_device
 from stepwell_runtime.events import BatchEvent, Event
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -87,12 +87,15 @@ class KeepPredictions:
         runtime.on("predict_batch.processed", self._add, order=Order.PERSIST)
         runtime.on("predict.completed", self._save, order=Order.PERSIST)
 
+    @fixed_name("KeepPredictions._begin")
     def _begin(self, event: Event) -> None:
         self._found = [[] for _ in event.trainer.num_predict_batches]
 
+    @fixed_name("KeepPredictions._add")
     def _add(self, event: BatchEvent) -> None:
         self._found[event.dataloader_idx].append(move_to_device(event.outputs, torch.device("cpu")))
 
+    @fixed_name("KeepPredictions._save")
     def _save(self, event: Event) -> None:
         trainer = event.trainer
         rank = f".rank{trainer.global_rank}" if trainer.world_size > 1 else ""

@@ -23,7 +23,7 @@ from stepwell_runtime.events import Event
 from stepwell_runtime.run import STAGES
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Subscription, check_callable
+from stepwell_runtime.subscription import Subscription, check_callable, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -245,6 +245,7 @@ class Session:
 
     # On the training thread.
 
+    @fixed_name("Session._at_gate")
     def _at_gate(self, event: Event) -> None:
         runtime, team = self.runtime, self._team
         if not (self._wanted or self._calls or (team is not None and team.errands)):
@@ -277,12 +278,14 @@ class Session:
         if (team.errands or self._wanted) and not self.held:
             team.call_meeting()
 
+    @fixed_name("Session._before_evaluation")
     def _before_evaluation(self, team: Team, event: Event) -> None:
         team.meet()
         self._hold_together(team, event)
         if team.leaving:
             self.runtime.honour_suspension()
 
+    @fixed_name("Session._break")
     def _break(self, when: Callable[[Any], Any] | None, event: Event) -> None:
         if self._serving or not self.on_training_thread or self._last_hold == self._place(event):
             return

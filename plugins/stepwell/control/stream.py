@@ -18,7 +18,7 @@ from stepwell.metrics import Metrics
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Subscription
+from stepwell_runtime.subscription import Subscription, fixed_name
 from stepwell_runtime.visibility import handed_out
 
 #: What a host that shows progress needs.
@@ -150,6 +150,7 @@ class EventStream:
             news.set_result(True)
 
 
+@fixed_name("_tell")
 def _tell(reference: weakref.ref[EventStream], earlier: tuple[str, ...], event: Event) -> None:
     # Weakly, so that a stream which its reader has dropped is neither filled nor kept alive by the trainer.
     if (stream := reference()) is not None:

@@ -13,7 +13,7 @@ from stepwell.display.screens import Bars, Lines, Progress, open_screen
 from stepwell.hooks import Callback
 from stepwell_runtime import limits
 from stepwell_runtime.events import LoaderEvent
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 _TITLES = {"validation": "Validation", "test": "Testing", "predict": "Predicting"}
 
@@ -76,6 +76,7 @@ class ProgressBar(Callback):
         on("validation.completed", self._end_validation)
         on("teardown.ready", self._close, order=Order.PLACE)
 
+    @fixed_name("{cls}._begin_pass")
     def _begin_pass(self, event: LoaderEvent) -> None:
         trainer, stage, now = event.trainer, event.stage, perf_counter()
         batches, sizes = trainer.bus.machines[f"{stage}_batch"], trainer.data.sizes(stage)
@@ -94,12 +95,14 @@ class ProgressBar(Callback):
         if isinstance(self._screen, Bars | Cell) and now - self._drawn_at >= self._screen.interval:
             self._draw(trainer)
 
+    @fixed_name("{cls}._advance")
     def _advance(self, trainer: Any, event: Any) -> None:
         if perf_counter() >= self._due and self.is_enabled and (trainer.fields.batch_idx + 1) % self.refresh_rate == 0:
             self._draw(trainer)
         elif type(self._screen) is Cell and getattr(getattr(trainer, "control", None), "pausing", False):
             self._draw(trainer)  # What a paused run shows stays up for long, so it has to be current.
 
+    @fixed_name("{cls}._end_pass")
     def _end_pass(self, event: LoaderEvent) -> None:
         if (ended := self._passes.get(event.machine)) is None or self._screen is None:
             return
@@ -107,6 +110,7 @@ class ProgressBar(Callback):
         if event.machine == "train_epoch" and ended.ended - self._drawn_at >= self._screen.interval_at_end:
             self._draw(event.trainer)
 
+    @fixed_name("{cls}._end_validation")
     def _end_validation(self, event: Any) -> None:
         if event.trainer.sanity_checking or "train_epoch" in self._passes:
             self._passes.pop("validation_loader", None)

@@ -18,7 +18,7 @@ from stepwell_runtime.data import workers
 from stepwell_runtime.events import Event, FetchEvent, LoaderEvent
 from stepwell_runtime.generators import Generators
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 
 class Share(Sampler[Any]):
@@ -112,6 +112,7 @@ class Sharding:
             event.loader, strategy.global_rank, strategy.world_size, event.stage == "train", self._seed
         )
 
+    @fixed_name("Sharding._even_out")
     def _even_out(self, event: Event) -> None:
         runtime = self._runtime
         if runtime.state.fn != "fit":
@@ -124,6 +125,7 @@ class Sharding:
         if any(streams) and self._streams is None:
             self._streams = self._on("fetch.processed", self._end_together)
 
+    @fixed_name("Sharding._take_part")
     def _take_part(self, event: Event) -> None:
         """A rank with no batch to evaluate would skip the pass, and with it the hooks and meetings of the others."""
         feeds = {stage: each for stage, each in self._runtime.data.feeds.items() if stage != "train" and each}
@@ -133,6 +135,7 @@ class Sharding:
             if any(stage in each for each in ranks):
                 feeds[stage][0].size = 1  # It is an upper bound: an empty loader still gives nothing.
 
+    @fixed_name("Sharding._end_together")
     def _end_together(self, event: FetchEvent) -> None:
         # A batch that is fetched again for the hooks that missed it may be so on this rank only.
         if event.stage == "train" and not self._runtime.bus.machines["train_batch"].worked:

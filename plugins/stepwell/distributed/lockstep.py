@@ -15,6 +15,7 @@ from stepwell.strategies import Strategy
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import ClosureEvent, Event
 from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.subscription import fixed_name
 
 
 def share_buffers(strategy: Strategy, event: Event) -> None:
@@ -35,6 +36,7 @@ def update_together(runtime: Runtime, strategy: Strategy, *orders: int) -> None:
             runtime.on("closure.processed", partial(_share_veto, strategy), order=order, durable=True, this_run=True)
 
 
+@fixed_name("_share_veto")
 def _share_veto(strategy: Strategy, event: ClosureEvent) -> None:
     if event.updating:
         event.skip_update = any(strategy.exchange(bool(event.skip_update), "before an update"))

@@ -19,7 +19,7 @@ from stepwell.distributed.group import Group
 from stepwell_runtime.errors import DeadlockDetectedException
 from stepwell_runtime.events import Event, Fields, LeavingEvent, LoaderEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 #: A rank that has waited this long for the others asks where they are, and again at such intervals.
 ASK_AFTER_SECONDS = 3.0
@@ -70,10 +70,12 @@ class Meetings:
 
     # Gates.
 
+    @fixed_name("Meetings._fall_into_step")
     def _fall_into_step(self, event: Event) -> None:
         """After a failure, some ranks may have a batch to finish that the others have finished. That has no gates."""
         self._in_step = True
 
+    @fixed_name("Meetings._count_batches")
     def _count_batches(self, event: LoaderEvent) -> None:
         feed = self._runtime.data.feeds[event.stage][event.dataloader_idx]
         sure = feed.length and not any(map(is_stream, feed.loaders))
@@ -85,14 +87,17 @@ class Meetings:
             event.machine == "train_batch" or self._runtime.fields.batch_idx < self._common_batches
         )
 
+    @fixed_name("Meetings._after_work")
     def _after_work(self, event: Event) -> None:
         if self._is_gate(event):
             self._pass(event, self._standing)
 
+    @fixed_name("Meetings._after_batch")
     def _after_batch(self, event: Event) -> None:
         if self._is_gate(event):
             self._pass(event, False)
 
+    @fixed_name("Meetings._at_a_turn")
     def _at_a_turn(self, event: Event) -> None:
         self._pass(event, True)
 

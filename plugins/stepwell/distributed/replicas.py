@@ -16,7 +16,7 @@ from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BackwardEvent, Event, ForwardEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 if TYPE_CHECKING:
     from stepwell.distributed.ddp import DDP
@@ -109,12 +109,14 @@ class Replicas:
         if ddp is not None:
             ddp._remove_autograd_hooks()  # A traceback may keep it alive.
 
+    @fixed_name("Replicas._look_for_new_layers")
     def _look_for_new_layers(self, event: Event) -> None:
         now = list(event.module.parameters())
         if list(map(id, now)) != list(map(id, self._parameters)):
             self._parameters = now
             self._wrap()
 
+    @fixed_name("Replicas._follow_freezing")
     def _follow_freezing(self, event: Event) -> None:
         """DDP would never average the gradients of a parameter that was frozen when it was built."""
         if list(map(_requires_grad, self._parameters)) != self._trained:
@@ -164,6 +166,7 @@ class Replicas:
         self._stand_in = self._zero() if outputs is None else None
         return outputs if self._stand_in is None else self._stand_in
 
+    @fixed_name("Replicas._finish_gradients")
     def _finish_gradients(self, event: Event) -> None:
         syncing, self._syncing = self._syncing, False
         if self._stand_in is not None:

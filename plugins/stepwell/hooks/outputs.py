@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepwell.checkpoints import storable
 from stepwell_runtime.events import BatchEvent, Event, ForwardEvent
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.tensors import map_tensors
 
 _FORMAT = 1
@@ -39,13 +39,16 @@ class EvaluationOutputs:
         flat = len(self._by_loader) == 1 and self._stage != "predict"
         return self._by_loader[0] if flat else self._by_loader
 
+    @fixed_name("EvaluationOutputs._begin")
     def _begin(self, event: Event) -> None:
         self._by_loader = [[] for _ in event.trainer.data.sizes(self._stage)]
 
+    @fixed_name("EvaluationOutputs._keep")
     def _keep(self, event: BatchEvent) -> None:
         if event.outputs is not None or self._stage == "predict":
             self._by_loader[event.dataloader_idx].append(map_tensors(_detach, event.outputs))
 
+    @fixed_name("EvaluationOutputs._drop")
     def _drop(self, event: Event) -> None:
         self._by_loader = []
 
@@ -97,14 +100,17 @@ class TrainingOutputs:
                 stacklevel=1,
             )
 
+    @fixed_name("TrainingOutputs._begin")
     def _begin(self, event: Event) -> None:
         if not event.resumed:
             self.clear()
 
+    @fixed_name("TrainingOutputs._note_skip")
     def _note_skip(self, event: ForwardEvent) -> None:
         if event.stage == "train" and _takes_turns(event):
             (self._skipped.add if event.outputs is None else self._skipped.discard)(event.optimizer_idx)
 
+    @fixed_name("TrainingOutputs._keep")
     def _keep(self, event: BatchEvent) -> None:
         outputs = event.outputs
         if outputs is None:
@@ -115,6 +121,7 @@ class TrainingOutputs:
         else:
             self._recent.append((0, outputs))
 
+    @fixed_name("TrainingOutputs._end")
     def _end(self, event: Event) -> None:
         # Further training takes up an epoch that a limit cut short, and its hook then wants all of it.
         if not getattr(event.trainer.training_loop.epoch_loop, "cut_short", False):

@@ -19,7 +19,7 @@ from stepwell.metrics.methods import LogMethods
 from stepwell.strategies import move_to_device
 from stepwell_runtime.events import Event, LoaderEvent
 from stepwell_runtime.signatures import overridden
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 
 class Insides:
@@ -68,6 +68,7 @@ class Insides:
         if isinstance(bar := trainer.progress_bar_callback, ProgressBar) and not hasattr(bar, "print"):
             vars(bar)["print"] = print
 
+    @fixed_name("Insides._count")
     def _count(self, event: Event) -> None:
         self._steps = self._trainer.training_loop.epoch_loop._batches_that_stepped = steps_done(self._trainer)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
+from stepwell_runtime.subscription import fixed_name
 
 if TYPE_CHECKING:
     _Theirs = Any
@@ -29,6 +30,7 @@ class Stopping(_Theirs):  # type: ignore[misc]
     def subscribe(self, trainer: Any) -> None:
         trainer.on("train.started", self._stop_again, durable=True, this_run=True)
 
+    @fixed_name("{cls}._stop_again")
     def _stop_again(self, event: Event) -> None:
         reason = getattr(getattr(self, "stopping_reason", None), "name", "NOT_STOPPED")
         ended = self.wait_count >= max(self.patience, 1) or reason not in ("NOT_STOPPED", "PATIENCE_EXHAUSTED")
@@ -98,6 +100,7 @@ class Pruning:
         trainer.on("train.ready", _say_masks_are_lost, durable=True, this_run=True)
 
 
+@fixed_name("_say_masks_are_lost")
 def _say_masks_are_lost(event: Event) -> None:
     reason = "ModelPruning leaves its masks out of checkpoints (prune with torch.nn.utils.prune in the module instead)"
     event.trainer.bus.signal("inexact").announce((reason,))

@@ -9,7 +9,7 @@ from stepwell.strategies.precision import full_name
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.state import RunningStage, TrainerFn
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 _STAGES = {
     TrainerFn.FITTING: RunningStage.TRAINING,
@@ -37,6 +37,7 @@ def _begin_run(event: Event) -> None:
     trainer.on("train_batch.processed", _refuse_unread_changes, once=True, durable=True, this_run=True)
 
 
+@fixed_name("_refuse_unread_changes")
 def _refuse_unread_changes(event: Event) -> None:
     """Well-known ways to steer Lightning's Trainer through its insides, which here would silently do nothing."""
     if any("_on_after_step" in vars(each) for each in event.trainer.optimizers):

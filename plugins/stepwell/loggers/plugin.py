@@ -22,7 +22,7 @@ from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, RunEvent
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -139,6 +139,7 @@ class Logging:
             _call(logger, "log_graph", event.module)
             _call(logger, "save")
 
+    @fixed_name("{cls}._write_step")
     def _write_step(self, event: Event) -> None:
         steps, every, flush_every = steps_done(self._trainer), self.log_every_n_steps, self.flush_every_n_steps
         writing, flushing = every and not steps % every, flush_every and not steps % flush_every
@@ -150,10 +151,12 @@ class Logging:
             for logger in self._active if flushing else ():
                 _call(logger, "save")
 
+    @fixed_name("{cls}._write_evaluation_step")
     def _write_evaluation_step(self, event: Event) -> None:
         if self._active and (line := self._metrics.take_line()):
             self._write(line, self._trainer.bus.machines[event.machine].total.completed - 1)
 
+    @fixed_name("{cls}._write_epoch")
     def _write_epoch(self, event: Event) -> None:
         if self._active and event.exception is None:
             fitting = self._trainer.state.fn is TrainerFn.FITTING

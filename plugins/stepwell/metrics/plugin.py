@@ -21,7 +21,7 @@ from stepwell.metrics.values import Scalar, batch_size, batch_sizes, scalar
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, LogEvent, RunEvent, SchedulerEvent
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.visibility import internal
 
 _VERSION = 1
@@ -236,6 +236,7 @@ class Metrics:
     def _find_objects(self, event: Event) -> None:
         self._objects.find(self._trainer)
 
+    @fixed_name("{cls}._begin_training")
     def _begin_training(self, event: Event) -> None:
         if not (event.resumed or self._trainer.training_loop.epoch_progress.total.ready):
             self._discard("train_epoch")
@@ -249,12 +250,14 @@ class Metrics:
         self._objects.restore(self._before_sanity_check)
         self._ledger, self._before_sanity_check = self._fit_ledger, {}
 
+    @fixed_name("{cls}._begin_pass")
     def _begin_pass(self, event: Event) -> None:
         if event.machine != "train_epoch":
             self._loader_count = len(self._trainer.data.sizes(event.machine))
         if not event.resumed:
             self._discard(event.machine)  # What a pass that failed has left.
 
+    @fixed_name("{cls}._end_pass")
     def _end_pass(self, event: Event) -> None:
         ledger, objects, settled = self._ledger, self._objects.by_name, []
         sums = ledger.of(event.machine)
@@ -290,10 +293,12 @@ class Metrics:
                 torchmetric.reset(self._objects.by_name[name])
         self._ledger.drop(scope)
 
+    @fixed_name("{cls}._park")
     def _park(self, event: Event) -> None:
         if getattr(self._trainer.training_loop.epoch_loop, "cut_short", False):
             self._parked = self._ledger.of("train_epoch"), self._objects.snapshot()
 
+    @fixed_name("{cls}._unpark")
     def _unpark(self, event: Event) -> None:
         parked, self._parked = self._parked, None
         if parked is not None and event.resumed:
@@ -301,6 +306,7 @@ class Metrics:
             self._ledger.sums.update(parked[0])
             self._objects.restore(parked[1])
 
+    @fixed_name("{cls}._feed_scheduler")
     def _feed_scheduler(self, event: SchedulerEvent) -> None:
         if (monitor := event.monitor) is None:
             return

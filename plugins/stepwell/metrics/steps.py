@@ -11,7 +11,7 @@ from stepwell.metrics.ledger import Sum, plain_sums, reduced, weighted
 from stepwell.metrics.routes import Route
 from stepwell.metrics.values import Scalar
 from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 _BALLOT = "step values"
 
@@ -57,6 +57,7 @@ class SyncedSteps:
             self._standing = True
             self._trainer.strategy.call_meeting(standing=True)
 
+    @fixed_name("SyncedSteps._begin_batch")
     def _begin_batch(self, event: Event) -> None:
         self._waiting, self._stepping, self._ending = {}, self._trainer.machine(event.machine), None
         self._first = event.machine not in self._seen
@@ -75,9 +76,11 @@ class SyncedSteps:
             self._again = any(late for _, late in ballots)
             self._take(ranks.combined(plain for plain, _ in ballots))
 
+    @fixed_name("SyncedSteps._end_step")
     def _end_step(self, event: Event) -> None:
         self._stepping, self._ending = None, self._stepping
 
+    @fixed_name("SyncedSteps._end_batch")
     def _end_batch(self, event: Event) -> None:
         if self._again:
             self._again = False

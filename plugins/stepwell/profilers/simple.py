@@ -12,6 +12,7 @@ from typing import Any
 from stepwell.display.text import table, write
 from stepwell.loggers.files import PathLike, replacing
 from stepwell_runtime.events import Event
+from stepwell_runtime.subscription import fixed_name
 from stepwell_runtime.visibility import handed_out
 
 _OUTERMOST = 10**6
@@ -85,6 +86,7 @@ class SimpleProfiler:
             parts.append(table(rows))
         return "\n\n".join(parts)
 
+    @fixed_name("{cls}._begin_pass")
     def _begin_pass(self, event: Event) -> None:
         if event.machine == "run":
             self._fn, self.machines, self.handlers, self._open = str(event.trainer.state.fn), {}, {}, []
@@ -92,6 +94,7 @@ class SimpleProfiler:
         if self._open or event.machine == "run":
             self._push(event.machine, self.machines)
 
+    @fixed_name("{cls}._end_pass")
     def _end_pass(self, event: Event) -> None:
         timing = self.machines.get(event.machine)
         # After a resume, a pass can end that didn't begin in this run.

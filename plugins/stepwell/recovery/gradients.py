@@ -11,7 +11,7 @@ from torch import Tensor
 from stepwell.checkpoints import sharded
 from stepwell_runtime.events import Event, OptimizerEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 #: For each optimizer, by index, the gradient of each of its parameters.
 Gradients = dict[int, list[Tensor | None]]
@@ -63,13 +63,16 @@ class ManualGradients:
             return self._before_backward
         return gradients_of(self._runtime, range(len(self._runtime.optimizers)))
 
+    @fixed_name("ManualGradients._keep")
     def _keep(self, event: Event) -> None:
         if self._before_backward is None:
             self._before_backward = copy_of(gradients_of(self._runtime, self._unused))
         self._unused = set(range(len(self._runtime.optimizers)))
 
+    @fixed_name("ManualGradients._used")
     def _used(self, event: OptimizerEvent) -> None:
         self._unused.discard(event.optimizer_idx)
 
+    @fixed_name("ManualGradients._forget")
     def _forget(self, event: Event) -> None:
         self._before_backward = None

@@ -22,7 +22,7 @@ from stepwell_runtime.generators import GeneratorStates
 from stepwell_runtime.loops import TrainingEpochLoop
 from stepwell_runtime.position import FIRST_UNIT, Position
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 _FIRST = Order.PLACE - 50
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES = 16, 8
@@ -143,11 +143,13 @@ class Points:
                 self._keep_window(runtime.position())
         self._take_near(event)
 
+    @fixed_name("Points._sample_weights")
     def _sample_weights(self, event: Event) -> None:
         hooked = not all(each.durable for each in self._runtime.bus.subscribers("validation.ready"))
         if hooked and self._validation is not None:
             self._validation.samples = _samples_of(self._runtime.module)
 
+    @fixed_name("Points._forget_validation")
     def _forget_validation(self, event: Event) -> None:
         self._validation = None
 
@@ -171,6 +173,7 @@ class Points:
         states = {key: _outline(state) for key, state in found.items() if state}
         return Point(position, runtime.generators.read(), self.buffers.copy(), plugins, states)
 
+    @fixed_name("Points._keep_schedulers")
     def _keep_schedulers(self, event: SchedulerEvent) -> None:
         runtime = self._runtime
         states = [_outline(config.scheduler.state_dict()) for config in runtime.lr_scheduler_configs]

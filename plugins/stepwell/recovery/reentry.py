@@ -16,7 +16,7 @@ from stepwell_runtime.events import Event
 from stepwell_runtime.position import Position
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.signatures import overridden
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 _HEARD_BY_ALL: dict[str, Any] = {"reached": "started"}
 
@@ -64,6 +64,7 @@ class Reentry:
         own = f"{self._callbacks[key].state_key}."
         return cut["reached"] != "ready" or not any(name.startswith(own) for name in cut["missed"] or ())
 
+    @fixed_name("Reentry._keep")
     def _keep(self, event: Event) -> None:
         if not event.resumed:
             return
@@ -76,6 +77,7 @@ class Reentry:
             schedulers = [config.scheduler for config in runtime.lr_scheduler_configs]
             self._schedulers = [(each, copy.copy(each.state_dict())) for each in schedulers]
 
+    @fixed_name("Reentry._put_back")
     def _put_back(self, event: Event) -> None:
         for key, state in self._states.items():
             if not _same(state, now := self._callbacks[key].state_dict()):

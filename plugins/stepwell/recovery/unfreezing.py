@@ -12,7 +12,7 @@ from stepwell.checkpoints.names import uncompiled
 from stepwell_runtime.events import Event
 from stepwell_runtime.position import Position
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 #: For each optimizer, the names of the parameters in each group. `None` for a group that it was made with.
 Groups = list[list[list[str | None] | None]]
@@ -30,6 +30,7 @@ class Switches:
         on("train_epoch.started", self._settle)
         on("train_epoch.completed", self._settle)
 
+    @fixed_name("Switches._settle")
     def _settle(self, event: Event) -> None:
         """Notes the flags, at a moment when nothing is switched off just for a while."""
         self._settled = self._read()
@@ -43,6 +44,7 @@ class Switches:
             now = {key: on or self._settled.get(key, False) for key, on in now.items()}
         return {key: on for key, on in now.items() if key in self._loaded or on != self._initial.get(key, on)}
 
+    @fixed_name("Switches._begin")
     def _begin(self, event: Event) -> None:
         self._initial = self._read()
         for key, (owner, flag) in self._slots().items():

@@ -14,7 +14,7 @@ from stepwell.strategies.single import BATCHES_READY
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BatchEvent, Event
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.tensors import map_tensors
 
 
@@ -57,6 +57,7 @@ class TruePrecision(Precision):
         # `to(dtype)` would make complex parameters real.
         event.module._apply(self._convert)
 
+    @fixed_name("{cls}._convert_batch")
     def _convert_batch(self, event: BatchEvent) -> None:
         event.batch = map_tensors(self._convert, event.batch)
 

@@ -15,7 +15,7 @@ from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BackwardEvent, ClosureEvent, Event, OptimizerEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 _FORMAT = 1
 
@@ -113,6 +113,7 @@ class LossScaling:
             self._scaler.scale(torch.zeros((), device=device))  # It makes its tensors on first use.
         return self._scaler
 
+    @fixed_name("{cls}._scale_loss")
     def _scale_loss(self, event: BackwardEvent) -> None:
         if unscaled := self._state.unscaled:
             # A manual step has clipped these gradients, and now adds to them.
@@ -134,12 +135,14 @@ class LossScaling:
             found_inf=state.found_inf or overflow,
         )
 
+    @fixed_name("{cls}._decide")
     def _decide(self, event: ClosureEvent) -> None:
         if event.updating and event.optimizer is not None:
             self._unscale(event)
             if event.optimizer_idx in self._state.overflowed:
                 event.skip_update = True
 
+    @fixed_name("{cls}._forget")
     def _forget(self, event: OptimizerEvent) -> None:
         state, index = self._state, event.optimizer_idx
         if state.unscaled or state.overflowed:
@@ -148,6 +151,7 @@ class LossScaling:
                 overflowed=tuple(each for each in state.overflowed if each != index),
             )
 
+    @fixed_name("{cls}._update_scale")
     def _update_scale(self, event: Event) -> None:
         state = self._state
         if not state.checked:

@@ -14,7 +14,7 @@ from stepwell.strategies.tensors import move_module, move_to_device
 from stepwell.strategies.transfer import Stage, route
 from stepwell_runtime.events import BatchEvent, Event, RunEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 _CPU = torch.device("cpu")
 #: Named one by one, since the glob "*_batch.ready" would take in a user's machines too.
@@ -71,6 +71,7 @@ def _transfer(stages: list[Stage], event: BatchEvent) -> None:
     event.batch = batch
 
 
+@fixed_name("_keep_prediction_on_cpu")
 def _keep_prediction_on_cpu(event: BatchEvent) -> None:
     """A whole data set's predictions needn't fit on the device."""
     kept = getattr(event.trainer.predict_loop, "predictions", None)

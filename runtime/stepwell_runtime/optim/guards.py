@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BackwardEvent, BatchEvent, ClosureEvent
 from stepwell_runtime.signatures import overridden, positional_names
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
@@ -63,11 +63,13 @@ def subscribe(runtime: Runtime) -> None:
         runtime.on("closure.processed", clip_gradients, order=Order.DECIDE, name="clip_gradients", this_run=True)
 
 
+@fixed_name("_check_loss")
 def _check_loss(event: BackwardEvent) -> None:
     if not torch.isfinite(event.loss).all():
         raise ValueError(f"The loss is {event.loss.detach().tolist()} in batch {event.batch_idx} (terminate_on_nan).")
 
 
+@fixed_name("_check_parameters")
 def _check_parameters(event: BatchEvent) -> None:
     for name, parameter in event.module.named_parameters():
         if not torch.isfinite(parameter).all():

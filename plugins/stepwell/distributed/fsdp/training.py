@@ -12,7 +12,7 @@ from stepwell.distributed.lockstep import update_together
 from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
 from stepwell_runtime.events import BackwardEvent, ClosureEvent, Event, ForwardEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
+from stepwell_runtime.subscription import Order, fixed_name
 
 if TYPE_CHECKING:
     from stepwell.distributed.fsdp.strategy import FSDP
@@ -95,21 +95,25 @@ class Training:
             )
         return [rank for rank, (_, skips) in enumerate(said) if skips]
 
+    @fixed_name("Training._before_backward")
     def _before_backward(self, event: BackwardEvent) -> None:
         if not event.module.automatic_optimization:
             self._compare("manual_backward")
         self._count()
         event.loss = self._model.ready_for_backward(event.loss)
 
+    @fixed_name("Training._check_reduced")
     def _check_reduced(self, event: ClosureEvent) -> None:
         if self._model.has_unreduced_gradients():
             raise MisconfigurationException(
                 "Some gradients were never reduced. Call self.manual_backward(loss), not loss.backward()."
             )
 
+    @fixed_name("Training._after_update")
     def _after_update(self, event: Event) -> None:
         self._model.reshard()
 
+    @fixed_name("Training._settle")
     def _settle(self, event: Event) -> None:
         self._model.settle()
 
