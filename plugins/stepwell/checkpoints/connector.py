@@ -14,6 +14,7 @@ from typing import Any
 
 from stepwell.checkpoints import cluster, contents, files, search, sharded, storage
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
+from stepwell.checkpoints.experiment import experiment_of, shapes_of
 from stepwell.checkpoints.team import Team
 from stepwell.checkpoints.writer import Writer
 from stepwell_runtime.errors import MisconfigurationException
@@ -166,8 +167,8 @@ class Checkpoints:
             "version": __version__,
             "id": secrets.token_hex(8),
             "saved_at": time.time(),
-            "experiment": self._experiment or {**contents.experiment_of(runtime), **self.traits},
-            "shapes": contents.shapes_of(checkpoint["state_dict"]),
+            "experiment": self._experiment or {**experiment_of(runtime), **self.traits},
+            "shapes": shapes_of(checkpoint["state_dict"]),
             "progress": tuple(runtime.bus.machines[name].total.processed for name in _PROGRESS),
         }
         return checkpoint
@@ -215,7 +216,7 @@ class Checkpoints:
     def _load(self, event: Event) -> None:
         assert self._options is not None
         options = self._options
-        self._experiment = {**contents.experiment_of(self._runtime), **self.traits}
+        self._experiment = {**experiment_of(self._runtime), **self.traits}
         resuming = options.fn is TrainerFn.FITTING
         loaded = self._find_for_fit(options) if resuming else self._find_for_evaluation(options)
         if loaded is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import nn
 from stepwell.checkpoints import lightning, sharded
 from stepwell.checkpoints.files import CheckpointError
 from stepwell.checkpoints.names import named_for, uncompiled
-from stepwell.checkpoints.plain import Encoder, storable
+from stepwell.checkpoints.plain import storable
 from stepwell_runtime.runtime import LOOPS, Runtime
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import TrainerFn
@@ -93,7 +92,7 @@ def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) ->
     saved.update({key: sharded.like(each, own.get(key)) for key, each in saved.items()})
     if lazy := {key: each for key, each in own.items() if nn.parameter.is_lazy(each)}:
         # A layer that had no values yet was saved as an empty one, and would be given that shape.
-        saved.update({key: each for key, each in lazy.items() if _shape(saved.get(key)) == (0,)})
+        saved.update({key: each for key, each in lazy.items() if shape_of(saved.get(key)) == (0,)})
     refusal = f"{path} is for another model than this {type(module).__name__}"
     # torch copies what fits before it complains, which would spoil the module's weights.
     if not _adapts_on_loading(module) and (differences := _differences(own, saved, strict)):
@@ -118,15 +117,15 @@ def _differences(own: Mapping[str, Any], saved: Mapping[str, Any], strict: bool)
     found = [f"it lacks {key}" for key in own if strict and key not in saved]
     found += [f"it has {key}, which the module lacks" for key in saved if strict and key not in own]
     found += [
-        f"its {key} has the shape {_shape(saved[key])}, not {_shape(own[key])}"
+        f"its {key} has the shape {shape_of(saved[key])}, not {shape_of(own[key])}"
         for key in own
-        if key in saved and _shape(own[key]) not in (None, _shape(saved[key]))
+        if key in saved and shape_of(own[key]) not in (None, shape_of(saved[key]))
     ]
     more = f"; and {len(found) - _NAMED_IN_ERRORS} more" if len(found) > _NAMED_IN_ERRORS else ""
     return "; ".join(found[:_NAMED_IN_ERRORS]) + more
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
+def shape_of(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) else None
 
 
@@ -182,52 +181,8 @@ def _restore_each(kind: str, objects: list[Any], states: list[Any], path: str) -
             raise CheckpointError(f"The state of {kind} {index} in {path} doesn't fit: {error}. {advice}") from error
 
 
-#: These say how fast data arrives. People lower them after a crash, and mean to go on with the same experiment.
-LOADER_SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
-
-
-def experiment_of(runtime: Runtime) -> dict[str, str]:
-    """What tells one experiment from another: the module's class, its shapes and the hyperparameters."""
-    module = runtime.module
-    chosen = [dict(getattr(owner, "hparams", None) or {}) for owner in (module, runtime.datamodule)]
-    kept = [
-        {name: value for name, value in each.items() if storable(value) and name not in LOADER_SETTINGS}
-        for each in chosen
-    ]
-    return {
-        # fully_shard gives a module a class of its own making.
-        "class": next(each for each in type(module).__mro__ if "FSDPModule" not in _ancestors(each)).__qualname__,
-        "shapes": shapes_of(module.state_dict()),
-        "hyperparameters": _digest(Encoder().encode(kept)),
-    }
-
-
-def _ancestors(kind: type) -> list[str]:
-    return [each.__name__ for each in kind.__mro__]
-
-
-def shapes_of(weights: Mapping[str, Any]) -> str:
-    return _digest([(uncompiled(key), _shape(value)) for key, value in weights.items()])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(_canonical(value).encode(errors="backslashreplace")).hexdigest()[:16]
-
-
-def _canonical(value: Any) -> str:
-    if isinstance(value, dict):
-        if value.get("__stepwell__") in ("set", "frozenset"):
-            return _canonical(set(map(_canonical, value["value"])))
-        return _canonical({f"{key!r}:{_canonical(each)}" for key, each in value.items()})
-    if isinstance(value, set):
-        return "{" + ",".join(sorted(map(repr, value))) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_canonical, value)) + "]"
-    return repr(value.tolist() if isinstance(value, torch.Tensor) else value)
-
-
 def non_finite_weights(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
     """The name of a parameter that holds nan or inf. Buffers don't count: masks and running extremes hold inf."""
     parameters = {uncompiled(name) for name, _ in module.named_parameters()}
-    names = (name for name, each in weights.items() if uncompiled(name) in parameters and _shape(each) is not None)
+    names = (name for name, each in weights.items() if uncompiled(name) in parameters and shape_of(each) is not None)
     return next((name for name in names if not torch.isfinite(weights[name]).all()), None)

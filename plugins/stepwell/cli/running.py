@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from stepwell.callbacks import BasePredictionWriter
 from stepwell.checkpoints import contents, files, storage
+from stepwell.checkpoints.experiment import shapes_of
 from stepwell.cli import config_text, places, record
 from stepwell.cli.config import FLAGS, Config
 from stepwell.cli.helping import help_for
@@ -61,7 +62,7 @@ def _fit(trainer: Trainer, config: Config, resolved: dict[str, Any]) -> None:
     elif path not in (None, "auto", "last"):
         _check_file(str(path), config.options["weights_only"], resuming=True)
     model, data = config.model_and_data()
-    shapes = contents.shapes_of(model.state_dict()) if isinstance(model, nn.Module) else None
+    shapes = shapes_of(model.state_dict()) if isinstance(model, nn.Module) else None
     known = None if trainer.fast_dev_run else record.read(root, settings)
     finished = path == "auto" and known is not None and (known.limits, known.shapes) == (limits, shapes)
     if known is not None and finished and (best := known.best_checkpoint(root)):
