@@ -331,5 +331,6 @@ def open_passes(machines: Iterable[Machine], raised: bool = False) -> list[dict[
             passes.append(entry)
         if machine._hearing is not None:
             entry["missed"], entry["durable"] = machine._yet_to_hear(machine.state, raised)
+            entry["raised_by"] = next(iter(entry["missed"]), None) if raised else None
             break  # What a handler has opened is the handler's own business.
     return passes

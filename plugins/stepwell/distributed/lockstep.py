@@ -18,6 +18,7 @@ from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import fixed_name
 
 
+@fixed_name("share_buffers")
 def share_buffers(strategy: Strategy, event: Event) -> None:
     """Each rank has trained statistics of its own, and a sample's result must not depend on who gets it."""
     strategy.barrier(f"sharing the buffers at {event.name}")

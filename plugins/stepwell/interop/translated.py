@@ -11,6 +11,7 @@ from stepwell.callbacks import BasePredictionWriter, ModelCheckpoint, WeightAver
 from stepwell.callbacks.weight_averaging import TRAINED_KEY
 from stepwell.checkpoints import LoadEvent
 from stepwell_runtime.events import Event
+from stepwell_runtime.subscription import fixed_name
 
 _RESULTS = (
     "best_k_models",
@@ -89,6 +90,7 @@ class Averaging(WeightAveraging):
         else:
             super().load_state_dict(state_dict)
 
+    @fixed_name("{cls}._after_batch")
     def _after_batch(self, event: Event) -> None:
         trainer = event.trainer
         if trainer.global_step != self._seen_step and self.should_update(step_idx=trainer.global_step - 1):

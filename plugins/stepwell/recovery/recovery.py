@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from stepwell.checkpoints import CheckpointEvent, LoadEvent, files
 from stepwell.checkpoints.contents import storable_position
 from stepwell.recovery import gradients, unfreezing
+from stepwell.recovery.listeners import unknown_listeners
 from stepwell.recovery.points import Point, Points
 from stepwell.recovery.reentry import Reentry, users_callbacks
 from stepwell.recovery.settings import changes, data_settings_of, settings_of
@@ -178,6 +179,11 @@ class Recovery:
         runtime, point, points = self._runtime, self._awaited, self._points
         if point is None or points is None:
             return
+        if unknown := unknown_listeners(runtime, point.position):
+            self._complain(
+                f"{', '.join(unknown)} had yet to hear its last signal, and no handler has that name now (subscribe "
+                "it again, with name= if it was renamed)"
+            )
         points.buffers.put_back(point.buffers)
         for key, state in point.plugins.items():
             points.changing_plugins[key].load_state_dict(state())
