@@ -182,13 +182,17 @@ class BackwardEvent(OptimizerEvent):
 
 
 class SchedulerEvent(Event):
-    """One scheduler's step. `metric` is the value of `monitor` that a plateau scheduler will be given."""
+    """One scheduler's step. `metric` is the value of `monitor` that a plateau scheduler will be given.
+
+    `skip_step` leaves the scheduler as it is. It's set for a plateau scheduler that has already counted this value.
+    """
 
     __slots__ = ()
-    OPEN: ClassVar = {"metric": ("ready",)}
+    OPEN: ClassVar = {"metric": ("ready",), "skip_step": ("ready",)}
     scheduler: Any
     monitor: str | None
     metric: Any
+    skip_step: bool
 
 
 class LogEvent(Event):

@@ -10,11 +10,17 @@ from typing import Any
 from stepwell_runtime.errors import MisconfigurationException
 
 
+def int_if_whole(value: Any) -> Any:
+    """A float without a fractional part as an `int`, and anything else as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def whole_number(name: str, value: Any, least: int, meaning: str = "") -> int:
-    """`value` as an `int`, if it is a whole number from `least` up."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+    """`value` as an `int`, if it is a whole number from `least` up. It may be written as a float, such as 1e4."""
+    number = int_if_whole(value)
+    if isinstance(number, bool) or not hasattr(number, "__index__") or operator.index(number) < least:
         raise MisconfigurationException(f"{name}={value!r} is not allowed. Give an int from {least} up{meaning}.")
-    return operator.index(value)
+    return operator.index(number)
 
 
 def maximum(name: str, value: Any) -> int | None:

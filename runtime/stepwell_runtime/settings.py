@@ -37,6 +37,11 @@ class Settings:
         self.val_check_interval = limits.count_or_fraction("val_check_interval", val_check_interval, least=1)
         self.check_val_every_n_epoch = check_val_every_n_epoch
         if check_val_every_n_epoch is not None:
+            if isinstance(check_val_every_n_epoch, float):
+                raise MisconfigurationException(
+                    f"check_val_every_n_epoch={check_val_every_n_epoch} is not allowed. Give an int from 1 up, or "
+                    "None. For a fraction of an epoch, use val_check_interval."
+                )
             limits.whole_number("check_val_every_n_epoch", check_val_every_n_epoch, 1, ", or None")
         elif isinstance(self.val_check_interval, float) and self.val_check_interval != 1.0:
             raise MisconfigurationException(
@@ -56,7 +61,7 @@ class Settings:
         self.inference_mode = limits.switch("inference_mode", inference_mode)
         self.fast_dev_run = fast_dev_run
         if not isinstance(fast_dev_run, bool):
-            limits.whole_number("fast_dev_run", fast_dev_run, 0, ", or True")
+            self.fast_dev_run = limits.whole_number("fast_dev_run", fast_dev_run, 0, ", or True")
         if fast_dev_run:
             self.limit_train_batches = self.limit_val_batches = int(fast_dev_run)
             self.limit_test_batches = self.limit_predict_batches = int(fast_dev_run)

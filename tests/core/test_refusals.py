@@ -29,7 +29,7 @@ def refused_fit(module, *loaders, **flags):
 @pytest.mark.parametrize(
     ("flag", "value"),
     [
-        *((flag, value) for flag in ("max_epochs", "max_steps") for value in (-2, 2.0, "3", True)),
+        *((flag, value) for flag in ("max_epochs", "max_steps") for value in (-2, 2.5, "3", True)),
         *((f"limit_{stage}_batches", -1) for stage in ("train", "val", "test", "predict")),
         *(("limit_train_batches", value) for value in (1.5, -0.5, float("nan"), "all")),
         ("min_epochs", -3),

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepwell.callbacks import moments, scores
 from stepwell.callbacks.gated import Gated, deciding_hook
-from stepwell.metrics.ranks import agreed
+from stepwell.metrics import Metrics
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import whole_number
@@ -29,7 +29,7 @@ class EarlyStopping(Gated):
     """Asks for a stop once `monitor` has failed to improve by more than `min_delta` in `patience` checks in a row.
 
     It checks after each validation, or at the end of each epoch if `check_on_train_epoch_end` says so or there is
-    no validation. docs/hooks.md describes the other arguments.
+    no validation. A score counts once, however many checks see it. docs/hooks.md describes the other arguments.
     """
 
     def __init__(
@@ -139,13 +139,16 @@ class EarlyStopping(Gated):
         done = moments.batches_done(trainer)
         if done == self._checked_at or trainer.sanity_checking:
             return
-        metrics = agreed(trainer, trainer.callback_metrics, self.monitor, self)
+        logged = next(each for each in trainer.plugins if isinstance(each, Metrics))
+        metrics, is_new = logged.watch(trainer.callback_metrics, self.monitor, self, self.state_key)
         score = scores.read_score(metrics, self.monitor)
         if score is None and self.strict:
             raise _NotLogged(scores.not_logged(self, self.monitor, metrics))
         self._checked_at = done
         if score is None:
             warnings.warn(scores.not_logged(self, self.monitor, metrics), RuntimeWarning, stacklevel=1)
+            return
+        if not is_new:
             return
         self._score = float(score)
         if scores.improves(score, self.best_score, self.mode, self.min_delta):

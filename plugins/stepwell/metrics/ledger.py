@@ -24,6 +24,7 @@ class Ledger:
         sums: dict[str, Sum] | None = None,
         step_line: dict[str, Scalar] | None = None,
         line: dict[str, Scalar] | None = None,
+        counted: dict[str, tuple[str, ...]] | None = None,
     ) -> None:
         #: The latest value of each name, and who is shown it.
         self.values = values or {}
@@ -32,6 +33,17 @@ class Ledger:
         #: What the loggers have yet to get: from training steps, and from anywhere else.
         self.step_line = step_line or {}
         self.line = line or {}
+        #: For each name, the watchers that have counted its present value. The dict itself is replaced, not changed.
+        self.counted = counted or {}
+
+    def count(self, key: str, watcher: str) -> None:
+        if watcher not in (watchers := self.counted.get(key, ())):
+            self.counted = {**self.counted, key: (*watchers, watcher)}
+
+    def renew(self, *keys: str | None) -> None:
+        """Notes that these names have been logged again."""
+        if not self.counted.keys().isdisjoint(keys):
+            self.counted = {key: watchers for key, watchers in self.counted.items() if key not in keys}
 
     def add(self, route: Route, value: Scalar, weight: int) -> None:
         reduction, entry = route.reduction, self.sums.get(route.slot)
@@ -73,11 +85,13 @@ class Ledger:
             "sums": plain_sums(self.sums),
             "step_line": {key: _read(value) for key, value in self.step_line.items()},
             "line": {key: _read(value) for key, value in self.line.items()},
+            "counted": dict(self.counted),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.values, self.sums = dict(state["values"]), sums_from(state["sums"])
         self.step_line, self.line = dict(state["step_line"]), dict(state["line"])
+        self.counted = dict(state.get("counted", {}))
 
 
 def weighted(route: Route, value: Scalar, weight: int) -> Scalar:

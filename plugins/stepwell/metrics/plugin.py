@@ -112,6 +112,17 @@ class Metrics:
         self._fetched.update(line)
         return line
 
+    @internal
+    def watch(self, values: dict[str, Any], monitor: str, watcher: object, name: str) -> tuple[dict[str, Any], bool]:
+        """`values` as all ranks agree on them, and whether `monitor` was logged since the watcher `name` last asked."""
+        flag = f"{monitor} is new to {name}"
+        if monitor in values:
+            values = {**values, flag: name not in self._ledger.counted.get(monitor, ())}
+            self._ledger.count(monitor, name)
+        # The flag travels with the value, so that both are those of the same rank.
+        values = dict(ranks.agreed(self._trainer, values, monitor, watcher))
+        return values, values.pop(flag, True)
+
     def _current(self, audience: int) -> dict[str, Scalar]:
         values = {key: value for key, (value, shown) in self._ledger.values.items() if shown & audience == audience}
         for way, total, weight, name in self._ledger.sums.values():
@@ -135,6 +146,7 @@ class Metrics:
         return {key: torch.tensor(each, dtype=dtype) if type(each) is float else each for key, each in values.items()}
 
     def _assign(self, key: str, value: Any) -> None:
+        self._ledger.renew(key)
         try:
             self._ledger.values[key] = (scalar(key, value), 0)
         except ValueError:
@@ -149,6 +161,8 @@ class Metrics:
         place = TRAINING_BATCH if training else place_of(self._trainer, key, self._loader_count > 1)
         known = self._routes.get((key, place)) if type(key) is str else None
         way = known[1] if known is not None and known[0] is options else self._new_route(key, value, options, place)
+        if self._ledger.counted:
+            self._ledger.renew(way.step_key, way.epoch_key, way.alias)
         if type(value) is not float:
             if type(value) is not Tensor and torchmetric.is_metric(value):
                 self._record_metric(key, value, way)
@@ -314,7 +328,11 @@ class Metrics:
             self._synced.reduce_now()
         value = self._current(0).get(monitor)
         own = self._as_tensors({} if value is None else {monitor: value})
-        event.metric = ranks.agreed(self._trainer, own, monitor, event.scheduler).get(monitor)
+        configs = self._trainer.optimization.schedulers
+        index = next(index for index, each in enumerate(configs) if each.scheduler is event.scheduler)
+        values, is_new = self.watch(own, monitor, event.scheduler, f"scheduler {index}")
+        event.metric = values.get(monitor)
+        event.skip_step = configs[index].reduce_on_plateau and not is_new
 
     def _leave_device(self, event: Event) -> None:
         self._ledger.load_state_dict(self._ledger.state_dict())
@@ -350,7 +368,7 @@ class Metrics:
             snapshots = self._before_sanity_check
         else:
             snapshots = objects.snapshot() if objects.by_name else objects.by_name.copy()
-        copies = ledger.values.copy(), ledger.sums.copy(), ledger.step_line.copy(), ledger.line.copy()
+        copies = ledger.values.copy(), ledger.sums.copy(), ledger.step_line.copy(), ledger.line.copy(), ledger.counted
         return partial(_state, copies, snapshots, self._parked)
 
     def state_dict(self) -> dict[str, Any]:

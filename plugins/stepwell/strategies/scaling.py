@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BackwardEvent, ClosureEvent, Event, OptimizerEvent
+from stepwell_runtime.optim.gradients import with_real_gradient
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import Order, fixed_name
 
@@ -38,7 +39,7 @@ class _Probe:
     """An optimizer whose step only reports that it was taken: `GradScaler` has no other way to tell its verdict."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.param_groups = optimizer.param_groups
+        self.param_groups = [{"params": [with_real_gradient(each) for each in _parameters(optimizer)]}]
 
     def step(self) -> bool:
         return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepwell_runtime.errors import MisconfigurationException
@@ -107,6 +108,10 @@ class OptimizerLoop(Loop):
             )
 
     def _closure(self) -> Tensor | None:
+        if not torch.is_grad_enabled():
+            # Many optimizers run their whole step under `no_grad`, and call the closure as it is.
+            with torch.enable_grad():
+                return self._closure()
         runtime = self._runtime
         closure = runtime.bus.machines["closure"]
         if self._accumulated and closure.worked:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import BackwardEvent, BatchEvent, ClosureEvent
+from stepwell_runtime.optim.gradients import stored_values, with_dense_gradient, with_real_gradient
 from stepwell_runtime.signatures import overridden, positional_names
 from stepwell_runtime.subscription import Order, fixed_name
 
@@ -28,10 +29,10 @@ def check_clipping(value: Any, algorithm: Any) -> None:
 def clip(optimizer: Optimizer, value: float | None, algorithm: str | None) -> None:
     if not value:
         return
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = [with_dense_gradient(each) for group in optimizer.param_groups for each in group["params"]]
     if algorithm == "value":
         if any(parameter.grad is not None for parameter in parameters):
-            torch.nn.utils.clip_grad_value_(parameters, value)
+            torch.nn.utils.clip_grad_value_([with_real_gradient(each) for each in parameters], value)
     else:
         torch.nn.utils.clip_grad_norm_(parameters, value)
 
@@ -72,5 +73,5 @@ def _check_loss(event: BackwardEvent) -> None:
 @fixed_name("_check_parameters")
 def _check_parameters(event: BatchEvent) -> None:
     for name, parameter in event.module.named_parameters():
-        if not torch.isfinite(parameter).all():
+        if not torch.isfinite(stored_values(parameter.detach())).all():
             raise ValueError(f"The parameter {name} holds nan or inf after batch {event.batch_idx} (terminate_on_nan).")

@@ -30,6 +30,7 @@ def step_schedulers(
             continue
         fields = machine.fields
         fields.scheduler, fields.monitor, fields.metric = config.scheduler, config.monitor, None
+        fields.skip_step = False
         if stepped_at.get(index) == count:
             if machine.worked and stepped_at.get(-1) == index:
                 machine.go_on(tracker.reentered)
@@ -43,13 +44,22 @@ def step_schedulers(
 
 
 def _step(runtime: Runtime, config: SchedulerConfig) -> None:
-    metric = runtime.bus.machines["scheduler_step"].fields.metric
+    fields = runtime.bus.machines["scheduler_step"].fields
+    if fields.skip_step:
+        return
+    metric = fields.metric
     if config.reduce_on_plateau and metric is None:
         problem = f"{type(config.scheduler).__name__} watches {config.monitor!r}, which has not been logged."
-        if config.strict:
+        if config.strict and not _first_validation_is_ahead(runtime):
             raise MisconfigurationException(f"{problem} Log it with self.log, or set 'strict': False to skip the step.")
         warnings.warn(f"{problem} Its step is skipped.", RuntimeWarning, stacklevel=1)
         return
     runtime.optimization.calls.scheduler_step(
         config.scheduler, config.optimizer_idx, metric if config.reduce_on_plateau else None
     )
+
+
+def _first_validation_is_ahead(runtime: Runtime) -> bool:
+    """Whether a monitor that is missing may only be waiting for the validation that logs it."""
+    val_loop = getattr(getattr(runtime.training_loop, "epoch_loop", None), "val_loop", None)
+    return val_loop is not None and any(runtime.num_val_batches) and not val_loop.dataloader_progress.total.completed

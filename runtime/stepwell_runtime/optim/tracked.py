@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.optim import Optimizer
 
 from stepwell_runtime.signatures import never_compiled
@@ -108,7 +109,9 @@ class TrackedOptimizer(Optimizer):
 
         try:
             if closure is not None:
-                return self.optimizer.step(closure=tracked_closure, **kwargs)
+                # The optimizer's step may run under `no_grad`, which the caller didn't mean for the closure.
+                given = torch.enable_grad()(tracked_closure) if torch.is_grad_enabled() else tracked_closure
+                return self.optimizer.step(closure=given, **kwargs)
             tracked_closure()
             return self.optimizer.step(**kwargs)
         except Veto:
