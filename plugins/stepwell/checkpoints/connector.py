@@ -14,14 +14,14 @@ from typing import Any
 
 from stepwell.checkpoints import cluster, contents, files, search, sharded, storage
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
-from stepwell.checkpoints.experiment import experiment_of, shapes_of
+from stepwell.checkpoints.experiment import Experiment, shapes_of
 from stepwell.checkpoints.team import Team
 from stepwell.checkpoints.writer import Writer
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, Fields, RunEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.signatures import overridden
-from stepwell_runtime.state import RunOptions, TrainerFn
+from stepwell_runtime.state import RunOptions, TrainerFn, TrainerStatus
 from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.version import __version__
 
@@ -51,7 +51,9 @@ class Checkpoints:
         self._writer = Writer()
         self._options: RunOptions | None = None
         self._loaded: search.Loaded | None = None
-        self._experiment: dict[str, str] | None = None
+        self._experiment: Experiment | None = None
+        #: The path, header and step of the checkpoint that `"auto"` has chosen for the present `fit`.
+        self._chosen: tuple[str, dict[str, Any], int] | None = None
         self._swept: set[str] = set()
 
     def attach(self, runtime: Runtime) -> None:
@@ -65,7 +67,9 @@ class Checkpoints:
         # Placing may change the weights' type, and a double would lose its bits in a float.
         on("place.completed", self._restore_weights)
         on("restore.started", self._restore_the_rest)
+        on("restore.processed", self._check_data, order=Order.REPORT)
         on("train.processed", self._wait)
+        on("teardown.ready", self._report_finished, order=Order.REPORT)
         on("teardown.completed", self._end_run, order=Order.REPORT)
         on("run.completed", self._wait)
 
@@ -167,7 +171,7 @@ class Checkpoints:
             "version": __version__,
             "id": secrets.token_hex(8),
             "saved_at": time.time(),
-            "experiment": self._experiment or {**experiment_of(runtime), **self.traits},
+            **(self._experiment or Experiment(runtime, self.traits)).header(),
             "shapes": shapes_of(checkpoint["state_dict"]),
             "progress": tuple(runtime.bus.machines[name].total.processed for name in _PROGRESS),
         }
@@ -208,7 +212,7 @@ class Checkpoints:
             self.resume_from = None if self._runtime.running else path
 
     def _take_request(self, event: RunEvent) -> None:
-        self._options, self._experiment = event.options, None
+        self._options, self._experiment, self._chosen = event.options, None, None
         self.used_paths[event.options.fn] = None
         self._swept.clear()
         event.options = dataclasses.replace(event.options, ckpt_path=None)
@@ -216,7 +220,7 @@ class Checkpoints:
     def _load(self, event: Event) -> None:
         assert self._options is not None
         options = self._options
-        self._experiment = {**experiment_of(self._runtime), **self.traits}
+        self._experiment = Experiment(self._runtime, self.traits, options.loaders.get("train"))
         resuming = options.fn is TrainerFn.FITTING
         loaded = self._find_for_fit(options) if resuming else self._find_for_evaluation(options)
         if loaded is not None:
@@ -275,7 +279,10 @@ class Checkpoints:
         choose = partial(search.choose, paths, rank, self._experiment, self._runtime.module, resuming)
         found = self.team.find(choose, options.weights_only)
         if found is not None:
-            self._experiment = found.checkpoint[files.HEADER]["experiment"]  # With the shapes that it began with.
+            header = found.checkpoint[files.HEADER]
+            self._experiment.continue_from(header)
+            if asked == "auto" and resuming and self.team.leads:
+                self._chosen = found.path, header, found.checkpoint["global_step"]
         elif asked == "last" and (
             found := self.team.find(partial(search.lightnings_last, paths), options.weights_only)
         ):
@@ -312,6 +319,18 @@ class Checkpoints:
         else:
             contents.restore_loop(runtime, loaded.checkpoint, runtime.state.fn)
         self._loaded = None
+
+    def _check_data(self, event: Event) -> None:
+        if self._experiment is not None and self._runtime.state.fn is TrainerFn.FITTING:
+            self._experiment.note_data()
+            if self._chosen is not None:
+                self._experiment.check_data(self._chosen[1])
+
+    def _report_finished(self, event: Event) -> None:
+        runtime, (path, header, step) = self._runtime, self._chosen or ("", {}, None)
+        ended = event.exception is None and runtime.state.status is TrainerStatus.RUNNING
+        if ended and step == runtime.global_step and self._experiment is not None:
+            self._experiment.report_finished(path, header)
 
     def _end_run(self, event: Event) -> None:
         self._options = self._loaded = None

@@ -1,40 +1,147 @@
-"""What tells one experiment's checkpoints from another's."""
+"""What tells one experiment's checkpoints from another's, and one fit of an experiment from another."""
 
 from __future__ import annotations
 
-import hashlib
+import dataclasses
+import logging
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from stepwell.checkpoints import objects, training_data
 from stepwell.checkpoints.contents import shape_of
 from stepwell.checkpoints.names import uncompiled
+from stepwell.checkpoints.objects import LOADER_SETTINGS
 from stepwell.checkpoints.plain import Encoder, storable
+from stepwell_runtime import limits
+from stepwell_runtime.data.structure import flatten
 from stepwell_runtime.runtime import Runtime
 
-#: These say how fast data arrives. People lower them after a crash, and mean to go on with the same experiment.
-LOADER_SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
+log = logging.getLogger("stepwell")
+
+Header = dict[str, Any]
+
+_WAY_OUT = (
+    "if this is another fit, such as another fold, give it a default_root_dir of its own, or a hyperparameter that "
+    "sets it apart"
+)
+#: torch draws a seed of 64 bits for a process that was given none.
+_LARGEST_CHOSEN_SEED = 2**32
 
 
-def experiment_of(runtime: Runtime) -> dict[str, str]:
-    """What tells one experiment from another: the module's class, its shapes and the hyperparameters."""
+class Experiment:
+    """The experiment that a run belongs to. `given` is the training data that was passed to `fit`, if any."""
+
+    def __init__(self, runtime: Runtime, traits: Mapping[str, str], given: Any = None) -> None:
+        self._runtime = runtime
+        self._digests = {**_digests_of(runtime), **traits}
+        self._objects = {
+            prefix + name: digest
+            for prefix, owner in (("", runtime.module), ("datamodule.", runtime.datamodule))
+            for name, digest in _objects_of(owner).items()
+        }
+        self._seed = seed if (seed := torch.initial_seed()) < _LARGEST_CHOSEN_SEED else None
+        self._samples = None if given is None else training_data.samples_of(flatten(given))
+        self._options: str | None = None
+
+    def note_data(self) -> None:
+        """For when `fit` has its loaders. Until then, only those that it was given are known."""
+        samples, self._options = self._present_data()
+        self._samples = self._samples or samples
+
+    def header(self) -> Header:
+        """The entries of a checkpoint's header. Data may change in training, and a resume may have either state."""
+        samples, options = self._present_data()
+        return {
+            "experiment": self._digests,
+            "objects": self._objects,
+            "data": {"samples": [self._samples, samples], "options": [self._options, options]},
+            "seed": self._seed,
+        }
+
+    def continue_from(self, header: Header) -> None:
+        self._digests = header["experiment"]  # With the shapes that it began with.
+
+    def differences(self, header: Header) -> list[str]:
+        """In what the checkpoint with this header is another experiment's. Empty if it is this one's."""
+        theirs, own = header.get("experiment") or {}, self._digests
+        # Lazy layers get their shapes in training, and this module may be one that has them already.
+        if own not in (theirs, {**theirs, "shapes": header.get("shapes")}):
+            return [key for key in {**own, **theirs} if theirs.get(key) != own.get(key)]
+        theirs, own = header.get("objects", self._objects), self._objects  # Older files have none.
+        return [f"hyperparameter {name}" for name in {**own, **theirs} if theirs.get(name) != own.get(name)]
+
+    def has_same_data(self, header: Header) -> bool | None:
+        """`None` if there is no telling."""
+        theirs = header.get("data", {}).get("samples", [])
+        return self._samples in theirs if self._samples and any(theirs) else None
+
+    def leaves_nothing_to_train(self, checkpoint: dict[str, Any]) -> bool:
+        """Whether `checkpoint` is at the limits of this run, which could begin from nothing instead."""
+        runtime = self._runtime
+        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
+        return runtime.global_step == 0 and (
+            limits.reached(checkpoint.get("global_step", 0), runtime.max_steps)
+            or limits.reached(progress.get("current", {}).get("completed", 0), runtime.max_epochs)
+        )
+
+    def check_data(self, header: Header) -> None:
+        if self.has_same_data(header) is False:
+            self._runtime.bus.signal("inexact").announce((f"it was trained on other data ({_WAY_OUT})",))
+
+    def report_finished(self, path: str, header: Header) -> None:
+        """Says that `fit` has only returned the run at `path`, and warns if that may not be the one that was meant."""
+        finished, doubt = f"{path} is of a finished run, so nothing was trained", None
+        if "objects" not in header and self._objects:
+            doubt = f"doesn't record the hyperparameters {list(self._objects)}, which may have been others"
+        elif self.has_same_data(header) is not False and "data" in header:
+            doubt = None if self._options in header["data"]["options"] else "set up its data with other options"
+        if doubt:
+            warnings.warn(f"{finished}. That run {doubt}: {_WAY_OUT}.", stacklevel=1)
+        elif None not in (self._seed, header.get("seed")) and self._seed != header["seed"]:
+            log.warning("%s. That run had the seed %d, not %d: %s.", finished, header["seed"], self._seed, _WAY_OUT)
+        else:
+            log.info("%s. To train on, raise max_epochs or max_steps.", finished)
+
+    def _present_data(self) -> tuple[str | None, str]:
+        runtime = self._runtime
+        loaders = [loader for feed in runtime.data.feeds.get("train", []) for loader in feed.loaders]
+        return training_data.samples_of(loaders), training_data.options_of([*loaders, runtime.datamodule])
+
+
+def _hyperparameters_of(owner: Any) -> dict[str, Any]:
+    chosen = dict(getattr(owner, "hparams", None) or {})
+    return {name: value for name, value in chosen.items() if name not in LOADER_SETTINGS}
+
+
+def _digests_of(runtime: Runtime) -> dict[str, str]:
+    """The module's class, its shapes and the plain hyperparameters. Stored files are found by these very digests."""
     module = runtime.module
-    chosen = [dict(getattr(owner, "hparams", None) or {}) for owner in (module, runtime.datamodule)]
-    kept = [
-        {name: value for name, value in each.items() if storable(value) and name not in LOADER_SETTINGS}
-        for each in chosen
+    plain = [
+        {name: value for name, value in _hyperparameters_of(owner).items() if storable(value)}
+        for owner in (module, runtime.datamodule)
     ]
     return {
-        # fully_shard gives a module a class of its own making.
-        "class": next(each for each in type(module).__mro__ if "FSDPModule" not in _ancestors(each)).__qualname__,
+        "class": objects.class_of(module).__qualname__,
         "shapes": shapes_of(module.state_dict()),
-        "hyperparameters": _digest(Encoder().encode(kept)),
+        "hyperparameters": _digest(Encoder().encode(plain)),
     }
 
 
-def _ancestors(kind: type) -> list[str]:
-    return [each.__name__ for each in kind.__mro__]
+def _objects_of(owner: Any) -> dict[str, str]:
+    """A digest of each hyperparameter that isn't plain data."""
+    found = {str(name): value for name, value in _hyperparameters_of(owner).items() if not storable(value)}
+    if not found:
+        return {}
+    # Training changes layers and other objects that count or cache, so each is known as its first run saw it.
+    first_seen = vars(owner).setdefault("_hparams_digests", {})
+    for name, value in found.items():
+        is_config = dataclasses.is_dataclass(value) or isinstance(value, Mapping | type)
+        if is_config or name not in first_seen or first_seen[name][0] is not value:
+            first_seen[name] = value, objects.digest_of(value, owner)
+    return {name: first_seen[name][1] for name in found}
 
 
 def shapes_of(weights: Mapping[str, Any]) -> str:
@@ -42,7 +149,7 @@ def shapes_of(weights: Mapping[str, Any]) -> str:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(_canonical(value).encode(errors="backslashreplace")).hexdigest()[:16]
+    return objects.short_hash(_canonical(value))
 
 
 def _canonical(value: Any) -> str:

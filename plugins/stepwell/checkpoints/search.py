@@ -14,6 +14,7 @@ from torch import nn
 
 from stepwell.checkpoints import cluster, files, parts, sharded, storage
 from stepwell.checkpoints.contents import non_finite_weights
+from stepwell.checkpoints.experiment import Experiment
 
 log = logging.getLogger("stepwell")
 
@@ -64,25 +65,25 @@ def latest(header: dict[str, Any]) -> Any:
 def choose(
     paths: Iterable[str],
     rank: Callable[[dict[str, Any]], Any],
-    experiment: dict[str, str],
+    experiment: Experiment,
     module: nn.Module,
     resuming: bool,
     weights_only: bool,
 ) -> Loaded | None:
     """The sound checkpoint of this experiment that ranks highest."""
-    ranked, foreign = [], []
+    own, foreign = {}, {}
     for path in dict.fromkeys(map(storage.normalize, paths)):
         stored = _unless_damaged(files.peek, path, weights_only)
         header = {} if stored is None else stored.get(files.HEADER, {})
         if stored is None or header.get("torn") or not _is_for_this_job(header):
             continue
-        theirs = header.get("experiment") or {}
-        # Lazy layers get their shapes in training, and this module may be one that has them already.
-        if experiment not in (theirs, {**theirs, "shapes": header.get("shapes")}):
-            foreign.append((path, theirs))
+        if differences := experiment.differences(header):
+            foreign[path] = " and ".join(differences)
         elif "optimizer_states" in stored or not resuming:
-            ranked.append((rank(header), path))
-    for _, path in sorted(ranked, reverse=True):
+            own[path] = header, experiment.leaves_nothing_to_train(stored)
+    if resuming and rank is furthest:
+        foreign.update(dict.fromkeys(_of_other_fits(own, experiment), "training data"))
+    for path in sorted(own.keys() - foreign, key=lambda path: (rank(own[path][0]), path), reverse=True):
         loaded: Loaded | None = _unless_damaged(load, path, weights_only)
         if loaded is None:
             continue
@@ -90,12 +91,22 @@ def choose(
             return loaded
         warnings.warn(f"{path} is passed over: its {name} holds nan or inf.", stacklevel=1)
     if foreign:
-        path, other = foreign[-1]
-        differing = " and ".join(key for key in experiment if other.get(key) != experiment[key])
+        path, differing = [*foreign.items()][-1]
         count = f"{len(foreign)} checkpoints are of other experiments"
         count = count if len(foreign) > 1 else "A checkpoint is of another experiment"
         log.info("%s: %s differs in its %s.", count, path, differing)
     return None
+
+
+def _of_other_fits(found: dict[str, tuple[dict[str, Any], bool]], experiment: Experiment) -> list[str]:
+    """Among headers, each with whether its run has finished, those that other data shows to be another fit's.
+
+    Other data alone doesn't show that: a run whose dataset has grown, or is drawn anew, must not lose its progress.
+    """
+    same = {path: experiment.has_same_data(header) for path, (header, _) in found.items()}
+    others = {path: header["data"]["samples"][0] for path, (header, _) in found.items() if same[path] is False}
+    finished = {data for path, data in others.items() if found[path][1]}
+    return [path for path, data in others.items() if data in finished or any(same.values())]
 
 
 def lightnings_last(paths: Iterable[str], weights_only: bool) -> Loaded | None:

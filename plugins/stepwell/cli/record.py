@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from stepwell.checkpoints import CheckpointError, files, sharded, storage
-from stepwell.checkpoints.experiment import LOADER_SETTINGS
+from stepwell.checkpoints.objects import LOADER_SETTINGS
 from stepwell.checkpoints.search import auto_saves_in, furthest
 from stepwell_runtime.errors import MisconfigurationException
 
@@ -92,7 +92,7 @@ class Record:
         ):
             try:
                 stored = files.peek(path)
-            except (CheckpointError, OSError):
+            except (CheckpointError, FileNotFoundError):
                 continue
             if traits <= stored.get(files.HEADER, {}).get("experiment", {}).items():
                 found.append(stored)
