@@ -93,7 +93,10 @@ class Run:
             machines["configure_optimizers"].run(runtime.optimization.configure)
             guards.subscribe(runtime)
         machines["load_data"].run(self._load_data)
+        stop_asked = runtime.should_stop
         machines["restore"].run(runtime.take_up_position if self._fn is TrainerFn.FITTING else _nothing)
+        # A request from this run's setup, as from a timer that had run out, isn't the saved position's to take back.
+        runtime.should_stop = runtime.should_stop or stop_asked
         runtime.predict_loop.return_predictions = options.return_predictions is not False
         result = runtime.root_loop.run()
         runtime.tracker.arrive()

@@ -12,7 +12,9 @@ from __future__ import annotations
 import abc
 import copyreg
 import inspect
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from stepwell.interop.kinds import lightning_bases
@@ -21,6 +23,8 @@ from stepwell_runtime.signatures import overridden, placeholder, positional_name
 _BORROWED = "_borrowed_names"
 #: Lightning 2 refuses a module that has one of these hooks of 1.5, so they can't be meant as anything else.
 _STILL_HOOKS = ("training_epoch_end", "validation_epoch_end", "test_epoch_end")
+_IGNORE_SUBCLASS: Any = classmethod(lambda kind: None)
+_MAKING_A_CLASS = threading.RLock()
 
 #: One of our classes, and the class of Lightning's that it goes in front of.
 Insertion = tuple[type, type]
@@ -33,10 +37,9 @@ def is_visiting(value: Any) -> bool:
 def visiting_class(own: type, insertions: Sequence[Insertion], **on_top: Any) -> type:
     """A subclass of `own` with the same name. The last insertion is in front of the class that declares the hooks."""
     bridges = [_subclass(theirs, (ours, theirs), _from_behind(own, ours, theirs)) for ours, theirs in insertions]
-    bases = bridges if any(own is theirs for _, theirs in insertions) else [own, *bridges]
     ours, theirs = insertions[-1]
-    # Only the first base hears of a new subclass. The user's would register it, or reset the class's options.
-    bases = [_subclass(theirs, (theirs,), {"__init_subclass__": classmethod(lambda kind: None)}), *bases]
+    # An object can only take a class that is laid out like its own, and the first base decides the layout.
+    first = _subclass(theirs, (theirs,), {}) if any(own is each for _, each in insertions) else own
     hooks = [name for name in dir(ours) if _is_hook(ours, name) and name not in _STILL_HOOKS]
     # Lightning 2 never calls the hooks of 1.5, so a method of such a name is the user's own business.
     unheard = [name for name in hooks if not hasattr(theirs, name) and overridden(own, name)]
@@ -47,9 +50,11 @@ def visiting_class(own: type, insertions: Sequence[Insertion], **on_top: Any) ->
         "_hook_lengths": {name: len(names) - 1 for name, (names, more) in signatures.items() if not more},
         "__new__": _new_of_own_class,
         "__reduce_ex__": _reduce,
+        "__init_subclass__": _IGNORE_SUBCLASS,
         **on_top,
     }
-    return _subclass(own, tuple(bases), namespace)
+    with _unaware_of_subclasses(first):
+        return _subclass(own, (first, *bridges), namespace)
 
 
 def arrive(guest: Any, kind: type, kept: dict[str, Any]) -> None:
@@ -91,6 +96,21 @@ def _subclass(like: type, bases: tuple[type, ...], namespace: dict[str, Any]) ->
     plain: Any = abc.ABCMeta if isinstance(like, abc.ABCMeta) else type
     made: type = plain.__new__(type(like), like.__name__, bases, {**names, **namespace})
     return made
+
+
+@contextmanager
+def _unaware_of_subclasses(kind: type) -> Iterator[None]:
+    """Holds back `__init_subclass__`, with which a user's class would register ours, or reset its own options."""
+    with _MAKING_A_CLASS:
+        own = vars(kind).get("__init_subclass__")
+        type.__setattr__(kind, "__init_subclass__", _IGNORE_SUBCLASS)
+        try:
+            yield
+        finally:
+            if own is None:
+                type.__delattr__(kind, "__init_subclass__")
+            else:
+                type.__setattr__(kind, "__init_subclass__", own)
 
 
 def _from_behind(own: type, ours: type, theirs: type) -> dict[str, Any]:
