@@ -63,7 +63,7 @@ class DataModule(DataHooks, HasHyperparameters, core.DataModule):
     ) -> _DataModule:
         """Builds the data module with the hyperparameters and state in a checkpoint, as `Module`'s method does."""
         checkpoint = load_checkpoint(checkpoint_path, map_location=map_location, weights_only=weights_only)
-        datamodule = build(cls, checkpoint, hparams_file, overrides)
+        datamodule = build(cls, checkpoint, hparams_file, overrides, trusted=not weights_only)
         if overridden(datamodule, "on_load_checkpoint"):
             fit_hook(datamodule, "on_load_checkpoint", ("checkpoint",)).call(checkpoint=checkpoint)
         # Lightning keeps it under the class's name.

@@ -71,7 +71,7 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
             overrides: arguments of `__init__` that replace the saved ones, or supply those that weren't saved.
         """
         checkpoint = load_checkpoint(checkpoint_path, map_location=map_location, weights_only=weights_only)
-        module = build(cls, checkpoint, hparams_file, overrides)
+        module = build(cls, checkpoint, hparams_file, overrides, trusted=not weights_only)
         if overridden(module, "configure_model"):
             module.configure_model()
         if overridden(module, "on_load_checkpoint"):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from stepwell.checkpoints import CheckpointEvent, storable
 from stepwell.loggers import load_hparams_from_tags_csv, load_hparams_from_yaml
+from stepwell.model import recipes
 from stepwell.model.hyperparameters import AttributeDict, HasHyperparameters, is_omegaconf
 from stepwell_runtime.errors import MisconfigurationException, add_note, nearest
 from stepwell_runtime.subscription import Order
@@ -57,12 +58,23 @@ class Hyperparameters:
             )
 
 
-def build(kind: type[_Built], checkpoint: dict[str, Any], hparams_file: Any, overrides: dict[str, Any]) -> _Built:
-    """An instance of `kind`, from the hyperparameters in the checkpoint or else the file, and the overrides."""
+def build(
+    kind: type[_Built], checkpoint: dict[str, Any], hparams_file: Any, overrides: dict[str, Any], trusted: bool
+) -> _Built:
+    """An instance of `kind`, from the hyperparameters in the checkpoint or else the file, and the overrides.
+
+    `trusted` says that the user has allowed the file to run code.
+    """
     keys: Any = kind
     saved = checkpoint.get(keys.CHECKPOINT_HYPER_PARAMS_KEY, {}) if hparams_file is None else _read(hparams_file)
     saved = vars(saved) if isinstance(saved, Namespace) else saved
+    if from_cli := recipes.MARK in saved:
+        kind = recipes.named_subclass(kind, saved.get(recipes.OWN_CLASS))
+        saved = {key: saved[key] for key in saved if key not in (recipes.MARK, recipes.OWN_CLASS)}
     parameters, takes_any = _parameters(kind)
+    if from_cli:
+        used = {key: saved[key] for key in saved if key not in overrides and (takes_any or key in parameters)}
+        saved.update(recipes.built_arguments(kind, used, trusted))
     holder = checkpoint.get(keys.CHECKPOINT_HYPER_PARAMS_NAME)
     if holder not in parameters:
         holder = None
