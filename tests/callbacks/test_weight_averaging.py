@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import torch
@@ -143,3 +144,37 @@ def test_bad_options_are_refused_by_name(options):
 def test_two_averages_are_refused():
     with pytest.raises(sw.MisconfigurationException, match="only one"):
         trainer(WeightAveraging(), EMAWeightAveraging(), max_epochs=1).fit(Net())
+
+
+class Masked(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.tensor([0.1, -torch.inf]))
+        self.register_buffer("seen", torch.zeros(()))
+        self.fixed = nn.Parameter(torch.tensor([0.5, -torch.inf]), requires_grad=False)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.seen += 1
+
+
+@pytest.mark.parametrize("decay", [None, 0.9])
+def test_constants_and_buffers_that_are_no_statistics_are_left_alone(tmp_path, decay):
+    module, run = Masked(), trainer(WeightAveraging(decay=decay), max_epochs=2)
+    run.on("validation.completed", lambda event: run.save_checkpoint(tmp_path / "a.ckpt"), durable=True)
+    run.fit(module)
+    for state in (module.state_dict(), sw.load_checkpoint(tmp_path / "a.ckpt")["state_dict"]):
+        assert torch.equal(state["mask"], Masked().mask) and torch.equal(state["fixed"], Masked().fixed)
+        assert state["seen"] == run.global_step
+
+
+def test_a_file_in_which_every_buffer_was_averaged_resumes_with_the_trained_buffers(tmp_path, monkeypatch):
+    whole, resumed = Masked(), Masked()
+    trainer(WeightAveraging(), max_epochs=2).fit(whole)
+    with monkeypatch.context() as patch:
+        patch.setattr("stepwell.callbacks.weight_averaging._STATISTIC", re.compile(""))
+        first = trainer(WeightAveraging(), max_epochs=1)
+        first.on("train_epoch.completed", lambda event: first.save_checkpoint(tmp_path / "a.ckpt"), durable=True)
+        first.fit(Masked())
+    assert sw.load_checkpoint(tmp_path / "a.ckpt")["state_dict"]["seen"] < first.global_step
+    trainer(WeightAveraging(), max_epochs=2).fit(resumed, ckpt_path=tmp_path / "a.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)

@@ -80,3 +80,17 @@ def test_a_wrapped_models_train_method_is_called():
     )
     trainer(num_sanity_val_steps=0).fit(wrapped, ROWS, ROWS)
     assert model.heard == [False, True]
+
+
+def test_a_resume_brings_a_changed_mode_back_through_train(tmp_path):
+    class Thawing(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if self.global_step == 1:
+                self.frozen.train()
+
+    first, resumed = trainer(limit_val_batches=0), Thawing()
+    first.fit(Thawing(), ROWS)
+    first.save_checkpoint(tmp_path / "a.ckpt")
+    trainer(max_epochs=2, limit_val_batches=0).fit(resumed, ROWS, ckpt_path=tmp_path / "a.ckpt")
+    assert resumed.frozen.heard == [False, True]
+    assert resumed.frozen[0].training and not resumed.live[1].training

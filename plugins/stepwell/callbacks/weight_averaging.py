@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ from stepwell_runtime.subscription import Order, fixed_name
 
 #: Where a checkpoint whose "state_dict" is the average keeps the weights that training goes on from.
 TRAINED_KEY = "unaveraged_state_dict"
+#: The buffers that describe the activations, and so belong with the weights. A mask, a counter or a queue doesn't.
+_STATISTIC = re.compile(r"(running|moving)_?(mean|av|var|std|cov)")
 
 
 class WeightAveraging(Callback):
@@ -65,7 +68,10 @@ class WeightAveraging(Callback):
         self._loaded = False
         #: During a run, each averaged tensor's owner and attribute. A module may assign its buffers anew.
         self._places: dict[str, tuple[nn.Module, str]] = {}
+        #: For each name of a floating-point tensor, its first one. Some of those are buffers that aren't averaged.
         self._aliases: dict[str, str] = {}
+        #: The averaged tensors that hold an infinity, as a mask does. `None` until the run's first update.
+        self._infinite: list[str] | None = None
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Asked after each optimizer step with `step_idx`, and after each epoch's last batch with `epoch_idx`."""
@@ -116,7 +122,11 @@ class WeightAveraging(Callback):
 
     def _begin(self, event: Event) -> None:
         self._find_tensors(event.module)
+        self._infinite = None
         if self._loaded:
+            # Earlier releases averaged every buffer.
+            left_alone = self._aliases.keys() - self._places.keys()
+            self._average = {name: each for name, each in self._average.items() if name not in left_alone}
             if self._average and self._average.keys() != self._places.keys():
                 raise MisconfigurationException(
                     f"The saved average and the module differ in {sorted(self._average.keys() ^ self._places.keys())}. "
@@ -140,6 +150,7 @@ class WeightAveraging(Callback):
         self._places, self._aliases = {}, {}
         saved = module.state_dict(keep_vars=True)
         named: list[tuple[str, Tensor]] = list(module.named_parameters(remove_duplicate=False))
+        parameters = dict(named)
         if self.use_buffers:
             named += [(name, each) for name, each in module.named_buffers(remove_duplicate=False) if name in saved]
         first_names: dict[int, str] = {}
@@ -148,7 +159,8 @@ class WeightAveraging(Callback):
                 name = uncompiled(path)
                 self._aliases[name] = first_names.setdefault(id(tensor), name)
                 owner, _, attribute = path.rpartition(".")
-                self._places.setdefault(self._aliases[name], (module.get_submodule(owner), attribute))
+                if path in parameters or _STATISTIC.search(attribute):
+                    self._places.setdefault(self._aliases[name], (module.get_submodule(owner), attribute))
 
     def _current(self) -> dict[str, Tensor]:
         return {name: getattr(owner, attribute) for name, (owner, attribute) in self._places.items()}
@@ -192,7 +204,16 @@ class WeightAveraging(Callback):
             else:
                 usual: Any = get_swa_multi_avg_fn() if self.decay is None else get_ema_multi_avg_fn(self.decay)
                 (self._multi_avg_fn or usual)(averages, news, self.n_averaged)
+            self._keep_infinities(current)
         self.n_averaged += 1
+
+    def _keep_infinities(self, current: dict[str, Tensor]) -> None:
+        """Averaging subtracts, and so turns an infinity into NaN. They are looked for once, since that waits."""
+        if self._infinite is None:
+            self._infinite = [name for name, now in current.items() if not now.is_sparse and now.isinf().any()]
+        for name in self._infinite:
+            average, now = self._average[name], current[name].to(self._average[name])
+            average.copy_(torch.where(now.isinf(), now, average))
 
     # Swapping.
 

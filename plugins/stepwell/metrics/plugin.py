@@ -15,9 +15,10 @@ from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, re
 from stepwell.metrics.options import LogOptions
 from stepwell.metrics.places import TRAINING_BATCH, place_of
 from stepwell.metrics.routes import BAR, LOGGER, Place, Route, route
+from stepwell.metrics.sizes import batch_size, doubt_about_size
 from stepwell.metrics.steps import SyncedSteps
 from stepwell.metrics.torchmetric import MetricObjects, Snapshot
-from stepwell.metrics.values import Scalar, batch_size, batch_sizes, scalar
+from stepwell.metrics.values import Scalar, scalar
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, LogEvent, RunEvent, SchedulerEvent
 from stepwell_runtime.state import TrainerFn
@@ -44,6 +45,8 @@ class Metrics:
         self._routes: dict[tuple[Any, ...], tuple[LogOptions, Route]] = {}
         self._results: dict[str, tuple[Scalar, int | None]] = {}
         self._loader_count = 0
+        #: Whether this run has warned of a batch's size.
+        self._doubted = False
         #: What was last fetched for a logger or a progress bar, and so is known without asking a device.
         self._fetched: dict[str, float] = {}
         #: What was assigned to `callback_metrics` in this run and isn't a number. Checkpoints don't keep it.
@@ -221,13 +224,13 @@ class Metrics:
     def _new_route(self, key: str, value: Any, options: LogOptions, place: tuple[Any, ...]) -> Route:
         way = route(key, options, Place(*place))
         guessing = way.epoch_key and way.reduction == "mean" and options.batch_size is None and place[1] == "batch"
-        if guessing and (key, place) not in self._routes and not torchmetric.is_metric(value):
+        if guessing and not (self._doubted or (key, place) in self._routes or torchmetric.is_metric(value)):
             batch = self._trainer.fields.batch
-            sizes = list(dict.fromkeys(batch_sizes(batch)))
-            if len(sizes) > 1 or not (sizes or batch is None or isinstance(batch, int | float | str | Tensor)):
+            if (reason := doubt_about_size(batch)) is not None:
+                self._doubted = True
                 warnings.warn(
-                    f"The size of a batch is unclear (its parts have the lengths {sizes}), so the mean of {key!r} "
-                    f"takes it to be {batch_size(batch)}. Say which it is with self.log(..., batch_size=n).",
+                    f"The size of a batch is unclear ({reason}), so means such as that of {key!r} take it to be "
+                    f"{batch_size(batch)}. Say which it is with self.log(..., batch_size=n).",
                     stacklevel=1,
                 )
         self._routes[key, place] = (options, way)
@@ -237,6 +240,7 @@ class Metrics:
 
     def _begin_run(self, event: RunEvent) -> None:
         self._routes, self._results, self._fetched, self._other = {}, {}, {}, {}
+        self._doubted = False
         if event.options.fn is TrainerFn.FITTING:
             self._ledger = self._fit_ledger
         elif event.options.fn is not TrainerFn.PREDICTING:

@@ -1,10 +1,9 @@
-"""Turning what is logged into a scalar, and reading a batch's size."""
+"""Turning what is logged into a scalar."""
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -35,32 +34,6 @@ def scalar(key: str, value: Any) -> Scalar:
     else:
         found, fix = f"{value!r:.80}", "Log a number, a tensor of one element or a torchmetrics Metric."
     raise ValueError(f"self.log({key!r}) needs one real number, and got {found}. {fix}")
-
-
-def batch_sizes(batch: Any) -> Iterator[int]:
-    """The first dimension of each tensor or array in `batch`, and the length of each list of texts or numbers."""
-    if (shape := getattr(batch, "shape", None)) is not None and isinstance(shape, tuple):
-        if shape:
-            yield shape[0]
-    elif isinstance(batch, list | tuple):
-        if batch and all(isinstance(each, str | numbers.Number) for each in batch):
-            yield len(batch)
-        else:
-            for each in batch:
-                yield from batch_sizes(each)
-    elif isinstance(batch, Mapping):
-        for each in batch.values():
-            yield from batch_sizes(each)
-    elif dataclasses.is_dataclass(batch):
-        for field in dataclasses.fields(batch):
-            yield from batch_sizes(getattr(batch, field.name))
-
-
-def batch_size(batch: Any) -> int:
-    first = batch[0] if type(batch) in (list, tuple) and batch else batch
-    if type(first) is Tensor and (shape := first.shape):
-        return shape[0]
-    return next(batch_sizes(batch), 1)
 
 
 def extreme(reduction: str, old: Scalar, new: Scalar) -> Scalar:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwell.metrics.values import batch_size
+from stepwell.metrics.sizes import batch_size
 from stepwell.model.module import Module
 from stepwell.model.optimizing import Optimizing
 from stepwell_runtime.errors import MisconfigurationException

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stepwell.checkpoints.names import uncompiled
 from stepwell_runtime.events import Event
+from stepwell_runtime.modes import set_modes
 from stepwell_runtime.position import Position
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import Order, fixed_name
@@ -47,9 +48,13 @@ class Switches:
     @fixed_name("Switches._begin")
     def _begin(self, event: Event) -> None:
         self._initial = self._read()
+        modes = {}
         for key, (owner, flag) in self._slots().items():
-            if key in self._loaded:
+            if flag == "training":
+                modes[owner] = self._loaded.get(key, owner.training)
+            elif key in self._loaded:
                 setattr(owner, flag, self._loaded[key])
+        set_modes(modes)
         self._settle(event)
 
     def _slots(self) -> dict[str, tuple[Any, str]]:

@@ -113,8 +113,8 @@ class Tuner:
         if method not in list(TrainerFn):
             raise MisconfigurationException(f"method={method!r} is unknown. Give one of {', '.join(TrainerFn)}.")
         counts = {"steps_per_trial": steps_per_trial, "init_val": init_val, "max_trials": max_trials}
-        for argument, value in {**counts, "max_val": 1 if max_val is None else max_val}.items():
-            whole_number(argument, value, 1)
+        steps_per_trial, init_val, max_trials = (whole_number(name, value, 1) for name, value in counts.items())
+        max_val = None if max_val is None else whole_number("max_val", max_val, 1)
         if isinstance(train_dataloaders, DataModule):
             train_dataloaders, datamodule = None, train_dataloaders
         if train_dataloaders is not None or val_dataloaders is not None:
