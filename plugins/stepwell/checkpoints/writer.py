@@ -9,35 +9,39 @@ from typing import Any
 
 
 class Writer:
-    """Does its jobs one after another on a thread that lives only while there are some.
+    """Does its jobs one after another on a thread that lives only while there are some, or without one if it must.
 
     Once a job has failed, those behind it are dropped: a file is never pruned in favour of one that wasn't written.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._jobs: deque[Callable[[], None]] = deque()
+        #: Held by the thread that is doing the jobs.
+        self._turn = threading.RLock()
+        #: Each job, until it's done, and what to call if it fails.
+        self._jobs: deque[tuple[Callable[[], None], Callable[[], object]]] = deque()
         self._thread: threading.Thread | None = None
-        self._working = False
-        self._idle = threading.Event()
-        self._idle.set()
         self._error: BaseException | None = None
 
     def submit(self, job: Callable[[], None], on_failure: Callable[[], object]) -> None:
         with self._lock:
             if self._error is not None:
                 return
-            self._jobs.append(job)
-            if not self._working:
-                self._working = True
-                self._idle.clear()
-                self._thread = threading.Thread(target=self._work, args=(on_failure,), name="stepwell-checkpoints")
-                self._thread.start()
+            self._jobs.append((job, on_failure))
+            if len(self._jobs) > 1:
+                return
+        thread = threading.Thread(target=self._work, args=(BaseException,), name="stepwell-checkpoints")
+        try:
+            thread.start()
+        except (RuntimeError, MemoryError):
+            self._work(Exception)
+        else:
+            self._thread = thread
 
     def wait(self) -> None:
         """Returns when all jobs are done. Raises, once, what a failed one raised."""
-        # An interrupted Thread.join can leave a running thread marked as stopped, so an event is waited for first.
-        self._idle.wait()
+        # There are jobs left for this thread only if an interruption kept the other from starting.
+        self._work(Exception)
         thread, self._thread = self._thread, None
         if thread is not None:
             thread.join()
@@ -45,20 +49,21 @@ class Writer:
         if error is not None:
             raise error
 
-    def _work(self, on_failure: Callable[[], object]) -> None:
-        while True:
-            with self._lock:
-                if not self._jobs:
-                    self._working = False
-                    self._idle.set()
-                    return
-            try:
-                self._jobs.popleft()()
-            except BaseException as error:
-                with self._lock:
-                    self._error = error
-                    self._jobs.clear()
-                on_failure()
+    def _work(self, failures: type[BaseException]) -> None:
+        """A job that is cut short by anything but `failures`, such as Ctrl-C, is done again by the next `wait`."""
+        with self._turn:
+            while self._jobs:
+                job, on_failure = self._jobs[0]
+                try:
+                    job()
+                except failures as error:
+                    with self._lock:
+                        self._error = error
+                        self._jobs.clear()
+                    on_failure()
+                else:
+                    with self._lock:
+                        self._jobs.popleft()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Writer, ()
