@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import stepwell as sw
-from stepwell.recovery import Signals
-from tests.models import Regressor, quiet_trainer
+from stepwell.recovery import Signals, deadline
+from tests.models import Regressor, boom, quiet_trainer
 from tests.recovery.runs import Setup, differences
 
 ROOT = Path(__file__).parents[2]
@@ -54,6 +54,10 @@ def signalled(*numbers, at="backward.started", step=2, then=lambda: None, **flag
 
     trainer.on(at, send, when=lambda _: trainer.global_step == step, once=True)
     return trainer
+
+
+def refuse_thread(thread):
+    raise RuntimeError("can't start new thread")
 
 
 def saved_step():
@@ -104,6 +108,38 @@ def test_a_step_that_outlasts_the_grace_period_is_interrupted(number, raised):
     with pytest.raises(raised):
         trainer.fit(Regressor())
     assert (saved_step(), threading.active_count()) == (2, threads)
+
+
+def test_the_grace_period_runs_out_without_a_thread_and_the_hosts_alarm_is_put_back(monkeypatch):
+    handler, timer = signal.signal(signal.SIGALRM, boom), signal.setitimer(signal.ITIMER_REAL, 100)
+    trainer = signalled(signal.SIGTERM, then=lambda: time.sleep(1000), plugins=Signals(grace_period=0.05))
+    monkeypatch.setattr(threading.Thread, "start", refuse_thread)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            trainer.fit(Regressor())
+    finally:
+        left, hosts = signal.setitimer(signal.ITIMER_REAL, *timer)[0], signal.signal(signal.SIGALRM, handler)
+    assert (saved_step(), hosts, 0 < left < 100) == (2, boom, True)
+
+
+def test_the_grace_period_waits_for_an_update_to_end(monkeypatch):
+    monkeypatch.setattr(deadline, "_EXTENSION", 10_000)
+
+    class Slow(Regressor):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.register_step_post_hook(lambda *_: (signal.raise_signal(signal.SIGTERM), time.sleep(0.2)))
+            return optimizer
+
+    trainer = quiet_trainer(plugins=Signals(grace_period=0.01))
+    trainer.on("train_batch.completed", lambda _: time.sleep(1000))
+    with pytest.raises(SystemExit):
+        trainer.fit(Slow())
+    assert saved_step() == 1
+
+
+def test_a_trainers_grace_period_ends_well_before_the_usual_sigkill():
+    assert (quiet_trainer().find_plugin(Signals).grace_period, Signals().grace_period) == (20, 30)
 
 
 def test_a_repeated_sigterm_does_not_cut_the_batch_short():

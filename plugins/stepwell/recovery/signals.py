@@ -7,20 +7,27 @@ import os
 import signal
 import subprocess
 import threading
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
 
 from stepwell.checkpoints import cluster
 from stepwell.recovery.auto_save import connector_of
+from stepwell.recovery.deadline import Deadline
+from stepwell.recovery.shield import Shield
 from stepwell.strategies.votes import VoteEvent, declare_votes
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event, RunEvent
+from stepwell_runtime.events import Event, LoaderEvent, RunEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order
 
 log = logging.getLogger("stepwell")
+
+#: A trainer's grace period. Slurm, Kubernetes and torchrun send SIGKILL 30 seconds after SIGTERM, and the save needs
+#: the rest of that time.
+TRAINERS_GRACE_PERIOD = 20.0
 
 _LAST = Order.REPORT + 1000
 _REQUEUE = getattr(signal, "SIGUSR1", None)
@@ -30,7 +37,8 @@ _REQUEUE_TIMEOUT_SECONDS = 60
 class Signals:
     """Handles signals during a run on the main thread, and then puts the host's handlers back.
 
-    A step that is still running `grace_period` seconds after a signal is interrupted, as by a second Ctrl-C.
+    A step that is still running `grace_period` seconds after a signal is interrupted, as by a second Ctrl-C. The
+    loaders' workers ignore these signals, so that one which is sent to the whole job lets the batch finish.
     """
 
     def __init__(self, grace_period: float = 30.0) -> None:
@@ -42,7 +50,8 @@ class Signals:
         #: The signal that has come, and the exception that stands for it.
         self._received: int | None = None
         self._exception: BaseException | None = None
-        self._timer: threading.Timer | None = None
+        self._deadline: Deadline | None = None
+        self._shield: Shield | None = None
         self._overdue = self._tearing_down = self._trained = False
 
     def attach(self, runtime: Runtime) -> None:
@@ -50,6 +59,9 @@ class Signals:
         on = partial(runtime.on, order=Order.PLACE - 20, durable=True)
         declare_votes(runtime)
         on("run.started", self._install)
+        on("prepare_loader.completed", self._cover, order=_LAST)
+        for machine in ("train_epoch", "validation_loader", "test_loader", "predict_loader"):
+            runtime.bus.around(machine, self._go_through_loader, order=_LAST)
         on("vote", self._vote)
         on("voted", self._follow)
         on("restore.completed", self._note_training)
@@ -68,6 +80,21 @@ class Signals:
             # None is a handler from outside Python, which couldn't be put back.
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 self._hosts[number] = signal.signal(number, self._handle)
+        self._shield = Shield(self._runtime, self._hosts)
+
+    def _cover(self, event: LoaderEvent) -> None:
+        if self._shield is not None:
+            self._shield.cover(event.loader)
+
+    def _go_through_loader(self, event: LoaderEvent, work: Callable[[], Any]) -> Any:
+        self._cover(event)  # A subscriber may have put in another one for this pass.
+        try:
+            return work()
+        except Exception:
+            if self._exception is None or self._runtime.bus.machines["fetch"].state != "failed":
+                raise
+            # The signal has also ended a process that the loader needs. A resume repeats the fetch.
+            raise self._exception  # noqa: B904
 
     def _note_training(self, event: Event) -> None:
         self._trained = True
@@ -87,7 +114,7 @@ class Signals:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:
-            # A forked loader worker. It must outlive a Ctrl-C, since the present batch is still to be finished.
+            # A forked child that has no shield. It must outlive a Ctrl-C, since the batch is still to be finished.
             if number == signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
@@ -96,10 +123,10 @@ class Signals:
             return
         if self._received is None:
             self._received, self._exception = number, _exception_for(number)
+            self._overlook_deaths()
             self._runtime.suspend(None if self._goes_to_host else self._exception)
             if not self._tearing_down and self.grace_period < threading.TIMEOUT_MAX:
-                self._timer = threading.Timer(self.grace_period, self._run_out, (number,))
-                self._timer.start()
+                self._deadline = Deadline(self.grace_period, self._would_tear, partial(self._run_out, number))
         elif self._overdue:
             self._overdue = False
             if not self._tearing_down and self._exception is not None:
@@ -107,6 +134,13 @@ class Signals:
         elif number == signal.SIGINT:
             self._exception = KeyboardInterrupt()
             raise self._exception
+
+    def _overlook_deaths(self) -> None:
+        if self._shield is not None:
+            self._shield.overlook_deaths()
+
+    def _would_tear(self) -> bool:
+        return self._runtime.tracker.torn is not None
 
     def _run_out(self, number: int) -> None:
         self._overdue = True
@@ -121,15 +155,15 @@ class Signals:
 
     def _begin_teardown(self, event: Event) -> None:
         self._tearing_down = True
-        self._stop_timer()
+        self._cancel_deadline()
+        self._overlook_deaths()
         if self._received is not None and self._received == _REQUEUE and event.exception is self._exception:
             self._requeue()
 
-    def _stop_timer(self) -> None:
-        timer, self._timer = self._timer, None
-        if timer is not None:
-            timer.cancel()
-            timer.join()
+    def _cancel_deadline(self) -> None:
+        deadline, self._deadline = self._deadline, None
+        if deadline is not None:
+            deadline.cancel()
 
     def _requeue(self) -> None:
         runtime, job = self._runtime, cluster.slurm_job()
@@ -148,18 +182,25 @@ class Signals:
             raise RuntimeError(f"Job {job} could not be requeued: {reason}. Run `scontrol requeue {job}`.") from error
 
     def _end_run(self, event: RunEvent) -> None:
-        self._stop_timer()
+        self._cancel_deadline()
         host = self._hosts[signal.SIGTERM] if self._goes_to_host else None
         while self._hosts:
             signal.signal(*self._hosts.popitem())
         received, exception = self._received, self._exception
         self._received = self._exception = None
+        shield, self._shield = self._shield, None
+        if shield is not None:
+            # The run ends the workers that it knows of. Those inside a wrapper were spared the signal until now.
+            shield.lift(end_workers=received is not None)
         if event.state == "failed":
             by_the_user = isinstance(event.exception, KeyboardInterrupt) and received is None
             if by_the_user or (host is not None and event.exception is exception):
                 event.reraise = False
         if host is not None:
             host(signal.SIGTERM, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_deadline": None, "_shield": None}
 
 
 def _exception_for(number: int) -> BaseException:

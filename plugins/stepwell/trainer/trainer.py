@@ -24,6 +24,7 @@ from stepwell.loggers import Logger, Logging
 from stepwell.metrics import Metrics
 from stepwell.model import Hyperparameters
 from stepwell.recovery import Recovery, Signals
+from stepwell.recovery.signals import TRAINERS_GRACE_PERIOD
 from stepwell.strategies import Strategy, compiled
 from stepwell.strategies.switches import Algorithms, AnomalyDetection
 from stepwell.trainer import preset, spellings
@@ -228,7 +229,7 @@ class Trainer(Accessors):
             self.checkpoint_connector,
             Recovery(self.resume),
             preset.auto_save(root, self.world_size) if self.auto_save else None,
-            None if any(isinstance(each, Signals) for each in own) else Signals(),
+            None if any(isinstance(each, Signals) for each in own) else Signals(TRAINERS_GRACE_PERIOD),
             self._metrics,
             Hyperparameters(),
             self._logging,
