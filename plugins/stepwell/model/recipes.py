@@ -83,9 +83,9 @@ class _Builder:
             return self._callable(value, members[-1] if members else Any)
         if isinstance(origin, type) and origin.__module__ != "builtins":
             return self._instance(value, origin)
-        if _is_recipe(value) or (isinstance(origin, type) and not isinstance(value, origin)):
-            if not (origin is float and isinstance(value, int)):
-                raise _MisfitError
+        accepted = (int, float) if origin is float else origin if isinstance(origin, type) else object
+        if _is_recipe(value) or not isinstance(value, accepted):
+            raise _MisfitError
         return value
 
     def _first_that_fits(self, value: Any, members: tuple[Any, ...]) -> Any:
@@ -133,10 +133,10 @@ class _Builder:
         found = pkgutil.resolve_name(path) if self.trusted else _imported(path)
         if found is None:
             raise self._refusal(path, "which this program hasn't imported")
-        if base not in (Any, object) and not (isinstance(found, type) and base in found.__mro__):
-            # Only a protocol or an abstract class can be met without deriving from it.
-            if not (self.trusted and (getattr(base, "_is_protocol", False) or inspect.isabstract(base))):
-                raise _MisfitError
+        derives = base in (Any, object) or (isinstance(found, type) and base in found.__mro__)
+        # Only a protocol or an abstract class can be met without deriving from it.
+        if not (derives or (self.trusted and (getattr(base, "_is_protocol", False) or inspect.isabstract(base)))):
+            raise _MisfitError
         if not (self.trusted or self._is_vouched_for(found, base)):
             raise self._refusal(
                 path, f"which is from neither torch.nn, torch.optim nor {self.owner.__name__}'s package"

@@ -70,7 +70,7 @@ def check_resume(
     Raises:
         ResumeMismatch: at the first place whose resume differs, or if two unbroken runs do.
     """
-    whole_number("places", places, 1)
+    places = whole_number("places", places, 1)
     for name, factory in (("module", module), ("data", data), ("trainer", trainer)):
         if isinstance(factory, torch.nn.Module) or not (callable(factory) or (factory is None and name != "module")):
             raise MisconfigurationException(

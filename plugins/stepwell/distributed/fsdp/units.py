@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.limits import int_if_whole
 
 Rule = int | type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
 
@@ -19,6 +20,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 def checked(rule: Any) -> Rule:
     """`rule`, with any collection of classes as a tuple."""
+    rule = int_if_whole(rule)
     if isinstance(rule, type | list | set | frozenset | tuple):
         classes = (rule,) if isinstance(rule, type) else tuple(rule)
         if all(isinstance(each, type) and issubclass(each, nn.Module) for each in classes):
