@@ -15,6 +15,9 @@ from typing import Any
 from stepwell.checkpoints import cluster, contents, files, search, sharded, storage
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.experiment import Experiment, shapes_of
+from stepwell.checkpoints.lease import KEY as WRITER
+from stepwell.checkpoints.lease import Lease
+from stepwell.checkpoints.soundness import sparing_sound_file
 from stepwell.checkpoints.team import Team
 from stepwell.checkpoints.writer import Writer
 from stepwell_runtime.errors import MisconfigurationException
@@ -48,7 +51,10 @@ class Checkpoints:
         self.team = Team()
         #: What else tells this experiment from others, beside the module and its hyperparameters.
         self.traits: dict[str, str] = {}
+        self.lease = Lease()
         self._writer = Writer()
+        self._searched = False
+        self._first_step = 0
         self._options: RunOptions | None = None
         self._loaded: search.Loaded | None = None
         self._experiment: Experiment | None = None
@@ -96,11 +102,22 @@ class Checkpoints:
             raise MisconfigurationException(f"A checkpoint can't be saved to {path!r}. Give the path of a file.")
         target, background = storage.normalize(path), background and self._runtime.running
 
+        by_user = not together  # The built-in savers see to it themselves that no sound file is lost.
+
         def store(checkpoint: dict[str, Any]) -> None:
             self.team.review(checkpoint)
-            self.team.store(checkpoint, (amend and amend(checkpoint)) or target, write, together)
+            final = target
+            if self.lease.allows(target):
+                final = (amend and amend(checkpoint)) or target
+                if by_user and self.team.leads:
+                    final = sparing_sound_file(self._runtime.module, checkpoint, final)
+            elif by_user:
+                warnings.warn(f"{target} isn't saved, since another process has resumed this run.", stacklevel=1)
+            self.team.store(checkpoint, final, write, together)
 
         def write(checkpoint: dict[str, Any], final: str) -> None:
+            if self.lease.lost_to is not None and not self.lease.allows(final):
+                return
             job = partial(self._write, files.encode(checkpoint, copy=background), final)
             if background:
                 self.pending_paths.add(final)
@@ -115,7 +132,7 @@ class Checkpoints:
     def remove(self, path: _Path) -> None:
         """Removes a file once the saves before this call are on disk. If one of them fails, the file stays."""
         if self.team.leads:
-            self._writer.submit(partial(sharded.remove, storage.normalize(path)), self._fail_the_run)
+            self._writer.submit(partial(self._remove, storage.normalize(path)), self._fail_the_run)
         if not self._runtime.running:
             self.wait()
 
@@ -174,15 +191,21 @@ class Checkpoints:
             **(self._experiment or Experiment(runtime, self.traits)).header(),
             "shapes": shapes_of(checkpoint["state_dict"]),
             "progress": tuple(runtime.bus.machines[name].total.processed for name in _PROGRESS),
+            WRITER: self.lease.attempt,
         }
         return checkpoint
 
     def _write(self, encoded: dict[str, Any], path: str) -> None:
         try:
             self._sweep(storage.split(path)[0])
-            files.write(encoded, path)
+            if files.write(encoded, path, partial(self.lease.allows, path)):
+                self.lease.wrote(path)
         finally:
             self.pending_paths.discard(path)
+
+    def _remove(self, path: str) -> None:
+        if self.lease.held():
+            sharded.remove(path)
 
     def _sweep(self, folder: str) -> None:
         if folder not in self._swept:
@@ -231,7 +254,7 @@ class Checkpoints:
 
     def _find_for_fit(self, options: RunOptions) -> search.Loaded | None:
         asked = self.resume_from if options.ckpt_path is None else options.ckpt_path
-        self.resume_from = None
+        self.resume_from, self._searched = None, asked in ("auto", "last")
 
         def from_cluster(weights_only: bool) -> search.Loaded | None:
             return search.first_whole(search.cluster_paths(self.root_dir), weights_only)
@@ -299,6 +322,8 @@ class Checkpoints:
             warnings.warn(f"In {loaded.path}, {files.describe_left_out(loaded.left_out)}.", stacklevel=1)
         fields.checkpoint, fields.path, fields.resuming = loaded.checkpoint, loaded.path, resuming
         fields.left_out = loaded.left_out
+        if resuming:
+            loaded.checkpoint["state_dict"].update(loaded.checkpoint.pop(files.TRAINED, {}))
         runtime.bus.signal("checkpoint_loaded").announce(fields)
         if cluster.number_of(loaded.path) is not None and overridden(runtime.module, "on_hpc_load"):
             runtime.module.on_hpc_load(loaded.checkpoint)
@@ -308,8 +333,21 @@ class Checkpoints:
         if self._loaded is not None:
             contents.restore_weights(self._runtime.module, self._loaded.checkpoint, self._loaded.path)
 
+    def _begin_attempt(self, loaded: search.Loaded | None) -> None:
+        runtime, source = self._runtime, None
+        self._first_step = runtime.global_step if loaded is None else loaded.checkpoint.get("global_step", 0)
+        header = {} if loaded is None else loaded.checkpoint.get(files.HEADER, {})
+        assert self._experiment is not None
+        if loaded is not None and (self._searched or not self._experiment.differences(header)):
+            source = loaded.path, header
+        elif loaded is not None or runtime.global_step == 0:
+            self.lease.attempt = None
+        self.lease.begin(self.root_dir, source, self._searched, runtime.suspend)
+
     def _restore_the_rest(self, event: Event) -> None:
         runtime, loaded = self._runtime, self._loaded
+        if runtime.state.fn is TrainerFn.FITTING and self.team.leads:
+            self._begin_attempt(loaded)
         if loaded is None:
             return
         assert runtime.state.fn is not None
@@ -334,4 +372,7 @@ class Checkpoints:
 
     def _end_run(self, event: Event) -> None:
         self._options = self._loaded = None
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            self.lease.end(trained=self._runtime.global_step > self._first_step)

@@ -6,6 +6,7 @@ import os
 import pickle
 import warnings
 import zipfile
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import torch
@@ -17,6 +18,8 @@ from stepwell_runtime.errors import MisconfigurationException
 #: The key of our own header in a checkpoint, and the version of the format that this release writes.
 HEADER = "stepwell"
 FORMAT = 1
+#: Where a checkpoint whose "state_dict" has the weights of a validation keeps those that training goes on from.
+TRAINED = "trained_state_dict"
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _PICKLE_MAGIC = b"\x80"
@@ -43,11 +46,12 @@ def encode(checkpoint: dict[str, Any], copy: bool) -> dict[str, Any]:
     return encoded
 
 
-def write(encoded: dict[str, Any], path: str) -> None:
+def write(encoded: dict[str, Any], path: str, allowed: Callable[[], bool] | None = None) -> bool:
+    """Whether it was written: `allowed` is asked at the last moment, and may leave everything as it was."""
     replacement = sharded.Replacement(path, by_folder=False)
     try:
         replacement.begin()
-        storage.write(path, lambda file: torch.save(encoded, file))
+        written = storage.write(path, lambda file: torch.save(encoded, file), allowed)
     except Exception as error:
         replacement.undo()
         # torch's writer hides a failed write behind an error of its own.
@@ -56,7 +60,8 @@ def write(encoded: dict[str, Any], path: str) -> None:
         message = f"The checkpoint {path} could not be written: {reason}. Earlier checkpoints are untouched."
         number = getattr(cause, "errno", None)
         raise (OSError(message) if number is None else OSError(number, message)) from error
-    replacement.finish()
+    (replacement.finish if written else replacement.undo)()
+    return written
 
 
 def load_checkpoint(

@@ -22,7 +22,9 @@ _LARGEST_OWN_STATE = 250_000
 
 
 def part_of(checkpoint: dict[str, Any], own_buffers: Collection[str]) -> dict[str, Any]:
+    trained = {key: value for key, value in checkpoint.get(files.TRAINED, {}).items() if key in own_buffers}
     return {
+        **({files.TRAINED: trained} if trained else {}),
         **{key: checkpoint[key] for key in _OWN if key in checkpoint},
         "state_dict": {key: value for key, value in checkpoint["state_dict"].items() if key in own_buffers},
         "callbacks": {key: state for key, state in checkpoint["callbacks"].items() if _is_small(state)},
@@ -38,6 +40,8 @@ def apply(checkpoint: dict[str, Any], part: dict[str, Any]) -> None:
     checkpoint.update({key: part[key] for key in _OWN if key in part})
     for key in ("state_dict", "callbacks"):
         checkpoint[key].update(part[key])
+    if files.TRAINED in checkpoint:
+        checkpoint[files.TRAINED].update({**part["state_dict"], **part.get(files.TRAINED, {})})
     for state, groups in zip(checkpoint["optimizer_states"], part["param_groups"], strict=True):
         state["param_groups"] = groups
 

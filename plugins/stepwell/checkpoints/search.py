@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from stepwell.checkpoints import cluster, files, parts, sharded, storage
-from stepwell.checkpoints.contents import non_finite_weights
 from stepwell.checkpoints.experiment import Experiment
+from stepwell.checkpoints.soundness import non_finite_in, non_finite_weights
 
 log = logging.getLogger("stepwell")
 
@@ -83,13 +83,19 @@ def choose(
             own[path] = header, experiment.leaves_nothing_to_train(stored)
     if resuming and rank is furthest:
         foreign.update(dict.fromkeys(_of_other_fits(own, experiment), "training data"))
+    with_finite_weights = None
     for path in sorted(own.keys() - foreign, key=lambda path: (rank(own[path][0]), path), reverse=True):
         loaded: Loaded | None = _unless_damaged(load, path, weights_only)
         if loaded is None:
             continue
-        if (name := non_finite_weights(module, loaded.checkpoint["state_dict"])) is None:
+        in_weights = non_finite_weights(module, loaded.checkpoint["state_dict"])
+        if (name := in_weights or (non_finite_in(module, loaded.checkpoint) if resuming else None)) is None:
             return loaded
+        with_finite_weights = with_finite_weights or (None if in_weights else path)
         warnings.warn(f"{path} is passed over: its {name} holds nan or inf.", stacklevel=1)
+    if with_finite_weights is not None:  # Some optimizers keep an inf on purpose, and such a run must not start over.
+        log.warning("No checkpoint is sound, so %s is taken after all: its weights are finite.", with_finite_weights)
+        return load(with_finite_weights, weights_only)
     if foreign:
         path, differing = [*foreign.items()][-1]
         count = f"{len(foreign)} checkpoints are of other experiments"

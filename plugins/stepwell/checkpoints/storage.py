@@ -12,6 +12,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from stat import S_ISDIR
 from typing import Any, BinaryIO
 
 #: Ends the name of the file that holds what all ranks share.
@@ -23,6 +24,8 @@ _ABANDONED_SECONDS = 24 * 3600
 #: Stores in which an upload appears whole or not at all, and a rename would be a copy.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
 _DOWNLOAD_TIMEOUT_SECONDS = 60
+#: What the stores of fsspec call the things that change when a file is replaced.
+_STAMPED = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 
 _being_written: set[str] = set()
 
@@ -67,6 +70,35 @@ def files_in(folder: str) -> list[str]:
 
 def folders_in(folder: str) -> list[str]:
     return _entries(folder, folders=True)
+
+
+def stamp(path: str) -> Any:
+    """A value that changes when the file at `path` is replaced. `None` for a folder."""
+    if is_local(path):
+        found = os.stat(path)
+        return None if S_ISDIR(found.st_mode) else (found.st_ino, found.st_mtime_ns, found.st_size)
+    system, inner = _file_system(path)
+    return _stamp_from(system.info(inner))
+
+
+def stamps_in(folder: str, wanted: Callable[[str], bool]) -> dict[str, Any]:
+    """The `stamp` of each path in `folder` that is `wanted`. A store is asked once."""
+    found = {}
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if is_local(folder):
+            for path in filter(wanted, (join(folder, name) for name in os.listdir(folder))):
+                with suppress(FileNotFoundError):
+                    found[path] = stamp(path)
+        else:
+            system, inner = _file_system(folder)
+            for each in system.ls(inner, detail=True):
+                if wanted(path := join(folder, each["name"].rstrip("/").rpartition("/")[2])):
+                    found[path] = _stamp_from(each)
+    return found
+
+
+def _stamp_from(info: dict[str, Any]) -> Any:
+    return None if info["type"] == "directory" else tuple(info.get(key) for key in _STAMPED)
 
 
 def shared_files_in(path: str) -> list[str]:
@@ -127,11 +159,14 @@ def reading(path: str) -> Iterator[BinaryIO]:
             yield file
 
 
-def write(path: str, fill: Callable[[BinaryIO], object]) -> None:
-    """Makes `path` hold what `fill` writes. If anything fails, or the process dies, what was there stays."""
+def write(path: str, fill: Callable[[BinaryIO], object], allowed: Callable[[], bool] | None = None) -> bool:
+    """Makes `path` hold what `fill` writes. If anything fails, or the process dies, what was there stays.
+
+    It also stays, and the result is false, if `allowed` says no. That is asked when only the last step is left.
+    """
+    allowed = allowed or (lambda: True)
     if is_local(path):
-        _write_locally(os.path.realpath(path), fill)
-        return
+        return _write_locally(os.path.realpath(path), fill, allowed)
     system, inner = _file_system(path)
     # An fsspec file that is closed by an exception still commits what it has, so the upload is of a finished file.
     with tempfile.TemporaryDirectory() as staging:
@@ -139,18 +174,23 @@ def write(path: str, fill: Callable[[BinaryIO], object]) -> None:
         with open(staged, "wb") as file:
             fill(file)
         if path.partition("://")[0] in _OBJECT_STORES:
-            system.put_file(staged, inner)
-            return
+            if written := allowed():
+                system.put_file(staged, inner)
+            return written
         folder = inner.rpartition("/")[0]
         system.makedirs(folder, exist_ok=True)
         beside = f"{folder}/{_temporary_name()}"
         try:
             system.put_file(staged, beside)
-            system.mv(beside, inner)
+            if written := allowed():
+                system.mv(beside, inner)
+            else:
+                system.rm_file(beside)
         except BaseException:
             with suppress(Exception):
                 system.rm_file(beside)
             raise
+        return written
 
 
 def clear_abandoned(folder: str) -> None:
@@ -181,7 +221,7 @@ def _temporary_name() -> str:
     return f".stepwell-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.tmp"
 
 
-def _write_locally(path: str, fill: Callable[[BinaryIO], object]) -> None:
+def _write_locally(path: str, fill: Callable[[BinaryIO], object], allowed: Callable[[], bool]) -> bool:
     folder, name = os.path.dirname(path), _temporary_name()
     beside = os.path.join(folder, name)
     os.makedirs(folder, exist_ok=True)
@@ -191,6 +231,9 @@ def _write_locally(path: str, fill: Callable[[BinaryIO], object]) -> None:
             fill(file)
             file.flush()
             os.fsync(file.fileno())
+        if not allowed():
+            remove(beside)
+            return False
         os.replace(beside, path)
     except BaseException:
         with suppress(OSError):
@@ -205,6 +248,7 @@ def _write_locally(path: str, fill: Callable[[BinaryIO], object]) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    return True
 
 
 def _entries(folder: str, folders: bool) -> list[str]:

@@ -1,0 +1,90 @@
+"""Whether a state is one that training could go on from: no nan or inf in its weights or its optimizers' state."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from stepwell.checkpoints import files, sharded, storage
+from stepwell.checkpoints.names import uncompiled
+
+_Named = Iterable[tuple[str, Any]]
+
+
+def non_finite_weights(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
+    """The name of a parameter that holds nan or inf. Buffers don't count: masks and running extremes hold inf."""
+    parameters = {uncompiled(name) for name, _ in module.named_parameters()}
+    return _first_non_finite((name, each) for name, each in weights.items() if uncompiled(name) in parameters)
+
+
+def non_finite_in(module: nn.Module, checkpoint: Mapping[str, Any]) -> str | None:
+    """Names a weight or a part of an optimizer's state that holds nan or inf in `checkpoint`."""
+    states = [each.get("state") for each in checkpoint.get("optimizer_states", ()) if isinstance(each, Mapping)]
+    return non_finite_weights(module, checkpoint["state_dict"]) or _first_non_finite(_named(states))
+
+
+def non_finite_now(module: nn.Module, optimizers: Iterable[Any]) -> str | None:
+    """The same for the live objects. Of a sharded model it sees this rank's slice."""
+    states = [getattr(each, "state", None) for each in optimizers]
+    return _first_non_finite([*module.named_parameters(), *_named(states)])
+
+
+def sparing_sound_file(module: nn.Module, checkpoint: Mapping[str, Any], path: str) -> str:
+    """Where to write `checkpoint`: at `path`, unless it would replace a sound file with nan or inf."""
+    if not storage.exists(path):
+        return path
+    # The ranks of a sharded model have compared their slices already.
+    in_shards = sharded.is_sharded(path)
+    problem = checkpoint[files.HEADER].get("torn") if in_shards else None
+    if name := non_finite_in(module, checkpoint):
+        problem = f"{name} holds nan or inf"
+    if not problem:
+        return path
+    try:
+        earlier = files.peek(path) if in_shards else files.read(path)[0]
+    except (FileNotFoundError, files.CheckpointError):
+        return path
+    if earlier.get(files.HEADER, {}).get("torn") or non_finite_in(module, earlier):
+        return path
+    stem, extension = os.path.splitext(path)
+    aside = f"{stem}.unsound{extension}"
+    warnings.warn(f"The checkpoint is saved as {aside}, since {problem}. {path} is sound, and stays.", stacklevel=1)
+    return aside
+
+
+def _named(states: list[Any]) -> Iterator[tuple[str, Any]]:
+    for index, state in enumerate(states):
+        for entry in state.values() if isinstance(state, Mapping) else ():
+            for key, value in entry.items() if isinstance(entry, Mapping) else [("state", entry)]:
+                for leaf in [value] if isinstance(value, Tensor) else tree_leaves(value):
+                    yield f"{key} in optimizer {index}", leaf
+
+
+@torch.no_grad()
+def _first_non_finite(named: _Named) -> str | None:
+    tensors = [(name, values) for name, each in named if (values := _values_of(each)) is not None]
+    # A sum needs no memory, and is finite only if its terms are. Stacked, the sums cost one wait for each device.
+    sums = defaultdict(list)
+    for _, values in tensors:
+        sums[values.device, values.dtype].append(values.sum())
+    if all(torch.stack(each).isfinite().all() for each in sums.values()):
+        return None
+    return next((name for name, values in tensors if not values.isfinite().all()), None)
+
+
+def _values_of(tensor: Any) -> Tensor | None:
+    if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return None
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    values: Tensor = tensor.to_local() if sharded.is_distributed(tensor) else tensor  # type: ignore[attr-defined]
+    if values.layout is not torch.strided:
+        values = values._values() if values.is_sparse else values.values()
+    return values.float() if values.element_size() == 1 else values  # torch can't sum 8-bit floats.
