@@ -74,7 +74,7 @@ def build(
     parameters, takes_any = _parameters(kind)
     if from_cli:
         used = {key: saved[key] for key in saved if key not in overrides and (takes_any or key in parameters)}
-        saved.update(recipes.built_arguments(kind, used, trusted))
+        saved = {**saved, **recipes.built_arguments(kind, used, trusted)}
     holder = checkpoint.get(keys.CHECKPOINT_HYPER_PARAMS_NAME)
     if holder not in parameters:
         holder = None
