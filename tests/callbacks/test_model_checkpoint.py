@@ -163,7 +163,7 @@ def test_with_all_kept_that_is_only_a_warning():
 
 
 def test_a_monitor_may_wait_for_the_first_validation():
-    assert fit([2, 1], every_n_train_steps=3).best_model_score == 2
+    assert fit([2, 1], every_n_train_steps=3).best_model_score == 1
 
 
 def test_verbose_says_what_was_decided(caplog):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from datetime import timedelta
 from functools import partial
 from time import monotonic
 from typing import Any
 
-from stepwell.callbacks import moments, saving_options, scores
+from stepwell.callbacks import moments, saving_options, scored, scores
 from stepwell.callbacks.alarm import Alarm
 from stepwell.callbacks.checkpoint_files import CheckpointFiles
 from stepwell.callbacks.gated import deciding_hook
@@ -83,6 +84,10 @@ class ModelCheckpoint(CheckpointFiles):
             after_batch = {"train_batch.completed": partial(self._after_batch, trainer)}
             moments.listen(trainer, Order.PERSIST, after_batch, name_only=True)
             self._alarm.subscribe(trainer, self.state_key)
+            if self.monitor is not None and self.save_top_k != 0:
+                moments.listen(trainer, Order.USER - 1, {"validation.processed": self._copy_scored})
+                # Before WeightAveraging takes its average out, which it puts into the files by itself.
+                moments.listen(trainer, Order.PLACE - 1, {"validation.completed": self._narrow_scored})
 
     def _begin(self, event: Event) -> None:
         super()._begin(event)
@@ -93,6 +98,25 @@ class ModelCheckpoint(CheckpointFiles):
             self._wind_clock()
         return due
 
+    def _save_if_scored(self, trainer: Any) -> None:
+        """Makes up for a save that had to wait for a score."""
+        if self._shelf.awaits_score and self._is_scored(trainer, self._score_source(trainer)):
+            self._shelf.judged_at = self._shelf.last_at = None
+            self._save(trainer)
+
+    @fixed_name("{cls}._copy_scored")
+    def _copy_scored(self, event: Event) -> None:
+        """The end hooks are yet to be heard, and may take out the weights that the start hooks put in."""
+        trainer = event.trainer
+        if not trainer.sanity_checking:
+            wanted = self._shelf.awaits_score or self.every_n_epochs > 0
+            self._scored = scored.copy_of_weights(trainer) if wanted and scored.may_be_swapped(trainer) else {}
+
+    @fixed_name("{cls}._narrow_scored")
+    def _narrow_scored(self, event: Event) -> None:
+        if not event.trainer.sanity_checking:
+            self._scored = scored.since_replaced(event.trainer, self._scored)
+
     def _wind_clock(self) -> None:
         rolling = self._no_interval and self.monitor is None and self.save_top_k == 1
         interval = self.LONGEST_GAP if rolling else self.train_time_interval
@@ -100,6 +124,8 @@ class ModelCheckpoint(CheckpointFiles):
 
     @fixed_name("{cls}._after_batch")
     def _after_batch(self, trainer: Any, event: Event) -> None:
+        if self._scored:
+            self._scored = {}
         if self.every_n_train_steps:
             step = trainer.global_step
             if step and step % self.every_n_train_steps == 0 and self._may_act(trainer, "on_train_batch_end"):
@@ -117,12 +143,16 @@ class ModelCheckpoint(CheckpointFiles):
             return
         self._shelf.validated_at = moments.batches_done(trainer)
         # One that ends the epoch waits for the schedulers and the epoch's own metrics.
-        if self._epoch_counts(trainer) and not (self.save_on_train_epoch_end or moments.epoch_data_ended(trainer)):
+        if moments.epoch_data_ended(trainer):
+            return
+        self._save_if_scored(trainer)
+        if self._epoch_counts(trainer) and not self.save_on_train_epoch_end:
             self._save(trainer)
 
     @fixed_name("{cls}._after_epoch")
     def _after_epoch(self, event: Event) -> None:
         trainer = event.trainer
+        self._save_if_scored(trainer)
         if not self._epoch_counts(trainer):
             return
         validated = self._shelf.validated_at == moments.batches_done(trainer)
@@ -136,8 +166,15 @@ class ModelCheckpoint(CheckpointFiles):
 
     @fixed_name("{cls}._after_training")
     def _after_training(self, event: Event) -> None:
-        self._save(event.trainer, judge=False)
+        trainer, shelf, self._scored = event.trainer, self._shelf, {}
+        self._save(trainer, judge=False)
         self._wait(event)
+        if shelf.awaits_score and shelf.validated_at is not None and not shelf.best_k_models and trainer.is_global_zero:
+            warnings.warn(
+                f"There is no best checkpoint, since no new {self.monitor!r} came after a save was due. "
+                "To save after each validation, leave out save_on_train_epoch_end and the interval.",
+                stacklevel=1,
+            )
 
     def _epoch_counts(self, trainer: Any) -> bool:
         due = self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0

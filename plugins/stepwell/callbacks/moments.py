@@ -25,6 +25,12 @@ def ask_rank_zero(trainer: Any, question: Callable[[], _Answer]) -> _Answer:
     return answer
 
 
+def ask_all_ranks(trainer: Any, own: _Answer, label: str) -> list[_Answer]:
+    """Each rank's `own`, on all ranks."""
+    answers: list[_Answer] = trainer.strategy.exchange(own, label) if several_ranks(trainer) else [own]
+    return answers
+
+
 def fitting(trainer: Any) -> bool:
     return trainer.state.fn is TrainerFn.FITTING
 

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +42,13 @@ class Shelf:
     last_at: int | None = None
     #: The training batches that had been done at the latest validation.
     validated_at: int | None = None
+    #: Whether a save fell due when `monitor` was still that of earlier weights, and waits for the next score.
+    awaits_score: bool = False
+    #: With all files kept, the one that was written meanwhile and its `global_step`, which may yet get a score.
+    unscored: tuple[str, int] | None = None
+    #: Whether a state without nan or inf has been saved, and the file for those with, which must not replace it.
+    has_sound: bool = False
+    unsound_path: str = ""
     #: The same in every file of a run and of its resumptions, and in no other.
     run_id: str = ""
     #: The `best_k_models` that was last made a text, its length then, and the text.
@@ -55,14 +63,23 @@ class Shelf:
         self.kth_best_model_path = order[-1] if 0 < keep <= len(order) else ""
         self.kth_value = scores.get(self.kth_best_model_path)
 
+    def rename(self, new: Callable[[str], str]) -> None:
+        """Puts `new(path)` in the place of each path."""
+        self.best_k_models = {new(path): score for path, score in self.best_k_models.items()}
+        for name in ("best_model_path", "kth_best_model_path", "last_model_path", "unsound_path"):
+            setattr(self, name, new(getattr(self, name) or ""))
+        self.displaced = self.displaced and (new(self.displaced[0]), self.displaced[1])
+        self.unscored = self.unscored and (new(self.unscored[0]), self.unscored[1])
+        self.borrowed = tuple(dict.fromkeys([*self.borrowed, *map(new, self.borrowed)]))
+
     def admits(self, score: Tensor, mode: str) -> bool:
         return improves(score, torch.nan if self.kth_value is None else self.kth_value, mode)
 
     def wrote(self, path: str) -> bool:
         """Whether the file is this run's. Once it has been pruned, another run is free to take its name."""
         try:
-            states = files.peek(path)["callbacks"].values()
-        except Exception:
+            states = files.peek(path).get("callbacks", {}).values()
+        except (FileNotFoundError, files.CheckpointError):
             return False
         return any(isinstance(state, dict) and state.get("run_id") == self.run_id for state in states)
 
@@ -79,6 +96,7 @@ class Shelf:
     def from_state_dict(cls, state: dict[str, Any]) -> Shelf:
         if isinstance(text := state.get("best_k_models"), str):
             state = {**state, "best_k_models": _unpack(text)}
+        state = {"has_sound": True, **state}  # Files whose state doesn't say are taken to be worth keeping.
         return cls(**{each.name: state[each.name] for each in dataclasses.fields(cls) if each.name in state})
 
 

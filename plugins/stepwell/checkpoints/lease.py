@@ -27,6 +27,8 @@ log = logging.getLogger("stepwell")
 KEY = "writer"
 FOLDER = ".stepwell_writers"
 _IN_THE_ROOT = (".pl_auto_save", "hpc_ckpt_")
+#: How many times as long as a look has taken `held_lately` goes without another.
+_REST = 300
 
 #: `run`, `number`, `began`, `process`, and the `folders` that it writes to, relative to the root where they are in it.
 Attempt = dict[str, Any]
@@ -46,6 +48,7 @@ class Lease:
         self._seen: dict[str, Any] | None = None
         self._announcement: str | None = None
         self._saved = False
+        self._next_look = 0.0
         #: Ends the run. It's there from `begin` to `end`.
         self._stop: Callable[[], None] | None = None
 
@@ -61,7 +64,7 @@ class Lease:
 
         Without one, it goes on from `attempt`, or if that is `None` begins a run.
         """
-        self._root, self._seen, self._saved = root, None, False
+        self._root, self._seen, self._saved, self._next_look = root, None, False, 0.0
         if not self._watched:
             self.attempt = self.lost_to = None
             return
@@ -121,6 +124,13 @@ class Lease:
                 self._lose(later, stop)
         return self.lost_to is None
 
+    def held_lately(self) -> bool:
+        """`held`, for callers that ask often: looking takes a small part of their time. After a freeze it does look."""
+        if (now := time.monotonic()) >= self._next_look:
+            self.held()
+            self._next_look = now + _REST * (time.monotonic() - now)
+        return self.lost_to is None
+
     def allows(self, path: str) -> bool:
         """Whether a checkpoint may be written to `path`. A new file outside the run's folders harms nobody."""
         if self.held():
@@ -132,7 +142,9 @@ class Lease:
 
     def wrote(self, path: str) -> None:
         """Notes a checkpoint of this attempt, which then needn't be opened to see whose it is."""
-        if self._stop is not None and self._seen is not None and self._is_watched(path):
+        if path.endswith(storage.SHARED):
+            self._saved = True
+        elif self._stop is not None and self._seen is not None and self._is_watched(path):
             self._saved = True
             with suppress(OSError):
                 self._seen[path] = storage.stamp(path)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from stepwell.checkpoints import CheckpointError, contents, files, parts, search, storage
+from stepwell.checkpoints import CheckpointError, files, parts, search, soundness, storage
 from stepwell.checkpoints.plain import Decoder
 from stepwell.checkpoints.search import AUTO_SAVE, Loaded
 from stepwell.checkpoints.team import Team, Write
@@ -148,8 +148,15 @@ class RanksAutoSave(AutoSave):
             super()._write()
             return
         folder = storage.join(self.root_dir, AUTO_SAVE)
-        _make_way(folder)
         shared = storage.join(folder, f"{strategy.run_id}{storage.SHARED}")
+        if not self._connector.lease.held():
+            # Only rank 0 knows. The others have written their parts by the time that they answer.
+            if team.intact:
+                strategy.exchange("another process has resumed the run", "the auto-save")
+                parts.remove(shared)
+                storage.remove_folder(folder, with_contents=False)
+            return
+        _make_way(folder)
         replaced, self._continued_from = self._continued_from, strategy.run_id
         checkpoint = self._connector.dump()
         header = checkpoint[files.HEADER]
@@ -157,10 +164,11 @@ class RanksAutoSave(AutoSave):
         checkpoint["plugins"][self.state_key] = self.state_dict()
         if not team.leads:
             checkpoint = {**team.part_of(checkpoint), files.HEADER: header}
-        elif name := contents.non_finite_weights(self._runtime.module, checkpoint["state_dict"]):
+        elif name := soundness.non_finite_in(self._runtime.module, checkpoint):
             header["torn"] = f"{name} held nan or inf"
         files.write(files.encode(checkpoint, copy=False), parts.path_of(shared, strategy.global_rank))
         if team.leads:
+            self._connector.lease.wrote(shared)
             log.info("Saving to %s. fit(..., ckpt_path='auto') continues from there, if all ranks get to save.", folder)
         if team.intact and not any(strategy.exchange(header["torn"], "the auto-save")):
             self._prune(replaced)
@@ -172,7 +180,7 @@ class RanksAutoSave(AutoSave):
 
     def _prune(self, save: str | None) -> None:
         """Removes the save that a whole one has come after."""
-        if save is not None and self._connector.team.leads:
+        if save is not None and self._connector.team.leads and self._connector.lease.held():
             for path in search.auto_saves_in(self.root_dir):
                 if storage.split(path)[1] == f"{save}{storage.SHARED}":
                     parts.remove(path)

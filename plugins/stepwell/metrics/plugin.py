@@ -27,6 +27,8 @@ from stepwell_runtime.visibility import internal
 
 _VERSION = 1
 _FIRST = Order.PLACE - 1
+#: A name that is logged in several of these belongs to the first.
+_SOURCES = ("train_batch", "validation", "train_epoch")
 
 #: What an epoch that was cut short had gathered, kept for the fit that finishes it.
 _Parked = tuple[dict[str, Sum], dict[str, Snapshot]]
@@ -51,6 +53,8 @@ class Metrics:
         self._fetched: dict[str, float] = {}
         #: What was assigned to `callback_metrics` in this run and isn't a number. Checkpoints don't keep it.
         self._other: dict[str, Any] = {}
+        #: For each name that a `fit` has logged, the machine in whose passes it gets its values.
+        self._sources: dict[str, str] = {}
         #: There during a run with several ranks.
         self._synced: SyncedSteps | None = None
 
@@ -126,6 +130,21 @@ class Metrics:
         values = dict(ranks.agreed(self._trainer, values, monitor, watcher))
         return values, values.pop(flag, True)
 
+    @internal
+    def source_of(self, key: str) -> str | None:
+        """Whether `key` is logged in each "train_batch", "validation" or "train_epoch". `None` until it has been."""
+        return self._sources.get(key)
+
+    def _note_source(self, *keys: str | None) -> None:
+        if self._trainer is None or self._trainer.state.fn is not TrainerFn.FITTING:
+            return
+        machines = self._trainer.bus.machines
+        if source := next((name for name in _SOURCES if machines[name].is_open), None):
+            for key in filter(None, keys):
+                # The dict is replaced, since restore points share it.
+                known = self._sources.get(key, source)
+                self._sources = {**self._sources, key: min(known, source, key=_SOURCES.index)}
+
     def _current(self, audience: int) -> dict[str, Scalar]:
         values = {key: value for key, (value, shown) in self._ledger.values.items() if shown & audience == audience}
         for way, total, weight, name in self._ledger.sums.values():
@@ -150,6 +169,7 @@ class Metrics:
 
     def _assign(self, key: str, value: Any) -> None:
         self._ledger.renew(key)
+        self._note_source(key)
         try:
             self._ledger.values[key] = (scalar(key, value), 0)
         except ValueError:
@@ -233,6 +253,8 @@ class Metrics:
                     f"{batch_size(batch)}. Say which it is with self.log(..., batch_size=n).",
                     stacklevel=1,
                 )
+        if (key, place) not in self._routes or self._routes[key, place][1] != way:
+            self._note_source(way.step_key, way.epoch_key, way.alias)
         self._routes[key, place] = (options, way)
         return way
 
@@ -243,6 +265,7 @@ class Metrics:
         self._doubted = False
         if event.options.fn is TrainerFn.FITTING:
             self._ledger = self._fit_ledger
+            self._sources = self._sources if self._trainer.global_step else {}
         elif event.options.fn is not TrainerFn.PREDICTING:
             self._ledger = Ledger()
         trainer, self._synced = self._trainer, None
@@ -373,7 +396,7 @@ class Metrics:
         else:
             snapshots = objects.snapshot() if objects.by_name else objects.by_name.copy()
         copies = ledger.values.copy(), ledger.sums.copy(), ledger.step_line.copy(), ledger.line.copy(), ledger.counted
-        return partial(_state, copies, snapshots, self._parked)
+        return partial(_state, copies, snapshots, self._parked, self._sources)
 
     def state_dict(self) -> dict[str, Any]:
         return self.freeze_state()()
@@ -387,6 +410,7 @@ class Metrics:
         if self._trainer is not None and self._trainer.state.fn not in (None, TrainerFn.FITTING):
             return  # An evaluation wants the weights, not half an epoch of training's metrics.
         self._fit_ledger.load_state_dict(state)
+        self._sources = {**self._sources, **state.get("sources", {})}
         parked = state["parked"]
         self._parked = parked and (sums_from(parked["sums"]), parked["objects"])
         if self._trainer is not None:
@@ -394,9 +418,12 @@ class Metrics:
             self._objects.restore(state["objects"])
 
 
-def _state(copies: tuple[Any, ...], objects: dict[str, Snapshot], parked: _Parked | None) -> dict[str, Any]:
+def _state(
+    copies: tuple[Any, ...], objects: dict[str, Snapshot], parked: _Parked | None, sources: dict[str, str]
+) -> dict[str, Any]:
     return {
         "version": _VERSION,
+        "sources": dict(sources),
         **Ledger(*copies).state_dict(),
         "objects": torchmetric.on_cpu(objects),
         "parked": parked and {"sums": plain_sums(parked[0]), "objects": torchmetric.on_cpu(parked[1])},

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from stepwell.checkpoints import CheckpointError, Checkpoints, contents, files, sharded, storage
+from stepwell.checkpoints import CheckpointError, Checkpoints, files, sharded, soundness, storage
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
 from stepwell_runtime.errors import MisconfigurationException, add_note
 from stepwell_runtime.events import Event
@@ -98,7 +98,7 @@ class AutoSave:
 
     def _choose_path(self, checkpoint: dict[str, Any]) -> str:
         header = checkpoint[files.HEADER]
-        if name := contents.non_finite_weights(self._runtime.module, checkpoint["state_dict"]):
+        if name := soundness.non_finite_in(self._runtime.module, checkpoint):
             header["torn"] = f"{name} held nan or inf"
         path = storage.join(self.root_dir, TORN_AUTO_SAVE if header.get("torn") else AUTO_SAVE)
         if not self._connector.team.leads:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from stepwell_runtime.position import Position
 from stepwell_runtime.runtime import Runtime
 
+_SAVING = "_after_batch _after_epoch _after_training _after_validation _copy_scored _narrow_scored _wait"
 _METHODS = {
     "Averaging": "_after_batch _use_average _use_trained",
     "BasePredictionWriter": "_after_all _after_batch _begin",
-    "Checkpoints": "_after_batch _after_epoch _after_training _after_validation _wait",
+    "Checkpoints": _SAVING,
     "EMAWeightAveraging": "_after_batch _use_average _use_trained",
     "EarlyStopping": "_after_epoch _after_validation _begin",
     "EvaluationOutputs": "_begin _drop _keep",
@@ -22,7 +23,7 @@ _METHODS = {
     "ManualGradients": "_forget _keep _used",
     "Meetings": "_after_batch _after_work _at_a_turn _count_batches _fall_into_step",
     "Metrics": "_begin_pass _begin_training _end_pass _feed_scheduler _park _unpark",
-    "ModelCheckpoint": "_after_batch _after_epoch _after_training _after_validation _wait",
+    "ModelCheckpoint": _SAVING,
     "Points": "_forget_validation _keep_schedulers _sample_weights",
     "ProgressBar": "_advance _begin_pass _end_pass _end_validation",
     "Reentry": "_keep _put_back",
