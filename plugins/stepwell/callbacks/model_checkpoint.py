@@ -61,8 +61,8 @@ class ModelCheckpoint(CheckpointFiles):
         scores.check_choice("save_on_train_epoch_end", save_on_train_epoch_end, True, False, None)
         saving_options.check_intervals(every_n_train_steps, every_n_epochs, train_time_interval)
         self._no_interval = every_n_train_steps is None and every_n_epochs is None and train_time_interval is None
-        self.every_n_train_steps = every_n_train_steps or 0
-        self.every_n_epochs = 1 if self._no_interval else every_n_epochs or 0
+        self.every_n_train_steps = int(every_n_train_steps or 0)
+        self.every_n_epochs = 1 if self._no_interval else int(every_n_epochs or 0)
         self.train_time_interval = train_time_interval
         self.save_on_train_epoch_end = save_on_train_epoch_end
         self._alarm = Alarm()
