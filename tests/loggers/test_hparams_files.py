@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from stepwell import MisconfigurationException
+from stepwell.cli import config_text
 from stepwell.loggers import (
     load_hparams_from_tags_csv,
     load_hparams_from_yaml,
@@ -94,3 +96,28 @@ def test_written_yaml_is_plain():
     save_hparams_to_yaml("new/h.yaml", {"n": np.float32(0.5), "v": np.arange(2), "c": config, "s": Namespace(x=(1,))})
     expected = {"n": 0.5, "v": [0, 1], "c": {"a": 1, "b": 1}, "s": {"x": [1]}}
     assert yaml.safe_load(Path("new/h.yaml").read_text()) == expected
+
+
+def test_yaml_has_the_numbers_of_a_config():
+    text = "fold: 010\nratio: 1:3\nlr: 1e-3\nsteps: 1_000\nday: 2024-01-02\n"
+    expected = {"fold": 10, "ratio": "1:3", "lr": 0.001, "steps": 1000, "day": "2024-01-02"}
+    assert repr(read(load_hparams_from_yaml, text)) == repr(config_text.read_file("file")) == repr(expected)
+    awkward = {"a": "09", "b": "010", "c": "1:3", 1: 1e-8, "1": 1e22}
+    save_hparams_to_yaml("h.yaml", awkward)
+    assert load_hparams_from_yaml("h.yaml") == yaml.safe_load(Path("h.yaml").read_text()) == awkward
+
+
+def aliases(width, depth):
+    return "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{','.join([f'*a{n}'] * width)}]\n" for n in range(depth))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [aliases(9, 10), aliases(1, 60), "a: &a [*a]", "a: " + "[" * 600 + "]" * 600, "a: " + "b" * 2**20],
+    ids=["wide aliases", "deep aliases", "endless", "deep", "large"],
+)
+def test_yaml_has_the_limits_of_a_config(content):
+    with pytest.raises(ValueError, match=r"100,000 values.*40 levels|over 1 MB"):
+        read(load_hparams_from_yaml, content)
+    with pytest.raises(MisconfigurationException, match=r"100,000 values.*40 levels|over 1 MB"):
+        config_text.read_file("file")

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepwell.cli import config_text
+from stepwell.loggers import yaml_text
 from stepwell_runtime.errors import MisconfigurationException, nearest
 
 CLASS, ARGUMENTS, UNCHECKED = "class_path", "init_args", "dict_kwargs"
@@ -91,9 +92,9 @@ def plain(value: Any) -> Any:
 
 def _value_of(text: str, option: str) -> Any:
     if text.startswith(("[", "{")) and text.endswith(("]", "}")) and not text.count("}-{"):
-        return config_text.parse(text, option)
+        return yaml_text.parse(text, option)
     try:
-        value = config_text.parse(text, option) if text and "#" not in text else text
+        value = yaml_text.parse(text, option) if text and "#" not in text else text
     except MisconfigurationException:
         return text
     return Word(text, value) if isinstance(value, int | float | None) else text

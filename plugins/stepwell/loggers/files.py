@@ -24,10 +24,13 @@ def locate(path: PathLike) -> tuple[Any, str]:
     return system, inner
 
 
-def read_text(path: PathLike) -> str:
+def read_text(path: PathLike, most_bytes: int | None = None) -> str:
     """A file's text, however an editor or a spreadsheet has encoded it, with "\\n" ending its lines."""
     system, inner = locate(path)
-    data: bytes = system.cat_file(inner)
+    with system.open(inner, "rb") as file:
+        data: bytes = file.read(-1 if most_bytes is None else most_bytes + 1)
+    if most_bytes is not None and len(data) > most_bytes:
+        raise ValueError(f"{os.fspath(path)} is over {most_bytes >> 20} MB, too large for a file of settings.")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16")
     else:
