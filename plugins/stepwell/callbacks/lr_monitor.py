@@ -9,7 +9,7 @@ from typing import Any
 from stepwell.callbacks import moments
 from stepwell.callbacks.scores import check_choice
 from stepwell.hooks import Callback
-from stepwell.loggers.plugin import steps_done
+from stepwell.loggers.plugin import Logging, steps_done
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.subscription import Order, fixed_name
@@ -30,7 +30,6 @@ class LearningRateMonitor(Callback):
         self.log_momentum, self.log_weight_decay = log_momentum, log_weight_decay
         #: Each rate that the present or the last `fit` logged, by name.
         self.lrs: dict[str, list[float]] = {}
-        self._logged_step: int | None = None
 
     def subscribe(self, trainer: Any) -> None:
         if not moments.fitting(trainer) or trainer.fast_dev_run:
@@ -39,6 +38,8 @@ class LearningRateMonitor(Callback):
             raise MisconfigurationException(
                 "LearningRateMonitor has no logger to write to. Give the trainer one, or leave the monitor out."
             )
+        monitors = [each for each in getattr(trainer, "callbacks", ()) if isinstance(each, LearningRateMonitor)]
+        self._writer = f"LearningRateMonitor#{monitors.index(self) if self in monitors else 0}"
         # At `started`, the start hooks have made their changes, and no scheduler has moved on yet.
         handlers = {"train.started": self._begin}
         if self.logging_interval != "step":
@@ -49,27 +50,25 @@ class LearningRateMonitor(Callback):
 
     @fixed_name("{cls}._begin")
     def _begin(self, event: Event) -> None:
-        self.lrs, self._logged_step = {}, None
+        self.lrs = {}
 
     @fixed_name("{cls}._before_epoch")
     def _before_epoch(self, event: Event) -> None:
-        self._log(event.trainer, "epoch")
+        if not on_the_way_back(event.trainer):
+            self._log(event.trainer, "epoch")
 
     @fixed_name("{cls}._before_batch")
     def _before_batch(self, event: Event) -> None:
         trainer = event.trainer
         step = steps_done(trainer)
         in_a_window = trainer.optimization.accumulating and event.module.automatic_optimization
-        if (step + 1) % trainer.log_every_n_steps or step == self._logged_step or in_a_window:
+        if (step + 1) % trainer.log_every_n_steps or in_a_window or on_the_way_back(trainer):
             return
-        self._log(trainer, "step")
+        # An update that was skipped is tried again under the same number.
+        if (logging := trainer.find_plugin(Logging)) is None or logging.first_at(step, self._writer):
+            self._log(trainer, "step")
 
     def _log(self, trainer: Any, interval: str) -> None:
-        # On the way back to a saved place, the logs have this start already. One that is repeated, they have dropped.
-        if trainer.tracker.target is not None:
-            return
-        if interval == "step":
-            self._logged_step = steps_done(trainer)
         rates, extras = {}, {}
         for name, group in self._groups(trainer, interval):
             if group.get("lr") is not None:
@@ -98,6 +97,11 @@ class LearningRateMonitor(Callback):
                     yield name, group
                 else:
                     yield _numbered(f"{name}/{group.get('name', f'pg{number}')}", seen), group
+
+
+def on_the_way_back(trainer: Any) -> bool:
+    """On the way to a saved place, the logs have each start already. One that is repeated, they have dropped."""
+    return trainer.tracker.target is not None
 
 
 def _numbered(name: str, seen: Counter[str]) -> str:

@@ -28,6 +28,7 @@ _TRANSLATED: dict[str, type] = {
 #: Lightning's does the work, with a correction.
 _MENDED: dict[str, type] = {
     "EarlyStopping": mended.Stopping,
+    "LearningRateMonitor": mended.RateMonitor,
     "ModelPruning": mended.Pruning,
     "StochasticWeightAveraging": mended.StochasticAveraging,
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from stepwell.callbacks.lr_monitor import on_the_way_back
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.subscription import fixed_name
@@ -93,6 +94,14 @@ def _unless_skipped(event: Event, work: Callable[[], Any]) -> Any:
 
 def _leave_schedulers_as_made(checkpoint: dict[str, Any], event: Event) -> None:
     checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in event.trainer.lr_scheduler_configs]
+
+
+class RateMonitor(_Theirs):  # type: ignore[misc]
+    """A `LearningRateMonitor` gives the loggers nothing for the start hooks that a resume calls a second time."""
+
+    def _extract_stats(self, trainer: Any, interval: str) -> Any:
+        stats = super()._extract_stats(trainer, interval)
+        return {} if on_the_way_back(trainer) else stats
 
 
 class Pruning:

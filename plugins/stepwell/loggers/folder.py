@@ -169,8 +169,14 @@ class FolderLogger(Logger):
 
     @abstractmethod
     @internal
-    def rewind(self, mark: Any, folder: str) -> None:
-        """Takes back what was logged after `mark`, which a resumed run logs again. It was taken in `folder`."""
+    def rewind(self, mark: Any, folder: str, identity: Mapping[str, Any] | None) -> None:
+        """Takes back what was logged after `mark`, which a resumed run logs again.
+
+        The mark was taken in `folder`, which had this `identity` when the checkpoint was written.
+        """
+
+    def _is_version(self, identity: Mapping[str, Any]) -> bool:
+        return bool(identity["name"] == self._name and identity["version"] == self.version)
 
     def _prefixed(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
         return {f"{self._prefix}-{key}": value for key, value in metrics.items()} if self._prefix else metrics

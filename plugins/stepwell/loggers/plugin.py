@@ -23,6 +23,7 @@ from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, RunEvent
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order, fixed_name
+from stepwell_runtime.visibility import internal
 
 log = logging.getLogger("stepwell")
 
@@ -73,6 +74,8 @@ class Logging:
         self._own: list[FolderLogger] = []
         self._loaded: dict[str, Any] | None = None
         self._searched = False
+        #: The last step that each user of `first_at` has logged. It's replaced, never changed.
+        self._logged_steps: dict[str, int] = {}
 
     def attach(self, runtime: Any) -> None:
         self._trainer = runtime
@@ -87,6 +90,14 @@ class Logging:
             on(signal, self._write_epoch)
         for state in _STATUS:
             on(f"run.{state}", self._finalize)
+
+    @internal
+    def first_at(self, step: int, writer: str) -> bool:
+        """Whether `writer` has yet to log `step`, as it now will. A resume takes the answer back with the rows."""
+        if self._logged_steps.get(writer) == step:
+            return False
+        self._logged_steps = {**self._logged_steps, writer: step}
+        return True
 
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
@@ -105,6 +116,8 @@ class Logging:
             self._searched = False
             on("checkpoint_search", self._note_search)
             on("checkpoint_loaded", self._return_to_versions, order=Order.PLACE)
+        if event.options.fn is TrainerFn.FITTING and not trainer.global_step:
+            self._logged_steps = {}
         if self._loaded is not None and event.options.fn is TrainerFn.FITTING:
             self.load_state_dict(self._loaded)
 
@@ -186,7 +199,7 @@ class Logging:
                 stack.callback(_call, logger, "finalize", _STATUS[event.state])
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
-        return partial(_state, self._own, [logger.mark() for logger in self._own])
+        return partial(_state, self._own, [logger.mark() for logger in self._own], self._logged_steps)
 
     def state_dict(self) -> dict[str, Any]:
         return self.freeze_state()()
@@ -195,8 +208,9 @@ class Logging:
         fn = None if self._trainer is None else self._trainer.state.fn
         self._loaded = state if fn is None else None
         if fn is TrainerFn.FITTING:
+            self._logged_steps = dict(state.get("logged_steps", {}))
             for logger, entry in self._with_entries(state):
-                logger.rewind(entry["mark"], os.path.basename(entry["folder"]))
+                logger.rewind(entry["mark"], os.path.basename(entry["folder"]), entry.get("identity"))
 
     def _with_entries(self, state: dict[str, Any]) -> Iterator[tuple[FolderLogger, dict[str, Any]]]:
         saved = list(state["loggers"]) if state.get("version") == _VERSION else []
@@ -210,7 +224,7 @@ def _with_folders(loggers: list[Any]) -> list[FolderLogger]:
     return [logger for logger in loggers if FolderLogger in type(logger).__mro__]
 
 
-def _state(loggers: list[FolderLogger], marks: list[Any]) -> dict[str, Any]:
+def _state(loggers: list[FolderLogger], marks: list[Any], logged_steps: dict[str, int]) -> dict[str, Any]:
     entries = [
         {
             "kind": type(logger).__name__,
@@ -220,7 +234,7 @@ def _state(loggers: list[FolderLogger], marks: list[Any]) -> dict[str, Any]:
         }
         for logger, mark in zip(loggers, marks, strict=True)
     ]
-    return {"version": _VERSION, "loggers": entries}
+    return {"version": _VERSION, "loggers": entries, "logged_steps": logged_steps}
 
 
 def _call(logger: Any, method: str, *args: Any) -> None:

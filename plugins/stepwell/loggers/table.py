@@ -28,9 +28,15 @@ class Table:
         self.mark = self._written = START
         self._columns: list[str] = []
         self._size = 0
+        self._rewound_to: Mark | None = None
         #: The rows that aren't in the file yet.
         self.waiting: list[Row] = []
         self.flush()
+
+    @property
+    def is_written(self) -> bool:
+        """Whether the file has any rows."""
+        return self._written != START
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         cells = {**metrics, "step": metrics.get("step", self.mark[0]) if step is None else step}
@@ -63,16 +69,18 @@ class Table:
 
         Nothing happens unless they are the very rows that were marked.
         """
-        if mark == self.mark or (mark == START and self._written != START):
+        again, self._rewound_to = mark == self._rewound_to, mark
+        if mark == self.mark:
             return
         still_waiting = self.waiting[: max(mark[0] - self._written[0], 0)]
         if _after(self._written, still_waiting) == mark:
             self.waiting, self.mark = still_waiting, mark
             return
-        source = _Reader(earlier if self._written == START else self.path)
+        source = _Reader(self.path if self.is_written else earlier)
         if _after(START, source.first(mark[0])) != mark:
             return
-        if self._written != START:
+        # The second time, it is only the rows of the start hooks that a resume has repeated.
+        if self.is_written and not again:
             self._keep_copy()
         self._rewrite(source.columns, source.first(mark[0]))
         self.waiting, self.mark, self._written = [], mark, mark

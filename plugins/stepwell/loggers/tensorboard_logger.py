@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-import posixpath
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from stepwell.loggers.files import PathLike, locate
+from stepwell.checkpoints import storage
+from stepwell.loggers import event_files
+from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.silent import Silent
 from stepwell_runtime.modes import modes_kept
+from stepwell_runtime.visibility import internal
 
 
 class TensorBoardLogger(FolderLogger):
@@ -45,7 +48,9 @@ class TensorBoardLogger(FolderLogger):
         self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
         self._log_graph, self._default_hp_metric, self._options = log_graph, default_hp_metric, options
         self._writer: Any = None
-        self._next_step = 0
+        #: When the present run began, and the files that it has cut back since.
+        self._led_at = 0.0
+        self._checked: set[str] = set()
 
     def _folder_of(self, version: int | str) -> str:
         return self._join(super()._folder_of(version), self.sub_dir or "")
@@ -60,7 +65,13 @@ class TensorBoardLogger(FolderLogger):
 
             self.claim()
             self._writer = SummaryWriter(self.log_dir, **self._options)
+        self._writer._get_file_writer()  # Opens it again, if `rewind` has closed it.
         return self._writer
+
+    @internal
+    def lead(self) -> None:
+        self._led_at, self._checked = time.time(), set()
+        super().lead()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         writer = self.experiment
@@ -77,8 +88,6 @@ class TensorBoardLogger(FolderLogger):
                         f"{key!r} is {value!r:.80}, not one number. Reduce it, or use logger.experiment."
                     ) from None
                 writer.add_scalar(key, number, step)
-        if step is not None and step >= self._next_step:
-            self._next_step = int(step) + 1
 
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
         """Adds hyperparameters. `metrics` names, with first values, those to show beside them."""
@@ -123,20 +132,36 @@ class TensorBoardLogger(FolderLogger):
             writer.close()
 
     def _first_entry(self, folder: str) -> str:
-        system, inner = locate(folder)
-        system.invalidate_cache(inner)
-        names: list[str] = [posixpath.basename(each) for each in system.ls(inner, False)]
-        return min((name for name in names if name.startswith("events.out.tfevents.")), default="")
+        return min((storage.split(path)[1] for path in event_files.files_in(folder)), default="")
 
-    def mark(self) -> int:
-        return self._next_step
+    def mark(self) -> float:
+        """The time, which each event has too, even one that the user has written through `experiment`."""
+        return time.time()
 
-    def rewind(self, mark: Any, folder: str) -> None:
+    def rewind(self, mark: Any, folder: str, identity: Mapping[str, Any] | None) -> None:
+        if isinstance(mark, int):
+            self._hide_from(mark)
+            return
+        if identity is None or not self._is_version(identity):
+            return
+        if self._writer is not None:
+            self._writer.close()  # So that no file grows. A hook may have kept it, so it stays the one in use.
+        paths = event_files.files_in(self.log_dir)
+        if identity["first"] not in ("", self._first_entry(self.log_dir)) and not event_files.began_by(paths, mark):
+            return  # Another run has taken the number since.
+        late = {path: event_files.scalars_after(path, mark) for path in paths if path not in self._checked}
+        if earlier := [record for found in late.values() for record, at in found if at < self._led_at]:
+            event_files.set_aside(self.log_dir, earlier)
+        for path in filter(late.get, late):
+            event_files.drop_scalars_after(path, mark)
+        self._checked.update(late)
+
+    def _hide_from(self, step: int) -> None:
+        """Older checkpoints have a step for a mark, from which on readers can be told to forget what they have seen."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        self._next_step = mark
-        if mark:  # Tells readers to forget what this folder holds from that step on.
-            self.experiment.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), mark)
+        if step:
+            self.experiment.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_writer": None}
