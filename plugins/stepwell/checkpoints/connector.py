@@ -118,7 +118,7 @@ class Checkpoints:
         def write(checkpoint: dict[str, Any], final: str) -> None:
             if self.lease.lost_to is not None and not self.lease.allows(final):
                 return
-            job = partial(self._write, files.encode(checkpoint, copy=background), final)
+            job = partial(self._write, files.encode(checkpoint, background, self._runtime), final)
             if background:
                 self.pending_paths.add(final)
                 self._writer.submit(job, self._fail_the_run)
@@ -227,12 +227,11 @@ class Checkpoints:
         if self._runtime.module is None:
             raise MisconfigurationException("This trainer has no module to restore yet. Pass ckpt_path to fit instead.")
         loaded = self.team.own_part(search.load(path, weights_only))
-        resuming = "optimizer_states" in loaded.checkpoint
-        self._announce(loaded, resuming)
+        contents.check_resumable(loaded.checkpoint, loaded.path)
+        self._announce(loaded, resuming=True)
         contents.restore_weights(self._runtime.module, loaded.checkpoint, loaded.path)
-        if resuming:
-            contents.restore_training(self._runtime, loaded.checkpoint, loaded.path)
-            self.resume_from = None if self._runtime.running else path
+        contents.restore_training(self._runtime, loaded.checkpoint, loaded.path)
+        self.resume_from = None if self._runtime.running else path
 
     def _take_request(self, event: RunEvent) -> None:
         self._options, self._experiment, self._chosen = event.options, None, None
@@ -324,6 +323,7 @@ class Checkpoints:
         fields.left_out = loaded.left_out
         if resuming:
             loaded.checkpoint["state_dict"].update(loaded.checkpoint.pop(files.TRAINED, {}))
+        contents.tie(runtime, loaded.checkpoint)
         runtime.bus.signal("checkpoint_loaded").announce(fields)
         if cluster.number_of(loaded.path) is not None and overridden(runtime.module, "on_hpc_load"):
             runtime.module.on_hpc_load(loaded.checkpoint)

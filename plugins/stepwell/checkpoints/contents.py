@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from stepwell.checkpoints import lightning, sharded
+from stepwell.checkpoints import lightning, optimizers, sharded
 from stepwell.checkpoints.files import CheckpointError
+from stepwell.checkpoints.live import Ties
 from stepwell.checkpoints.names import named_for, uncompiled
+from stepwell.checkpoints.pickled import unwrap
 from stepwell.checkpoints.plain import storable
 from stepwell_runtime.runtime import LOOPS, Runtime
 from stepwell_runtime.signatures import overridden
@@ -78,6 +81,41 @@ def check_resumable(checkpoint: dict[str, Any], path: str) -> None:
         )
 
 
+def tie(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
+    """Ties the objects in the saved states to the live ones, before anybody reads the checkpoint."""
+    ties = Ties(checkpoint, runtime)
+    tie_extra_states(ties, runtime.module, checkpoint)
+    tie_data_module(ties, runtime.datamodule, checkpoint)
+    loops = {name: getattr(runtime, name) for name in LOOPS.values()}
+    for part, owners in (("plugins", stateful_plugins(runtime)), ("loops", loops)):
+        states = checkpoint.get(part, {})
+        for key, state in states.items():
+            states[key] = ties.tie(state, owners[key].state_dict) if key in owners else unwrap(state)[0]
+    for key in checkpoint.keys() & {"position", "recovery"}:
+        checkpoint[key] = ties.tie(checkpoint[key], dict)
+    unwrap_hyperparameters(checkpoint)
+
+
+def unwrap_hyperparameters(checkpoint: dict[str, Any]) -> None:
+    for key in checkpoint:
+        if "hyper_parameters" in str(key):
+            checkpoint[key] = unwrap(checkpoint[key])[0]
+
+
+def tie_extra_states(ties: Ties, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+    weights = checkpoint["state_dict"]
+    own = functools.cache(lambda: {uncompiled(key): each for key, each in module.state_dict().items()})
+    for key, state in weights.items():
+        if not isinstance(state, torch.Tensor):
+            weights[key] = ties.tie(state, functools.partial(lambda key: own().get(uncompiled(key)), key))
+
+
+def tie_data_module(ties: Ties, datamodule: Any, checkpoint: dict[str, Any]) -> None:
+    keys = [key for key in ("datamodule", type(datamodule).__qualname__) if key in checkpoint]
+    if keys and datamodule is not None:
+        checkpoint.update(dict.fromkeys(keys, ties.tie(checkpoint[keys[0]], lambda: datamodule.state_dict())))
+
+
 def restore_data_module(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
     datamodule = runtime.datamodule
     # Lightning keeps it under the name of the class.
@@ -134,13 +172,20 @@ def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) ->
     schedulers = [config.scheduler for config in runtime.lr_scheduler_configs]
     # A checkpoint from before the optimizers were made has none, and neither has a trainer that hasn't run.
     if checkpoint["optimizer_states"] and (runtime.running or runtime.optimizers):
-        for optimizer, state in zip(runtime.optimizers, checkpoint["optimizer_states"], strict=False):
-            _spread_like_parameters(optimizer, state)
-        _restore_each("optimizer", runtime.optimizers, checkpoint["optimizer_states"], path)
+        ties, weights = Ties(checkpoint, runtime), named_for(runtime.module, checkpoint["state_dict"])
+        dtypes = {id(each): weights[name].dtype for name, each in runtime.module.named_parameters() if name in weights}
+
+        def load_optimizer(optimizer: Any, state: Any) -> None:
+            optimizers.load_state(optimizer, ties.tie(state, optimizer.state_dict), dtypes)
+
+        def load_scheduler(scheduler: Any, state: Any) -> None:
+            scheduler.load_state_dict(ties.tie(state, scheduler.state_dict))
+
+        _restore_each("optimizer", runtime.optimizers, checkpoint["optimizer_states"], load_optimizer, path)
         for optimizer in runtime.optimizers:
             # Or a scheduler that steps first in this process would warn that it has come before its optimizer.
             optimizer._opt_called = True  # type: ignore[attr-defined]
-        _restore_each("scheduler", schedulers, checkpoint.get("lr_schedulers", []), path)
+        _restore_each("scheduler", schedulers, checkpoint.get("lr_schedulers", []), load_scheduler, path)
     for key, plugin in stateful_plugins(runtime).items():
         if key in checkpoint.get("plugins", {}):
             plugin.load_state_dict(checkpoint["plugins"][key])
@@ -156,13 +201,6 @@ def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) ->
         runtime.fit_loop.restarting = True
 
 
-def _spread_like_parameters(optimizer: Any, saved: dict[str, Any]) -> None:
-    for group, saved_group in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False):
-        for parameter, key in zip(group["params"], saved_group["params"], strict=False):
-            if isinstance(state := saved.get("state", {}).get(key), dict):
-                state.update({name: sharded.like(each, parameter) for name, each in state.items()})
-
-
 def restore_loop(runtime: Runtime, checkpoint: dict[str, Any], fn: TrainerFn) -> None:
     if (state := checkpoint.get("loops", {}).get(LOOPS[fn])) is not None:
         loop = getattr(runtime, LOOPS[fn])
@@ -170,13 +208,16 @@ def restore_loop(runtime: Runtime, checkpoint: dict[str, Any], fn: TrainerFn) ->
         loop.restarting = True
 
 
-def _restore_each(kind: str, objects: list[Any], states: list[Any], path: str) -> None:
-    advice = "Resume with the same configure_optimizers, or take only the weights with load_from_checkpoint."
+def _restore_each(
+    kind: str, objects: list[Any], states: list[Any], load: Callable[[Any, Any], None], path: str
+) -> None:
+    part = "optimizers" if kind == "optimizer" else "optimizer_settings"
+    advice = f"Resume with the same configure_optimizers, or give Trainer(reset_on_resume={part!r})."
     if len(objects) != len(states):
         raise CheckpointError(f"{path} has the state of {len(states)} {kind}s, and there are {len(objects)}. {advice}")
     for index, (each, state) in enumerate(zip(objects, states, strict=True)):
         try:
-            each.load_state_dict(state)
+            load(each, state)
         except (ValueError, KeyError) as error:
             raise CheckpointError(f"The state of {kind} {index} in {path} doesn't fit: {error}. {advice}") from error
 

@@ -7,11 +7,13 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any, BinaryIO
 
 import torch
 
-from stepwell.checkpoints import lightning, sharded, storage
+from stepwell.checkpoints import lightning, live, sharded, storage
+from stepwell.checkpoints.pickled import unwrap
 from stepwell.checkpoints.plain import Decoder, Encoder
 from stepwell_runtime.errors import MisconfigurationException
 
@@ -30,15 +32,16 @@ class CheckpointError(MisconfigurationException):
     """A file can't be used as a checkpoint: it is damaged, of a newer format, for another model, or none at all."""
 
 
-def encode(checkpoint: dict[str, Any], copy: bool) -> dict[str, Any]:
+def encode(checkpoint: dict[str, Any], copy: bool, runtime: Any = None) -> dict[str, Any]:
     """`checkpoint` as it will be stored. With `copy`, training can go on while that is written."""
-    encoder = Encoder(copy)
+    encoder = Encoder(copy, objects=dict if runtime is None else partial(live.objects_of, runtime))
     encoded: dict[str, Any] = encoder.encode(checkpoint)
     lightning.simplify_hyperparameters(encoded)
     if encoder.pickled:
         warnings.warn(
             f"These values aren't plain data, and will be loaded only with weights_only=False: "
-            f"{', '.join(encoder.pickled)}. Save tensors, numbers, text, lists and dicts instead.",
+            f"{', '.join(encoder.pickled)}. Save tensors, numbers, text, lists and dicts instead, or allow "
+            "their classes with torch.serialization.add_safe_globals.",
             stacklevel=1,
         )
     if encoder.left_out:
@@ -72,12 +75,24 @@ def load_checkpoint(
     Tensors are loaded to the CPU unless `map_location` says otherwise. No code from the file is run, unless
     `weights_only` is false.
     """
-    if isinstance(path, str | os.PathLike):
-        path = next(iter(storage.shared_files_in(storage.normalize(path))), path)
-    checkpoint, left_out = read(path, map_location, weights_only)
+    checkpoint: dict[str, Any]
+    checkpoint, left_out = unwrap(read(_first_part(path), map_location, weights_only)[0])
     if left_out:
         warnings.warn(f"In {path}, {describe_left_out(left_out)}.", stacklevel=2)
     return checkpoint
+
+
+def read_for_owner(path: Any, map_location: Any, weights_only: bool) -> dict[str, Any]:
+    """As `load_checkpoint`, for a caller that will tie the objects in it to those of a module or a data module."""
+    checkpoint, left_out = read(_first_part(path), map_location, weights_only)
+    if left_out:
+        warnings.warn(f"In {path}, {describe_left_out(left_out)}.", stacklevel=3)
+    return checkpoint
+
+
+def _first_part(path: Any) -> Any:
+    is_path = isinstance(path, str | os.PathLike)
+    return next(iter(storage.shared_files_in(storage.normalize(path))), path) if is_path else path
 
 
 def merge_checkpoint(folder: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
@@ -86,11 +101,14 @@ def merge_checkpoint(folder: str | os.PathLike[str], path: str | os.PathLike[str
 
 
 def describe_left_out(left_out: list[str]) -> str:
-    return f"{', '.join(left_out)} can't be loaded without running code (if you trust it, pass weights_only=False)"
+    return (
+        f"{', '.join(left_out)} can't be loaded without running code (if you trust it, pass weights_only=False, or "
+        "allow its classes with torch.serialization.add_safe_globals)"
+    )
 
 
 def read(path: Any, map_location: Any = None, weights_only: bool = True) -> tuple[dict[str, Any], list[str]]:
-    """The checkpoint, and the places in it that were left out because they are pickled."""
+    """The checkpoint, with a `Pickled` for each object, and the places of those that weren't allowed to be loaded."""
     weights_only = weights_only is not False  # None is Lightning's default, and must not run code.
     if hasattr(path, "read") and not isinstance(path, os.PathLike):
         stored = _read(path, repr(path), map_location, weights_only, verify=True)

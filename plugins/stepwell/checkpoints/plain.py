@@ -1,7 +1,7 @@
 """Turning a checkpoint into what `torch.load(weights_only=True)` accepts, and back.
 
 A value of another kind becomes `{"__stepwell__": kind, "value": plain data}`. One of no known kind is pickled into
-such a dict, and is unpickled only for a user who passes `weights_only=False`.
+such a dict, and is unpickled only if the user has allowed its classes, or passes `weights_only=False`.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import datetime
 import io
 import mmap
 import pathlib
+import pickle
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -20,13 +21,20 @@ from typing import Any
 
 import torch
 
+from stepwell.checkpoints.pickled import ABSENT, Held, Pickled, is_function, is_scheduler, kind_of
+
 TAG = "__stepwell__"
 
 _PRIMITIVE = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 #: torch's restricted reader takes integers of up to 255 bytes.
 _LARGEST_INT = 1 << 2000
-_LEFT_OUT: Any = object()
+#: The parts whose owners have a `state_dict`, in which a resume finds the live function for a saved one.
+_STATES = tuple(
+    f"checkpoint[{key!r}]" for key in ("optimizer_states", "lr_schedulers", "callbacks", "plugins", "datamodule")
+)
+#: A resume has these from the script, and `load_from_checkpoint` asks for the missing ones by name.
+_HYPERPARAMETERS = tuple(f"checkpoint['{owner}hyper_parameters_objects']" for owner in ("", "datamodule_"))
 #: Two huge pages, so that one fits wherever the memory begins.
 _LARGE_BYTES = 4 << 20
 
@@ -136,10 +144,15 @@ def _is_simple_key(key: Any) -> bool:
 
 
 class Encoder:
-    """Encodes one checkpoint. With `copy`, the result shares no tensor with the original, and is on the CPU."""
+    """Encodes one checkpoint. With `copy`, the result shares no tensor with the original, and is on the CPU.
 
-    def __init__(self, copy: bool = False, strict: bool = False) -> None:
-        self._copy, self._strict = copy, strict
+    `objects` gives the run's objects by name, so that a state that holds one can be tied to it again.
+    """
+
+    def __init__(self, copy: bool = False, strict: bool = False, objects: Callable[[], dict[str, Any]] = dict) -> None:
+        self._copy, self._strict, self._objects = copy, strict, objects
+        self._names: dict[int, str] | None = None
+        self._pickles: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._copies: dict[Any, torch.Tensor] = {}
         self._inside: set[int] = set()
         #: Where the values are that had to be pickled, and those that couldn't even be that.
@@ -154,6 +167,10 @@ class Encoder:
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
+        if kind is Pickled and value.stored is not None:
+            return value.stored
+        if kind is Held:
+            return {**self._pickle(value.scheduler, where), "state": self.encode(value.state, where)}
         if id(value) in self._inside:
             return self._pickle(value, where)
         self._inside.add(id(value))
@@ -169,8 +186,7 @@ class Encoder:
         if kind in (list, tuple):
             if _PRIMITIVE.issuperset(map(type, value)) and len(value) > 64:
                 return kind(value)
-            items = (self.encode(each, f"{where}[{index}]") for index, each in enumerate(value))
-            return kind(None if each is _LEFT_OUT else each for each in items)
+            return kind(self.encode(each, f"{where}[{index}]") for index, each in enumerate(value))
         if kind is set:
             return set(value) if all(map(_is_simple_key, value)) else self._tagged("set", list(value), where)
         try:
@@ -191,8 +207,7 @@ class Encoder:
             # Most values are counters and flags, and training waits while they are gone through.
             kind = type(each)
             as_it_is = abs(each) < _LARGEST_INT if kind is int else kind in _PRIMITIVE
-            if as_it_is or (each := self.encode(each, f"{where}[{key!r}]")) is not _LEFT_OUT:
-                encoded[key] = each
+            encoded[key] = each if as_it_is else self.encode(each, f"{where}[{key!r}]")
         return _with_metadata(encoded, value)
 
     def _tagged(self, kind: str, contents: Any, where: str) -> dict[str, Any]:
@@ -215,18 +230,50 @@ class Encoder:
     def _pickle(self, value: Any, where: str) -> Any:
         if self._strict:
             raise _Unknown
-        buffer = io.BytesIO()
+        if id(value) in self._pickles:
+            return dict(self._pickles[id(value)][1])
+        if self._names is None:
+            self._names = {id(each): name for name, each in self._objects().items()}
+        entry: dict[str, Any] = {TAG: "pickle", "kind": kind_of(value)}
+        self._pickles[id(value)] = value, entry
         try:
-            torch.save(value, buffer)
+            entry["value"] = _as_tensor(data := _saved(value))
         except Exception:
+            entry.update(value=_as_tensor(data := _saved(None)), unsaved=True)
+        if id(value) in self._names:
+            entry["name"] = self._names[id(value)]
+        elif is_function(value):
+            entry["function"] = True
+        elif is_scheduler(value):
+            entry["state"] = self.encode(value.state_dict(), where)
+        if entry.keys() & {"name", "function", "state"} and where.startswith(_STATES):
+            return entry
+        if "unsaved" in entry:
             self.left_out.append(f"{where} ({type(value).__name__})")
-            return _LEFT_OUT
-        self.pickled.append(f"{where} ({type(value).__name__})")
-        return {TAG: "pickle", "value": _as_tensor(buffer.getvalue())}
+        elif not _needs_no_code(data):
+            self.pickled.append(f"{where} ({type(value).__name__})")
+        return entry
+
+
+def _saved(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def _needs_no_code(data: bytes) -> bool:
+    try:
+        return not torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
+    except pickle.UnpicklingError:  # It has an instruction that the restricted reader lacks.
+        return False
 
 
 class Decoder:
-    """Decodes one checkpoint. Unless it may `unpickle`, pickled values are left out, and listed in `left_out`."""
+    """Decodes one checkpoint, with a `Pickled` for each object.
+
+    Unless it may `unpickle`, only classes that torch allows are loaded. `left_out` lists the other objects, except
+    those that a resume does without.
+    """
 
     def __init__(self, unpickle: bool) -> None:
         self._unpickle = unpickle
@@ -237,19 +284,30 @@ class Decoder:
         if kind in (list, tuple):
             if _PRIMITIVE.issuperset(map(type, value)):
                 return value
-            items = (self.decode(each, f"{where}[{index}]") for index, each in enumerate(value))
-            return kind(None if each is _LEFT_OUT else each for each in items)
+            return kind(self.decode(each, f"{where}[{index}]") for index, each in enumerate(value))
         if kind not in (dict, OrderedDict):
             return value
         if TAG not in value:
             pairs = ((key, self.decode(each, f"{where}[{key!r}]")) for key, each in value.items())
-            return _with_metadata(kind(pair for pair in pairs if pair[1] is not _LEFT_OUT), value)
+            return _with_metadata(kind(pairs), value)
         if value[TAG] != "pickle":
             return _BUILDERS[value[TAG]](self.decode(value["value"], where))
-        if self._unpickle:
-            return torch.load(io.BytesIO(_as_bytes(value["value"])), map_location="cpu", weights_only=False)
-        self.left_out.append(where)
-        return _LEFT_OUT
+        found = Pickled(where, kind=value.get("kind"), name=value.get("name"), stored=value)
+        found.is_function, found.unsaved = "function" in value, "unsaved" in value
+        found.state = self.decode(value.get("state"), where)
+        if not found.unsaved:
+            found.value = self._load(_as_bytes(value["value"]))
+            if found.value is ABSENT and not (found.has_counterpart or where.startswith(_HYPERPARAMETERS)):
+                self.left_out.append(where)
+        return found
+
+    def _load(self, data: bytes) -> Any:
+        try:
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not self._unpickle)
+        except pickle.UnpicklingError:
+            if self._unpickle:
+                raise
+            return ABSENT
 
 
 def _with_metadata(new: Any, old: Any) -> Any:
@@ -257,6 +315,16 @@ def _with_metadata(new: Any, old: Any) -> Any:
     if type(old) is OrderedDict and hasattr(old, "_metadata"):
         new._metadata = old._metadata
     return new
+
+
+def is_allowed(value: Any) -> bool:
+    """Whether `value` is an object that `torch.serialization.add_safe_globals` has allowed, with all that it holds."""
+    listed = (each[0] if isinstance(each, tuple) else each for each in torch.serialization.get_safe_globals())
+    if not any(each is type(value) or each is value for each in listed):
+        return False
+    encoder = Encoder()
+    encoder.encode(value)
+    return not (encoder.pickled or encoder.left_out)
 
 
 def storable(value: Any) -> bool:

@@ -71,7 +71,7 @@ def choose(
     weights_only: bool,
 ) -> Loaded | None:
     """The sound checkpoint of this experiment that ranks highest."""
-    own, foreign = {}, {}
+    own, foreign, only_weights = {}, {}, {}
     for path in dict.fromkeys(map(storage.normalize, paths)):
         stored = _unless_damaged(files.peek, path, weights_only)
         header = {} if stored is None else stored.get(files.HEADER, {})
@@ -81,6 +81,8 @@ def choose(
             foreign[path] = " and ".join(differences)
         elif "optimizer_states" in stored or not resuming:
             own[path] = header, experiment.leaves_nothing_to_train(stored)
+        else:
+            only_weights[path] = rank(header)
     if resuming and rank is furthest:
         foreign.update(dict.fromkeys(_of_other_fits(own, experiment), "training data"))
     with_finite_weights = None
@@ -96,6 +98,15 @@ def choose(
     if with_finite_weights is not None:  # Some optimizers keep an inf on purpose, and such a run must not start over.
         log.warning("No checkpoint is sound, so %s is taken after all: its weights are finite.", with_finite_weights)
         return load(with_finite_weights, weights_only)
+    if only_weights and not own:
+        path = max(only_weights, key=only_weights.__getitem__)
+        if rank is latest:
+            return load(path, weights_only)  # The caller refuses it, as it would if the file had been named.
+        warnings.warn(
+            f"{path} is passed over: it holds only the weights, and no training state to resume from. For checkpoints "
+            "that a run can go on from, leave out save_weights_only.",
+            stacklevel=1,
+        )
     if foreign:
         path, differing = [*foreign.items()][-1]
         count = f"{len(foreign)} checkpoints are of other experiments"

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from stepwell.checkpoints import CheckpointError, files, parts, search, sharded, storage
+from stepwell.checkpoints.pickled import unwrap
 from stepwell.cli import places
 from stepwell_runtime.errors import MisconfigurationException
 
@@ -34,6 +35,7 @@ def load(path: str) -> search.Loaded:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch's remarks about a file that it goes on to refuse.
             loaded = search.load(full, weights_only=True)
+            unwrap(loaded.checkpoint)
     except IsADirectoryError:
         raise MisconfigurationException(f"{path} is a folder, not a checkpoint. Name a checkpoint in it.") from None
     except (OSError, ImportError) as error:

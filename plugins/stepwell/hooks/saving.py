@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections import Counter
 from functools import partial
 from typing import Any
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
+from stepwell.checkpoints.live import Ties, restored, snapshot
 from stepwell.hooks.callback import Callback
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell_runtime.signatures import overridden, positional_names
@@ -46,8 +46,18 @@ def save(callbacks: list[Callback], event: CheckpointEvent) -> None:
 
 
 def load(callbacks: list[Callback], event: LoadEvent) -> None:
-    _tell_module_and_data("on_load_checkpoint", event)
-    states, keyed = event.checkpoint.get("callbacks") or {}, by_key(callbacks)
+    checkpoint, keyed = event.checkpoint, by_key(callbacks)
+    ties, states = Ties(checkpoint, event.trainer), checkpoint.get("callbacks") or {}
+    for key in list(states):
+        if key in keyed and overridden(keyed[key], "state_dict"):
+            states[key] = ties.tie(states[key], keyed[key].state_dict)
+    with ties.for_hooks(checkpoint, [event.module, event.trainer.datamodule, *callbacks]):
+        _tell_module_and_data("on_load_checkpoint", event)
+        _load_callbacks(keyed, event)
+
+
+def _load_callbacks(keyed: dict[str, Callback], event: LoadEvent) -> None:
+    states = event.checkpoint.get("callbacks") or {}
     if not event.resuming:
         # Lightning's callbacks count on their state in a test too: it may hold the averaged weights.
         keyed = {key: each for key, each in keyed.items() if getattr(type(each), "_loads_in_any_run", False)}
@@ -64,11 +74,11 @@ def load(callbacks: list[Callback], event: LoadEvent) -> None:
                 tell = partial(_tell, callback, "on_load_checkpoint", checkpoint=event.checkpoint)
                 event.trainer.on("place.completed", tell, name=f"{key}.on_load_checkpoint", durable=True, this_run=True)
             elif (returned_key := _returned_key(key, callback)) in states:
-                _tell(callback, "on_load_checkpoint", event, copy.deepcopy(states[returned_key]))
+                _tell(callback, "on_load_checkpoint", event, _own_copy(event, states[returned_key]))
             elif not _wants_own_state(callback):
                 _tell(callback, "on_load_checkpoint", event, event.checkpoint)
             elif key in states:
-                _tell(callback, "on_load_checkpoint", event, copy.deepcopy(states[key]))
+                _tell(callback, "on_load_checkpoint", event, _own_copy(event, states[key]))
         if key in states and overridden(callback, "load_state_dict"):
             callback.load_state_dict(states[key])
 
@@ -82,6 +92,10 @@ def by_key(callbacks: list[Callback]) -> dict[str, Callback]:
         seen[key] += 1
         keyed[key if seen[key] == 1 else f"{key}#{seen[key]}"] = callback
     return keyed
+
+
+def _own_copy(event: LoadEvent, state: Any) -> Any:
+    return restored(snapshot(event.trainer, state))
 
 
 def _is_setting_up(trainer: Any) -> bool:

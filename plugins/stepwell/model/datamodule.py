@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwell.checkpoints import load_checkpoint
+from stepwell.checkpoints import contents, files
+from stepwell.checkpoints.live import Ties
 from stepwell.hooks.signature import fit_hook
 from stepwell.model.hook_methods import DataHooks
 from stepwell.model.hyperparameters import HasHyperparameters
@@ -62,10 +63,13 @@ class DataModule(DataHooks, HasHyperparameters, core.DataModule):
         **overrides: Any,
     ) -> _DataModule:
         """Builds the data module with the hyperparameters and state in a checkpoint, as `Module`'s method does."""
-        checkpoint = load_checkpoint(checkpoint_path, map_location=map_location, weights_only=weights_only)
+        checkpoint = files.read_for_owner(checkpoint_path, map_location, weights_only)
         datamodule = build(cls, checkpoint, hparams_file, overrides, trusted=not weights_only)
+        ties = Ties(checkpoint, owner=datamodule)
+        contents.tie_data_module(ties, datamodule, checkpoint)
         if overridden(datamodule, "on_load_checkpoint"):
-            fit_hook(datamodule, "on_load_checkpoint", ("checkpoint",)).call(checkpoint=checkpoint)
+            with ties.for_hooks(checkpoint, [datamodule]):
+                fit_hook(datamodule, "on_load_checkpoint", ("checkpoint",)).call(checkpoint=checkpoint)
         # Lightning keeps it under the class's name.
         if (state := checkpoint.get("datamodule", checkpoint.get(cls.__qualname__))) is not None:
             datamodule.load_state_dict(state)

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from stepwell.checkpoints import load_checkpoint
+from stepwell.checkpoints import contents, files
+from stepwell.checkpoints.live import Ties
 from stepwell.checkpoints.names import named_for
 from stepwell.hooks.signature import fit_hook
 from stepwell.metrics.methods import LogMethods
@@ -70,12 +71,15 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
             weights_only: with `False`, the file may hold any object, and can run any code.
             overrides: arguments of `__init__` that replace the saved ones, or supply those that weren't saved.
         """
-        checkpoint = load_checkpoint(checkpoint_path, map_location=map_location, weights_only=weights_only)
+        checkpoint = files.read_for_owner(checkpoint_path, map_location, weights_only)
         module = build(cls, checkpoint, hparams_file, overrides, trusted=not weights_only)
         if overridden(module, "configure_model"):
             module.configure_model()
+        ties = Ties(checkpoint, owner=module)
+        contents.tie_extra_states(ties, module, checkpoint)
         if overridden(module, "on_load_checkpoint"):
-            fit_hook(module, "on_load_checkpoint", ("checkpoint",)).call(checkpoint=checkpoint)
+            with ties.for_hooks(checkpoint, [module]):
+                fit_hook(module, "on_load_checkpoint", ("checkpoint",)).call(checkpoint=checkpoint)
         weights = named_for(module, checkpoint["state_dict"])
         result = module.load_state_dict(weights, strict=module.strict_loading if strict is None else strict)
         if result is not None and (result.missing_keys or result.unexpected_keys):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from stepwell.checkpoints.optimizers import load_state
 from stepwell_runtime.errors import MisconfigurationException
 
 _SETTINGS = (bool, int, float, str, tuple)
@@ -29,6 +30,7 @@ class Optimizing:
         self.hparams = _describe(*made, self._timing)
         #: The name of the parameter at each place in the instance's groups.
         self._names: dict[tuple[int, int], str] = {}
+        self._dtypes: dict[str, Any] = {}
         if self._is_kept:
             self._scheduler = made[1]
             self._follow(model)
@@ -46,9 +48,10 @@ class Optimizing:
         """Gives the user's instances the state that their copies reached in another process."""
         if self._is_kept:
             self._follow(model)
-            for own, key in ((self._optimizer, "optimizer_states"), (self._scheduler, "lr_schedulers")):
-                if own is not None and checkpoint[key]:
-                    own.load_state_dict(checkpoint[key][0])
+            if checkpoint["optimizer_states"]:
+                load_state(self._optimizer, checkpoint["optimizer_states"][0], {})
+            if self._scheduler is not None and checkpoint["lr_schedulers"]:
+                self._scheduler.load_state_dict(checkpoint["lr_schedulers"][0])
 
     def spare(self) -> Optimizing:
         """A copy over the same parameters, for a trial that must leave the user's instances as they are."""
@@ -89,8 +92,9 @@ class Optimizing:
         for (group, index), name in names.items():
             optimizer.param_groups[group]["params"][index] = live[name]
         if state["state"]:
-            optimizer.load_state_dict(state)  # Which gives each state its parameter's device and type.
-        self._names = names
+            # Which gives each state its parameter's device, and its type if that has changed.
+            load_state(optimizer, state, {id(live[name]): self._dtypes[name] for name in live.keys() & self._dtypes})
+        self._names, self._dtypes = names, {name: each.dtype for name, each in live.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

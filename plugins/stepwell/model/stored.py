@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from stepwell.checkpoints import CheckpointEvent, storable
+from stepwell.checkpoints.contents import unwrap_hyperparameters
+from stepwell.checkpoints.plain import is_allowed
 from stepwell.loggers import load_hparams_from_tags_csv, load_hparams_from_yaml
 from stepwell.model import recipes
 from stepwell.model.hyperparameters import AttributeDict, HasHyperparameters, is_omegaconf
@@ -47,8 +49,11 @@ class Hyperparameters:
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = "namespace"
         if left_out:
             checkpoint[_left_out_key(owner)] = left_out
+        # Apart from the others, since the process that loads them may not have allowed their classes.
+        if objects := {key: owner.hparams[key] for key in left_out if is_allowed(owner.hparams[key])}:
+            checkpoint[_objects_key(owner)] = objects
         name = type(owner).__name__
-        if news := [key for key in left_out if (name, key) not in self._warned_of]:
+        if news := [key for key in left_out if (name, key) not in self._warned_of and key not in objects]:
             self._warned_of.update((name, key) for key in news)
             warnings.warn(
                 f"{name}'s hyperparameters {news} aren't plain data, so checkpoints leave them out, and "
@@ -66,8 +71,11 @@ def build(
     `trusted` says that the user has allowed the file to run code.
     """
     keys: Any = kind
+    unwrap_hyperparameters(checkpoint)
     saved = checkpoint.get(keys.CHECKPOINT_HYPER_PARAMS_KEY, {}) if hparams_file is None else _read(hparams_file)
     saved = vars(saved) if isinstance(saved, Namespace) else saved
+    if objects := checkpoint.get(_objects_key(kind), {}):
+        saved = {**saved, **objects}
     if from_cli := recipes.MARK in saved:
         kind = recipes.named_subclass(kind, saved.get(recipes.OWN_CLASS))
         saved = {key: saved[key] for key in saved if key not in (recipes.MARK, recipes.OWN_CLASS)}
@@ -78,7 +86,7 @@ def build(
     holder = checkpoint.get(keys.CHECKPOINT_HYPER_PARAMS_NAME)
     if holder not in parameters:
         holder = None
-    left_out = checkpoint.get(_left_out_key(kind), ())
+    left_out = [name for name in checkpoint.get(_left_out_key(kind), ()) if name not in objects]
     needed = [name for name in left_out if holder or takes_any or name in parameters]
     if holder not in overrides and (missing := [name for name in needed if name not in overrides]):
         raise MisconfigurationException(
@@ -107,6 +115,10 @@ def build(
         if absent := [name for name, required in parameters.items() if required and name not in arguments]:
             add_note(error, f"The checkpoint doesn't hold {absent}. Pass them to load_from_checkpoint by name.")
         raise
+
+
+def _objects_key(owner: Any) -> str:
+    return f"{owner.CHECKPOINT_HYPER_PARAMS_KEY}_objects"
 
 
 def _left_out_key(owner: Any) -> str:

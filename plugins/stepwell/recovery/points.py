@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stepwell.checkpoints.contents import stateful_plugins
+from stepwell.checkpoints.pickled import Held, is_scheduler
 from stepwell.recovery.buffers import Buffers
 from stepwell.recovery.gradients import Gradients, ManualGradients, gradients_of
 from stepwell.recovery.reentry import stateful_callbacks
@@ -223,15 +224,19 @@ def _sample(weight: Tensor) -> Tensor:
 _SMALL_TENSOR = 1024
 
 
-def _outline(state: Any) -> Any:
+def _outline(state: Any, inside: tuple[Any, ...] = ()) -> Any:
     """A copy of the containers and the small tensors in `state`. Large ones, such as averaged weights, are shared."""
+    if isinstance(state, bool | int | float | str | torch.nn.Parameter | None):
+        return state
     if isinstance(state, Tensor):
         return state.detach().clone() if state.numel() <= _SMALL_TENSOR else state
     if isinstance(state, dict):
         copied = copy.copy(state)
         for key, value in state.items():
-            copied[key] = _outline(value)
+            copied[key] = _outline(value, inside)
         return copied
     if type(state) in (list, tuple):
-        return type(state)(map(_outline, state))
+        return type(state)([_outline(each, inside) for each in state])
+    if is_scheduler(state) and state not in inside:
+        return Held(state, _outline(state.state_dict(), (*inside, state)))
     return copy.copy(state) if isinstance(state, set | list) or hasattr(state, "maxlen") else state

@@ -13,10 +13,13 @@ from torch.utils._pytree import tree_map_only
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent, files
 from stepwell.checkpoints.contents import storable_position
+from stepwell.checkpoints.live import restored, snapshot
 from stepwell.recovery import gradients, unfreezing
+from stepwell.recovery.adjustments import Adjustments
 from stepwell.recovery.listeners import unknown_listeners
 from stepwell.recovery.points import Point, Points
 from stepwell.recovery.reentry import Reentry, users_callbacks
+from stepwell.recovery.reset import Option
 from stepwell.recovery.settings import changes, data_settings_of, settings_of
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, InexactEvent
@@ -30,13 +33,15 @@ KEY = "recovery"
 class Recovery:
     """Puts a restore point into each checkpoint, and puts it back on resume. Attach it after `Checkpoints`.
 
-    With `resume="strict"`, a resume that can't be exact is refused instead of warned about.
+    With `resume="strict"`, a resume that can't be exact is refused instead of warned about. `reset_on_resume`
+    names the parts of the state that a resume takes from the script instead of the checkpoint, once.
     """
 
-    def __init__(self, resume: str = "warn") -> None:
+    def __init__(self, resume: str = "warn", reset_on_resume: Option = None) -> None:
         if resume not in ("warn", "strict"):
             raise MisconfigurationException(f"resume={resume!r} is unknown. Give 'warn' or 'strict'.")
         self.resume = resume
+        self._adjustments = Adjustments(reset_on_resume)
         self._points: Points | None = None
         self._settings: dict[str, str] = {}
         #: What was loaded, until the loops have arrived at its place.
@@ -54,6 +59,7 @@ class Recovery:
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
         on = partial(runtime.on, order=Order.PLACE, durable=True)
+        self._adjustments.attach(runtime)
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.ready", self._add_groups)
         on("restore.processed", self._begin_fit)
@@ -95,6 +101,7 @@ class Recovery:
             "switches": point.switches,
             "groups": self._saved_groups
             or unfreezing.added_groups(runtime.module, runtime.optimizers, self._made_with),
+            **self._adjustments.record(),
         }
         weights.update({key: buffer for key, buffer in point.buffers.items() if key in weights})
         checkpoint["plugins"].update({key: state() for key, state in point.plugins.items()})
@@ -121,7 +128,8 @@ class Recovery:
         if not (event.resuming and self._runtime.running):
             return
         checkpoint, self._path = event.checkpoint, event.path
-        self._reasons = [files.describe_left_out(event.left_out)] if event.left_out else []
+        left_out = self._adjustments.still_needed(event.left_out)
+        self._reasons += [files.describe_left_out(left_out)] if left_out else []
         self._reasons += filter(None, [checkpoint.get(files.HEADER, {}).get("inexact")])
         if "position" not in checkpoint or KEY not in checkpoint:
             self._reasons.append(
@@ -135,22 +143,24 @@ class Recovery:
         self._saved_settings, self._saved_groups = saved["settings"], saved["groups"]
         self._awaited = Point(position, saved["generators"], gradients=saved["gradients"], switches=saved["switches"])
         states = checkpoint.get("callbacks") or {}
-        self._awaited.callbacks = {
-            key: copy.deepcopy(states[key]) for key in users_callbacks(self._runtime) & states.keys()
-        }
+        keys = users_callbacks(self._runtime) & states.keys()
+        self._awaited.callbacks = {key: snapshot(self._runtime, states[key]) for key in keys}
 
     def _add_groups(self, event: Event) -> None:
         if self._runtime.state.fn is TrainerFn.FITTING:
             self._made_with = [len(each.param_groups) for each in self._runtime.optimizers]
+            self._adjustments.note_settings()
             unfreezing.add_groups(self._runtime, self._saved_groups)
             self._saved_groups = []
+            self._reasons += self._adjustments.before_loading(self._saved_settings)
 
     def _begin_fit(self, event: Event) -> None:
         runtime = self._runtime
         if runtime.state.fn is not TrainerFn.FITTING:
             return
         self._settings, self._last = settings_of(runtime), None
-        reasons = [*self._reasons, *changes(self._saved_settings, self._settings)]
+        saved = self._adjustments.after_loading(self._saved_settings)
+        reasons = [*dict.fromkeys(self._reasons), *changes(saved, self._settings)]
         if self._awaited is not None:
             reasons += dict.fromkeys(runtime.data.obstacles())
         self._may_complain = self._awaited is not None or bool(reasons)
@@ -161,11 +171,14 @@ class Recovery:
             Reentry(runtime, self._awaited.position, self._awaited.callbacks)
             # The start hooks on the way in may change these, so they are put back once more on arrival.
             self._awaited.buffers = points.buffers.copy()
-            states = {key: copy.deepcopy(plugin.state_dict()) for key, plugin in points.changing_plugins.items()}
-            self._awaited.plugins = {key: partial(copy.deepcopy, state) for key, state in states.items()}
+            states = {key: snapshot(runtime, plugin.state_dict()) for key, plugin in points.changing_plugins.items()}
+            self._awaited.plugins = {key: partial(snapshot, runtime, state) for key, state in states.items()}
 
     def _hear_reason(self, event: InexactEvent) -> None:
-        self._complain(event.reason)
+        if self._points is None and self._runtime.state.fn is TrainerFn.FITTING:
+            self._reasons.append(event.reason)  # The checkpoint is still being loaded.
+        else:
+            self._complain(event.reason)
 
     def _complain(self, reasons: str) -> None:
         if self._may_complain:
@@ -186,7 +199,7 @@ class Recovery:
             )
         points.buffers.put_back(point.buffers)
         for key, state in point.plugins.items():
-            points.changing_plugins[key].load_state_dict(state())
+            points.changing_plugins[key].load_state_dict(restored(state()))
         gradients.put_back(runtime, point.gradients)
         runtime.generators.write(point.generators)
         self._awaited = None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.checkpoints.live import restored, snapshot
 from stepwell.hooks import Callback, Hooks
 from stepwell.hooks.saving import by_key
 from stepwell_runtime.events import Event
@@ -70,21 +71,21 @@ class Reentry:
             return
         runtime, cut = self._runtime, self._cuts.get(event.machine, _HEARD_BY_ALL)
         heard = [key for key in self._callbacks if self._has_heard(key, event.machine)]
-        self._states = {key: copy.deepcopy(self._callbacks[key].state_dict()) for key in heard}
+        self._states = {key: snapshot(runtime, self._callbacks[key].state_dict()) for key in heard}
         if cut["reached"] != "ready" or cut["durable"]:
             groups = [group for optimizer in runtime.optimizers for group in optimizer.param_groups]
             self._groups = [(group, {**group, "lr": copy.copy(group["lr"])}) for group in groups if "lr" in group]
             schedulers = [config.scheduler for config in runtime.lr_scheduler_configs]
-            self._schedulers = [(each, copy.copy(each.state_dict())) for each in schedulers]
+            self._schedulers = [(each, snapshot(runtime, each.state_dict())) for each in schedulers]
 
     @fixed_name("Reentry._put_back")
     def _put_back(self, event: Event) -> None:
         for key, state in self._states.items():
             if not _same(state, now := self._callbacks[key].state_dict()):
-                self._callbacks[key].load_state_dict(_placed_like(now, state))
+                self._callbacks[key].load_state_dict(_placed_like(now, restored(state)))
         for scheduler, state in self._schedulers:
             if not _same(state, scheduler.state_dict()):
-                scheduler.load_state_dict(state)
+                scheduler.load_state_dict(restored(state))
         for group, settings in self._groups:
             group.update({name: value for name, value in settings.items() if not _same(value, group.get(name))})
         self._states, self._groups, self._schedulers = {}, [], []

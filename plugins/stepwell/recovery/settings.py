@@ -20,6 +20,7 @@ _FLAGS = (
     "check_val_every_n_epoch",
     "reload_dataloaders_every_n_epochs",
 )
+OPTIMIZERS, SCHEDULERS = "the optimizers", "the schedulers"
 
 
 def settings_of(runtime: Runtime) -> dict[str, str]:
@@ -29,8 +30,8 @@ def settings_of(runtime: Runtime) -> dict[str, str]:
     settings["the number of processes"] = getattr(runtime, "world_size", 1)
     settings["the device"] = runtime.module.device.type
     settings["the version of torch"] = torch.__version__
-    settings["the optimizers"] = [type(each).__name__ for each in runtime.optimizers]
-    settings["the schedulers"] = [type(each.scheduler).__name__ for each in runtime.lr_scheduler_configs]
+    settings[OPTIMIZERS] = [type(each).__name__ for each in runtime.optimizers]
+    settings[SCHEDULERS] = [type(each.scheduler).__name__ for each in runtime.lr_scheduler_configs]
     return {**{name: str(value) for name, value in settings.items()}, **data_settings_of(runtime)}
 
 
@@ -71,4 +72,6 @@ def changes(saved: dict[str, str], present: dict[str, str]) -> list[str]:
     """One reason for an inexact resume, if any setting has changed."""
     changed = [name for name in saved if name in present and saved[name] != present[name]]
     listed = ", ".join(f"{name} was {saved[name]} and is now {present[name]}" for name in changed)
-    return [f"{listed} (use the settings of the saved run)"] if changed else []
+    part = "optimizers" if OPTIMIZERS in changed else "optimizer_settings" if SCHEDULERS in changed else None
+    way_out = f", or give Trainer(reset_on_resume={part!r})" if part else ""
+    return [f"{listed} (use the settings of the saved run{way_out})"] if changed else []

@@ -89,6 +89,7 @@ class Trainer(Accessors):
         # Resuming.
         resume_from_checkpoint: str | os.PathLike[str] | None = None,
         resume: str | None = None,
+        reset_on_resume: str | Sequence[str] | Mapping[str, str | int] | None = None,
         auto_save: bool | None = None,
         # Finding faults.
         fast_dev_run: int | bool | None = None,
@@ -183,6 +184,7 @@ class Trainer(Accessors):
         self.resume = "warn" if resume is None else resume
         if self.resume not in ("warn", "strict"):
             raise MisconfigurationException(f"{resume=} is unknown. Give 'warn' or 'strict'.")
+        self.reset_on_resume = reset_on_resume
         saving = self.enable_checkpointing and not self.fast_dev_run
         self.auto_save = switch("auto_save", auto_save, saving or os.environ.get("PL_FAULT_TOLERANT_TRAINING") == "1")
         self.detect_anomaly = switch("detect_anomaly", detect_anomaly, False)
@@ -227,7 +229,7 @@ class Trainer(Accessors):
             AnomalyDetection() if self.detect_anomaly else None,
             Unshuffled() if self.overfit_batches else None,
             self.checkpoint_connector,
-            Recovery(self.resume),
+            Recovery(self.resume, reset_on_resume),
             preset.auto_save(root, self.world_size) if self.auto_save else None,
             None if any(isinstance(each, Signals) for each in own) else Signals(TRAINERS_GRACE_PERIOD),
             self._metrics,

@@ -151,7 +151,7 @@ class Shards(Ranks):
         names = {piece["file"] for entry in listing["tensors"].values() for piece in entry["pieces"]}
         if unseen := sorted(name for name in names if not storage.exists(storage.join(folder, name))):
             raise OSError(f"Rank 0 can't see {unseen[0]} in {folder}. Save to a folder that all machines share.")
-        files.write(files.encode(index, copy=False), storage.join(path, sharded.INDEX))
+        files.write(files.encode(index, copy=False, runtime=self._runtime), storage.join(path, sharded.INDEX))
         replacement.finish()
         sharded.remove_pieces(path, keep=listing["folder"])
 
