@@ -37,7 +37,7 @@ class Adjustments:
         self._dropped: tuple[str, ...] = ()
         self._path, self._named, self._setting_up = "", None, False
 
-    def attach(self, runtime: Runtime) -> None:
+    def subscribe(self, runtime: Runtime) -> None:
         self._runtime = runtime
         on = partial(runtime.on, order=Order.PLACE, durable=True)
         on("run.ready", self._note_request)

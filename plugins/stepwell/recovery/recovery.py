@@ -59,7 +59,7 @@ class Recovery:
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
         on = partial(runtime.on, order=Order.PLACE, durable=True)
-        self._adjustments.attach(runtime)
+        self._adjustments.subscribe(runtime)
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.ready", self._add_groups)
         on("restore.processed", self._begin_fit)
