@@ -41,7 +41,7 @@ _METHODS = {
     **dict.fromkeys(("SimpleProfiler", "AdvancedProfiler", "PyTorchProfiler"), "_begin_pass _end_pass"),
 }
 _FUNCTIONS = (
-    "_allow_adding_again.<locals>.<lambda> _check_loss _check_parameters _keep_prediction_on_cpu "
+    "_check_loss _check_parameters _keep_prediction_on_cpu "
     "_refuse_unread_changes _say_masks_are_lost _share_veto _tell check_resume clip_gradients share_buffers"
 )
 
@@ -64,4 +64,5 @@ def unknown_listeners(runtime: Runtime, position: Position) -> list[str]:
         del missed[0]  # Taking out the handler that raised is how a run is mended.
     present = {each.name for each in runtime.bus.subscribers(f"{last['machine']}.{last['reached']}")}
     names = dict.fromkeys(numbered.rpartition("#")[0] for numbered in missed)
-    return [name for name in names if name not in present and name not in BUILT_IN]
+    # A lambda shares its name with any other beside it, so a missing one can't be told from a new one.
+    return [name for name in names if not (name in present or name in BUILT_IN or name.endswith("<lambda>"))]
