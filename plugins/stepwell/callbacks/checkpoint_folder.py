@@ -121,6 +121,8 @@ class CheckpointFolder(Gated):
             )
             handlers: dict[str, Any] = {"checkpoint_loaded": self._note_source, "restore.processed": self._begin}
             moments.listen(trainer, Order.PERSIST, handlers)
+            # Again for one that a `setup` has added, which the lease must know of before the state is restored.
+            moments.listen(trainer, Order.PERSIST, {"restore.ready": self._choose_folder})
             if several_ranks(trainer):  # Only now do all know which log version the run goes on in.
                 moments.listen(trainer, Order.PERSIST, {"setup.completed": self._choose_folder})
 
@@ -172,8 +174,6 @@ class CheckpointFolder(Gated):
         self._loaded, self._saved_dirpath = False, None
 
     def _open_shelf(self, event: Event) -> tuple[str, str | None, Shelf]:
-        if self.dirpath is None:  # It was added during `setup`.
-            self._choose_folder(event)
         if not self._loaded and event.trainer.global_step == 0:
             self._shelf = Shelf()
         shelf = self._shelf

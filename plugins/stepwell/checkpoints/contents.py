@@ -220,10 +220,3 @@ def _restore_each(
             load(each, state)
         except (ValueError, KeyError) as error:
             raise CheckpointError(f"The state of {kind} {index} in {path} doesn't fit: {error}. {advice}") from error
-
-
-def non_finite_weights(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
-    """The name of a parameter that holds nan or inf. Buffers don't count: masks and running extremes hold inf."""
-    parameters = {uncompiled(name) for name, _ in module.named_parameters()}
-    names = (name for name, each in weights.items() if uncompiled(name) in parameters and shape_of(each) is not None)
-    return next((name for name in names if not torch.isfinite(weights[name]).all()), None)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from stepwell.callbacks.folders import places_for
 from stepwell.checkpoints import CheckpointError, files, sharded, storage
 from stepwell.checkpoints.objects import LOADER_SETTINGS
 from stepwell.checkpoints.search import auto_saves_in, furthest
@@ -100,7 +101,9 @@ class Record:
         paths = (
             state.get("best_model_path") for state in latest.get("callbacks", {}).values() if isinstance(state, dict)
         )
-        return next((path for path in paths if path and storage.exists(path)), None)
+        # Its paths are those of the time, and the root may have moved since.
+        places = (place for path in paths if path for place in (*places_for(path, self.checkpoints)[:1], path))
+        return next(filter(storage.exists, places), None)
 
 
 def read(root: str, settings: dict[str, str]) -> Record | None:

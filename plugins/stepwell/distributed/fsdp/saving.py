@@ -16,10 +16,12 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Shard
 
-from stepwell.checkpoints import CheckpointError, contents, files, search, sharded, storage
+from stepwell.checkpoints import CheckpointError, files, search, sharded, soundness, storage
+from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.search import Loaded
 from stepwell.checkpoints.team import Write
 from stepwell.distributed.parts import Ranks
+from stepwell.recovery.auto_save import connector_of
 from stepwell_runtime.errors import MisconfigurationException
 
 if TYPE_CHECKING:
@@ -33,6 +35,10 @@ class Shards(Ranks):
 
     saves_in_parts = False
     _strategy: FSDP
+
+    @property
+    def _lease(self) -> Lease:
+        return connector_of(self._runtime, "FSDP").lease
 
     def _everywhere(self, label: str, work: Callable[[], _Result]) -> list[_Result]:
         """Each rank's result of `work`. If the files fail one rank, all raise its error."""
@@ -88,7 +94,7 @@ class Shards(Ranks):
 
     def review(self, checkpoint: dict[str, Any]) -> None:
         header = checkpoint[files.HEADER]
-        name = contents.non_finite_weights(self._runtime.module, checkpoint["state_dict"])
+        name = soundness.non_finite_in(self._runtime.module, checkpoint)
         reasons = self._strategy.exchange(header.get("torn") or (name and f"{name} held nan or inf"), "a checkpoint")
         header["torn"] = next(filter(None, reasons), None)
 
@@ -97,7 +103,10 @@ class Shards(Ranks):
         index = sharded.replaced(checkpoint, sharded.is_distributed, partial(_set_apart, tensors, {}))
         if "position" in index:
             self._collect(index)
-        path, name = self._strategy.broadcast((path, sharded.pieces_name(index[files.HEADER]["id"])))
+        own = path, sharded.pieces_name(index[files.HEADER]["id"]), self._lease.allows(path)
+        path, name, allowed = self._strategy.broadcast(own)
+        if not allowed:
+            return
         replacement = sharded.Replacement(path, by_folder=True)
         try:
             self._everywhere("making way for a checkpoint", replacement.begin if self.leads else bool)
