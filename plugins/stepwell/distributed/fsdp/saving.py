@@ -160,7 +160,12 @@ class Shards(Ranks):
         names = {piece["file"] for entry in listing["tensors"].values() for piece in entry["pieces"]}
         if unseen := sorted(name for name in names if not storage.exists(storage.join(folder, name))):
             raise OSError(f"Rank 0 can't see {unseen[0]} in {folder}. Save to a folder that all machines share.")
-        files.write(files.encode(index, copy=False, runtime=self._runtime), storage.join(path, sharded.INDEX))
+        encoded = files.encode(index, copy=False, runtime=self._runtime)
+        if not files.write(encoded, storage.join(path, sharded.INDEX), partial(self._lease.allows, path)):
+            sharded.discard(path, listing["folder"])
+            replacement.undo()
+            return
+        self._lease.wrote(path)
         replacement.finish()
         sharded.remove_pieces(path, keep=listing["folder"])
 
