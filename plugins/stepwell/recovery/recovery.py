@@ -21,6 +21,7 @@ from stepwell.recovery.points import Point, Points
 from stepwell.recovery.reentry import Reentry, users_callbacks
 from stepwell.recovery.reset import Option
 from stepwell.recovery.settings import changes, data_settings_of, settings_of
+from stepwell.recovery.unsaved import warn_if_nothing_saves
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, InexactEvent
 from stepwell_runtime.runtime import Runtime
@@ -60,6 +61,7 @@ class Recovery:
         self._runtime = runtime
         on = partial(runtime.on, order=Order.PLACE, durable=True)
         self._adjustments.subscribe(runtime)
+        on("checkpoint_search", warn_if_nothing_saves, order=Order.REPORT)
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.ready", self._add_groups)
         on("restore.processed", self._begin_fit)

@@ -1,0 +1,24 @@
+"""The warning for a `fit` that looks for a checkpoint to continue from, and will never write one."""
+
+from __future__ import annotations
+
+import warnings
+
+from stepwell.checkpoints import SearchEvent
+from stepwell.recovery.auto_save import AutoSave
+from stepwell_runtime.state import TrainerFn
+
+
+def warn_if_nothing_saves(event: SearchEvent) -> None:
+    trainer = event.trainer
+    if event.wanted != "auto" or trainer.state.fn is not TrainerFn.FITTING or trainer.fast_dev_run:
+        return
+    savers = getattr(trainer, "checkpoint_callbacks", [])
+    periodic = any((each.save_top_k or each.save_last) and not each.save_weights_only for each in savers)
+    # Without a ModelCheckpoint, whoever has offered files is the user's own saver.
+    if not (periodic or (event.paths and not savers) or trainer.find_plugin(AutoSave)):
+        warnings.warn(
+            "ckpt_path='auto' continues from checkpoints, but this trainer saves none to continue from, not even on "
+            "SIGTERM or a failure. Give auto_save=True or enable_checkpointing=True, or leave out ckpt_path.",
+            stacklevel=1,
+        )
