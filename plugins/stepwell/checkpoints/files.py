@@ -15,6 +15,7 @@ import torch
 from stepwell.checkpoints import lightning, live, sharded, storage
 from stepwell.checkpoints.pickled import unwrap
 from stepwell.checkpoints.plain import Decoder, Encoder
+from stepwell.checkpoints.retries import watched
 from stepwell_runtime.errors import MisconfigurationException
 
 #: The key of our own header in a checkpoint, and the version of the format that this release writes.
@@ -111,7 +112,8 @@ def read(path: Any, map_location: Any = None, weights_only: bool = True) -> tupl
     """The checkpoint, with a `Pickled` for each object, and the places of those that weren't allowed to be loaded."""
     weights_only = weights_only is not False  # None is Lightning's default, and must not run code.
     if hasattr(path, "read") and not isinstance(path, os.PathLike):
-        stored = _read(path, repr(path), map_location, weights_only, verify=True)
+        with watched(path) as file:
+            stored = _read(file, repr(path), map_location, weights_only, verify=True)
     else:
         stored = _read_path(path, map_location, weights_only, verify=True)
     lightning.restore_hyperparameters(stored)
@@ -133,8 +135,7 @@ def _read_path(path: Any, map_location: Any, weights_only: bool, verify: bool) -
     if sharded.is_sharded(path):
         return _read_folder(path, map_location, weights_only, verify)
     try:
-        with storage.reading(path) as file:
-            return _read(file, path, map_location, weights_only, verify)
+        return storage.read(path, lambda file: _read(file, path, map_location, weights_only, verify))
     except FileNotFoundError as error:
         raise FileNotFoundError(f"There is no checkpoint at {path}.") from error
     except IsADirectoryError:

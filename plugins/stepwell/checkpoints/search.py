@@ -164,9 +164,10 @@ def _is_for_this_job(header: dict[str, Any]) -> bool:
 
 def _unless_damaged(read: Callable[[str, bool], Any], path: str, weights_only: bool) -> Any:
     try:
-        return read(path, weights_only)
-    except FileNotFoundError:
-        return None  # Another run has pruned it meanwhile.
+        with suppress(FileNotFoundError):
+            return read(path, weights_only)
+        # Another run may have pruned it meanwhile. If not, it was the store that had lost sight of it.
+        return read(path, weights_only) if storage.exists(path) else None
     except files.CheckpointError as error:
         warnings.warn(f"A checkpoint is passed over. {error}", stacklevel=1)
         return None

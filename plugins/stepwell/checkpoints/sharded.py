@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -53,7 +53,16 @@ def is_sharded(path: str) -> bool:
 
 def checkpoints_in(folder: str) -> list[str]:
     """The files in `folder`, and the whole sharded checkpoints."""
-    return sorted([*storage.files_in(folder), *filter(is_whole, storage.folders_in(folder))])
+    return sorted([*storage.files_in(folder), *filter(_is_a_checkpoint, storage.folders_in(folder))])
+
+
+def _is_a_checkpoint(folder: str) -> bool:
+    try:
+        return is_whole(folder)
+    except PermissionError:
+        if folder.endswith(".ckpt"):
+            raise
+        return False  # Somebody else's, such as lost+found.
 
 
 def remove(path: str) -> None:
@@ -110,9 +119,11 @@ def _pieces_in(path: str) -> list[str]:
 
 
 def bytes_at(path: str, start: int, length: int) -> bytes:
-    with storage.reading(path) as file:
+    def read(file: BinaryIO) -> bytes:
         file.seek(start)
         return file.read(length)
+
+    return storage.read(path, read)
 
 
 class Pieces:

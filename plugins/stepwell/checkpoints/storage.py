@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import secrets
@@ -12,8 +13,13 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from stat import S_ISDIR
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
+
+from stepwell.checkpoints.retries import retried, watched
+
+_Result = TypeVar("_Result")
 
 #: Ends the name of the file that holds what all ranks share.
 SHARED = ".shared.ckpt"
@@ -24,6 +30,7 @@ _ABANDONED_SECONDS = 24 * 3600
 #: Stores in which an upload appears whole or not at all, and a rename would be a copy.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
 _DOWNLOAD_TIMEOUT_SECONDS = 60
+_NO_SUCH_NAME = (errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
 #: What the stores of fsspec call the things that change when a file is replaced.
 _STAMPED = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 
@@ -57,19 +64,31 @@ def split(path: str) -> tuple[str, str]:
 
 
 def exists(path: str) -> bool:
-    if is_local(path):
-        return os.path.exists(path)
-    system, inner = _file_system(path)
-    return bool(system.exists(inner))
+    """False only if the store says so. `os.path.exists` and fsspec's own are false for any error."""
+    return retried(path, partial(_exists, path))
+
+
+def _exists(path: str) -> bool:
+    try:
+        if is_local(path):
+            os.stat(path)
+        else:
+            system, inner = _file_system(path)
+            system.info(inner)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError) or error.errno in _NO_SUCH_NAME:
+            return False
+        raise
+    return True
 
 
 def files_in(folder: str) -> list[str]:
     """The full paths of the files in `folder`, sorted. Empty if there is no such folder."""
-    return _entries(folder, folders=False)
+    return retried(folder, partial(_entries, folder, folders=False))
 
 
 def folders_in(folder: str) -> list[str]:
-    return _entries(folder, folders=True)
+    return retried(folder, partial(_entries, folder, folders=True))
 
 
 def stamp(path: str) -> Any:
@@ -78,7 +97,7 @@ def stamp(path: str) -> Any:
         found = os.stat(path)
         return None if S_ISDIR(found.st_mode) else (found.st_ino, found.st_mtime_ns, found.st_size)
     system, inner = _file_system(path)
-    return _stamp_from(system.info(inner))
+    return _stamp_from(retried(path, partial(system.info, inner)))
 
 
 def stamps_in(folder: str, wanted: Callable[[str], bool]) -> dict[str, Any]:
@@ -91,7 +110,7 @@ def stamps_in(folder: str, wanted: Callable[[str], bool]) -> dict[str, Any]:
                     found[path] = stamp(path)
         else:
             system, inner = _file_system(folder)
-            for each in system.ls(inner, detail=True):
+            for each in retried(folder, partial(system.ls, inner, detail=True)):
                 if wanted(path := join(folder, each["name"].rstrip("/").rpartition("/")[2])):
                     found[path] = _stamp_from(each)
     return found
@@ -141,6 +160,16 @@ def duplicate(path: str, copy: str) -> None:
     except OSError:
         with open(path, "rb") as source:
             write(copy, lambda file: shutil.copyfileobj(source, file))
+
+
+def read(path: str, use: Callable[[BinaryIO], _Result]) -> _Result:
+    """What `use` makes of the open file. If the store fails, it begins again, and in the end an `OSError` is raised."""
+
+    def attempt() -> _Result:
+        with reading(path) as file, watched(file) as watcher:
+            return use(watcher)
+
+    return retried(path, attempt)
 
 
 @contextmanager
@@ -259,7 +288,9 @@ def _entries(folder: str, folders: bool) -> list[str]:
         else:
             system, inner = _file_system(folder)
             listed = [each for each in system.ls(inner, detail=True) if (each["type"] == "directory") == folders]
-            names = [each["name"].rstrip("/").rpartition("/")[2] for each in listed]
+            # Asked for a file, fsspec lists that file.
+            paths = (path for each in listed if (path := each["name"].strip("/")) != inner.strip("/"))
+            names = [path.rpartition("/")[2] for path in paths]
     except (FileNotFoundError, NotADirectoryError):
         return []
     return [join(folder, name) for name in sorted(names)]
@@ -280,6 +311,8 @@ def _download(url: str, file: BinaryIO) -> None:
     try:
         with urllib.request.urlopen(url, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
             shutil.copyfileobj(response, file)
+            if response.length:  # Reading in pieces takes a closed connection for the end.
+                raise ConnectionError(f"{url} broke off, with {response.length} bytes to go.")
     except urllib.error.HTTPError as error:
         kind = FileNotFoundError if error.code in (404, 410) else OSError
         raise kind(f"{url} answered {error.code} {error.reason}.") from None

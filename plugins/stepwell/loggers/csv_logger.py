@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from time import monotonic
 from typing import Any
 
+from stepwell.checkpoints.retries import retried
 from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.silent import Silent
@@ -46,7 +48,8 @@ class CSVLogger(FolderLogger):
             return Silent()
         if self._table is None:
             super().claim()
-            self._table = Table(self._join(self.log_dir, self.NAME_METRICS_FILE))
+            path = self._join(self.log_dir, self.NAME_METRICS_FILE)
+            self._table = retried(path, partial(Table, path))
         return self._table
 
     def claim(self) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
+from stepwell.checkpoints import storage
+
 PathLike = str | os.PathLike[str]
 
 
@@ -26,9 +28,7 @@ def locate(path: PathLike) -> tuple[Any, str]:
 
 def read_text(path: PathLike, most_bytes: int | None = None) -> str:
     """A file's text, however an editor or a spreadsheet has encoded it, with "\\n" ending its lines."""
-    system, inner = locate(path)
-    with system.open(inner, "rb") as file:
-        data: bytes = file.read(-1 if most_bytes is None else most_bytes + 1)
+    data = storage.read(storage.normalize(path), lambda file: file.read(-1 if most_bytes is None else most_bytes + 1))
     if most_bytes is not None and len(data) > most_bytes:
         raise ValueError(f"{os.fspath(path)} is over {most_bytes >> 20} MB, too large for a file of settings.")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -8,8 +8,11 @@ import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from stepwell.checkpoints import storage
+from stepwell.checkpoints.retries import retried
 from stepwell.loggers.files import PathLike, locate
 from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.hparams_yaml import save_hparams_to_yaml
@@ -98,7 +101,9 @@ class FolderLogger(Logger):
             system, folder = locate(self.log_dir)
             system.makedirs(folder, exist_ok=True)
             # A file decides, not the folder, since a script may have made `log_dir` to put things of its own there.
-            self._claimed = _create(system, f"{folder}/{self.NAME_HPARAMS_FILE}") or not self._numbered
+            taken = storage.exists(storage.normalize(self._join(self.log_dir, self.NAME_HPARAMS_FILE)))
+            created = not taken and _create(system, f"{folder}/{self.NAME_HPARAMS_FILE}")
+            self._claimed = created or not self._numbered
             if not self._claimed:
                 self._version = max(int(self.version) + 1, self._next_version())
 
@@ -129,8 +134,9 @@ class FolderLogger(Logger):
         if not (self._numbered and isinstance(version, int)) or version == self.version:
             return
         folder = self._folder_of(version)
-        system, inner = locate(folder)
-        if identity["name"] == self._name and system.isdir(inner) and self._first_entry(folder) == identity["first"]:
+        if identity["name"] != self._name or not storage.exists(storage.normalize(folder)):
+            return
+        if retried(folder, partial(self._first_entry, folder)) == identity["first"]:
             self._close()
             self._spare, self._version, self._first = self.log_dir, version, ""
             self._hparams_changed = bool(self.hparams)
@@ -182,9 +188,8 @@ class FolderLogger(Logger):
         return {f"{self._prefix}-{key}": value for key, value in metrics.items()} if self._prefix else metrics
 
     def _next_version(self) -> int:
-        system, root = locate(self.root_dir)
-        system.invalidate_cache(root)
-        names = [posixpath.basename(each.rstrip("/")) for each in system.ls(root, False)] if system.isdir(root) else []
+        root = storage.normalize(self.root_dir)
+        names = [storage.split(path)[1] for path in (*storage.folders_in(root), *storage.files_in(root))]
         return 1 + max((int(name[8:]) for name in names if re.fullmatch("version_[0-9]+", name)), default=-1)
 
     @staticmethod
@@ -194,8 +199,6 @@ class FolderLogger(Logger):
 
 def _create(system: Any, path: str) -> bool:
     """Whether this call is the one that made the file."""
-    if system.exists(path):
-        return False
     try:
         with system.open(path, "xb") as file:
             file.write(_NO_HPARAMS)

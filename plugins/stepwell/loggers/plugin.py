@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from stepwell.checkpoints import LoadEvent, SearchEvent
+from stepwell.checkpoints.retries import retried
 from stepwell.loggers.csv_logger import CSVLogger
 from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
@@ -210,7 +211,8 @@ class Logging:
         if fn is TrainerFn.FITTING:
             self._logged_steps = dict(state.get("logged_steps", {}))
             for logger, entry in self._with_entries(state):
-                logger.rewind(entry["mark"], os.path.basename(entry["folder"]), entry.get("identity"))
+                place = entry["mark"], os.path.basename(entry["folder"]), entry.get("identity")
+                retried(logger.log_dir, partial(logger.rewind, *place))
 
     def _with_entries(self, state: dict[str, Any]) -> Iterator[tuple[FolderLogger, dict[str, Any]]]:
         saved = list(state["loggers"]) if state.get("version") == _VERSION else []

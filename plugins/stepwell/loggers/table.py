@@ -8,9 +8,12 @@ import posixpath
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from itertools import chain, count, islice
 from typing import Any
 
+from stepwell.checkpoints import storage
+from stepwell.checkpoints.retries import retried
 from stepwell.loggers.cells import as_text
 from stepwell.loggers.files import locate, replacing
 
@@ -69,7 +72,10 @@ class Table:
 
         Nothing happens unless they are the very rows that were marked.
         """
-        again, self._rewound_to = mark == self._rewound_to, mark
+        self._rewind(mark, earlier, again=mark == self._rewound_to)
+        self._rewound_to = mark
+
+    def _rewind(self, mark: Mark, earlier: str, again: bool) -> None:
         if mark == self.mark:
             return
         still_waiting = self.waiting[: max(mark[0] - self._written[0], 0)]
@@ -108,8 +114,10 @@ class Table:
         self._columns, self._size = columns, _size(*locate(self.path))
 
     def _keep_copy(self) -> None:
+        names = (f"{self.path}.{number}.bak" for number in count(1))
+        free = next(name for name in names if not storage.exists(storage.normalize(name)))
         system, inner = locate(self.path)
-        system.cp_file(inner, next(name for n in count(1) if not system.exists(name := f"{inner}.{n}.bak")))
+        system.cp_file(inner, locate(free)[1])
 
 
 class _Reader:
@@ -164,7 +172,7 @@ def first_row(path: str) -> str:
 def _size(system: Any, path: str) -> int:
     system.invalidate_cache(posixpath.dirname(path))
     try:
-        return int(system.size(path))
+        return int(retried(system.unstrip_protocol(path), partial(system.size, path)))
     except FileNotFoundError:
         return 0
 
