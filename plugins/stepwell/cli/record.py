@@ -172,8 +172,7 @@ def _differences(theirs: dict[str, str], ours: dict[str, str]) -> list[str]:
 
 def _read(path: str, root: str) -> Record | None:
     try:
-        with storage.reading(path) as file:
-            described = json.load(file)
+        described = storage.read(path, json.load)
         if (version := described.pop("format")) > FORMAT:
             raise MisconfigurationException(
                 f"{path} has format {version}, which is newer than this Stepwell's format {FORMAT}. Upgrade Stepwell."
@@ -182,7 +181,7 @@ def _read(path: str, root: str) -> Record | None:
         record.settings = dict(record.settings)
         record.checkpoints = [_absolute(each, root) for each in record.checkpoints]
         record.best = record.best and _absolute(record.best, root)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError, KeyError, AttributeError):
         return None  # It only saves work: without it, `fit` goes by the checkpoints.
     return record
 
