@@ -28,9 +28,9 @@ class Seeded(Regressor):
         return {**super().__getstate__(), "configure": None}
 
 
-def fit(module, epochs, path=None, weights_only=True, datamodule=None, **flags):
+def fit(module, epochs, path=None, weights_only=True, datamodule=None, train=None, **flags):
     trainer = quiet_trainer(max_epochs=epochs, enable_checkpointing=False, limit_val_batches=0, **flags)
-    trainer.fit(module, datamodule=datamodule, ckpt_path=path, weights_only=weights_only)
+    trainer.fit(module, train, datamodule=datamodule, ckpt_path=path, weights_only=weights_only)
     return trainer
 
 
@@ -206,6 +206,34 @@ def test_a_callback_stays_tied_to_the_modules_layers_and_parameters(weights_only
     assert all(map(torch.equal, module.parameters(), whole.module.parameters()))
 
 
+class Decaying(sw.Callback):
+    """Has its optimizer, and a scheduler of its own, only once training starts."""
+
+    optimizer = scheduler = None
+
+    def on_train_start(self, trainer, module):
+        self.optimizer = trainer.optimizers[0]
+        self.scheduler = lr_scheduler.StepLR(self.optimizer, 3, 0.5)
+
+    def on_train_batch_end(self):
+        self.scheduler.step()
+
+    def state_dict(self):
+        return {"optimizer": self.optimizer, "scheduler": self.scheduler}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_what_a_callback_makes_when_training_starts_is_tied_then(weights_only):
+    whole, callback = fit(Seeded(), 3, callbacks=[Decaying()]), Decaying()
+    fit(Seeded(), 1, callbacks=[Decaying()]).save_checkpoint("one.ckpt")
+    resumed = fit(Seeded(), 3, "one.ckpt", weights_only, callbacks=[callback], resume="strict")
+    assert torch.equal(resumed.module.layer.weight, whole.module.layer.weight)
+    assert callback.optimizer is callback.scheduler.optimizer is resumed.optimizers[0]
+
+
 # Values that can't be loaded.
 
 
@@ -248,6 +276,11 @@ class Plugin(HasState):
         pass
 
 
+class Batches(HasState):
+    def __iter__(self):
+        return iter(loader())
+
+
 class ExtraState(Keeps, Regressor):
     get_extra_state, set_extra_state = HasState.state_dict, Keeps.take
 
@@ -264,6 +297,7 @@ OWNERS = {
     "callback": (type("Stateful", (HasState, sw.Callback), {}), "callbacks"),
     "callback hooks": (type("Hooked", (HasHooks, sw.Callback), {}), "callbacks"),
     "plugin": (Plugin, "plugins"),
+    "loader": (Batches, "train"),
 }
 
 
@@ -353,3 +387,9 @@ def test_training_state_cant_be_restored_from_a_weights_only_file(route):
         else:
             trainer.fit(module, ckpt_path=saver.best_model_path if route == "path" else route)
     assert torch.equal(module.layer.weight, before)
+
+
+def test_auto_says_that_it_passes_over_the_only_file_for_holding_only_weights():
+    quiet_trainer(callbacks=[ModelCheckpoint("kept", save_weights_only=True)]).fit(Regressor())
+    with pytest.warns(UserWarning, match="passed over: it holds only the weights"):
+        quiet_trainer(callbacks=[ModelCheckpoint("kept", save_weights_only=True)]).fit(Regressor(), ckpt_path="auto")

@@ -385,3 +385,13 @@ def test_a_config_that_lightning_printed_runs_as_it_is(stepwell):
     assert "Finished at step 6" in stepwell("fit -c theirs.yaml")
     assert "has finished" in stepwell("fit -c theirs.yaml")
     assert "val_loss" in stepwell("test -c theirs.yaml")
+
+
+@pytest.mark.parametrize("parts", ["optimizer_settings", "[optimizers,data]", "{lr_schedulers: two}"])
+def test_a_config_takes_a_run_on_with_a_new_rate(stepwell, parts):
+    stepwell(FIT)
+    Path("slower.yaml").write_text(f"trainer: {{reset_on_resume: {parts}, resume: strict, max_epochs: 4}}")
+    stepwell(FIT, f"-c slower.yaml --model.lr=1e-4 --ckpt_path={last()}")
+    stepwell(FIT, "-c slower.yaml --model.lr=1e-4 --trainer.max_epochs=5")
+    saved = max(map(sw.load_checkpoint, Path().glob("logs/*/checkpoints/last*.ckpt")), key=lambda each: each["epoch"])
+    assert saved["optimizer_states"][0]["param_groups"][0]["lr"] == 1e-4 and saved["global_step"] == 15

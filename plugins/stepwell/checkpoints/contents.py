@@ -16,6 +16,7 @@ from stepwell.checkpoints.live import Ties
 from stepwell.checkpoints.names import named_for, uncompiled
 from stepwell.checkpoints.pickled import unwrap
 from stepwell.checkpoints.plain import storable
+from stepwell_runtime.data.source import Place
 from stepwell_runtime.runtime import LOOPS, Runtime
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import TrainerFn
@@ -82,17 +83,10 @@ def check_resumable(checkpoint: dict[str, Any], path: str) -> None:
 
 
 def tie(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
-    """Ties the objects in the saved states to the live ones, before anybody reads the checkpoint."""
+    """Ties the objects that are loaded first to the live ones, before anybody reads the checkpoint."""
     ties = Ties(checkpoint, runtime)
     tie_extra_states(ties, runtime.module, checkpoint)
     tie_data_module(ties, runtime.datamodule, checkpoint)
-    loops = {name: getattr(runtime, name) for name in LOOPS.values()}
-    for part, owners in (("plugins", stateful_plugins(runtime)), ("loops", loops)):
-        states = checkpoint.get(part, {})
-        for key, state in states.items():
-            states[key] = ties.tie(state, owners[key].state_dict) if key in owners else unwrap(state)[0]
-    for key in checkpoint.keys() & {"position", "recovery"}:
-        checkpoint[key] = ties.tie(checkpoint[key], dict)
     unwrap_hyperparameters(checkpoint)
 
 
@@ -170,9 +164,10 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
 def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) -> None:
     """Puts back optimizers, schedulers, plugins, counters and the position."""
     schedulers = [config.scheduler for config in runtime.lr_scheduler_configs]
+    ties = Ties(checkpoint, runtime)
     # A checkpoint from before the optimizers were made has none, and neither has a trainer that hasn't run.
     if checkpoint["optimizer_states"] and (runtime.running or runtime.optimizers):
-        ties, weights = Ties(checkpoint, runtime), named_for(runtime.module, checkpoint["state_dict"])
+        weights = named_for(runtime.module, checkpoint["state_dict"])
         dtypes = {id(each): weights[name].dtype for name, each in runtime.module.named_parameters() if name in weights}
 
         def load_optimizer(optimizer: Any, state: Any) -> None:
@@ -188,11 +183,11 @@ def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) ->
         _restore_each("scheduler", schedulers, checkpoint.get("lr_schedulers", []), load_scheduler, path)
     for key, plugin in stateful_plugins(runtime).items():
         if key in checkpoint.get("plugins", {}):
-            plugin.load_state_dict(checkpoint["plugins"][key])
+            plugin.load_state_dict(ties.tie(checkpoint["plugins"][key], plugin.state_dict))
     runtime.current_epoch, runtime.global_step = checkpoint.get("epoch", 0), checkpoint.get("global_step", 0)
     restore_loop(runtime, checkpoint, TrainerFn.FITTING)
     if "position" in checkpoint:
-        runtime.seek(checkpoint["position"])
+        runtime.seek(ties.tie(checkpoint["position"], lambda: _loaders_states(runtime)))
     elif "loops" not in checkpoint:
         # Lightning before 1.6 saved no counters but the epoch that comes next.
         progress = runtime.training_loop.epoch_progress
@@ -201,10 +196,20 @@ def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) ->
         runtime.fit_loop.restarting = True
 
 
+def _loaders_states(runtime: Runtime) -> dict[str, Any]:
+    """The loaders' present states, each where a position has it."""
+
+    def places(feed: Any) -> dict[str, Any]:
+        states = [each.state_dict() if hasattr(each, "state_dict") else None for each in feed.loaders]
+        return dict.fromkeys(("places", "latest"), tuple(Place(state=each, resting_state=each) for each in states))
+
+    return {"data": {"feeds": {stage: list(map(places, feeds)) for stage, feeds in runtime.data.feeds.items()}}}
+
+
 def restore_loop(runtime: Runtime, checkpoint: dict[str, Any], fn: TrainerFn) -> None:
     if (state := checkpoint.get("loops", {}).get(LOOPS[fn])) is not None:
         loop = getattr(runtime, LOOPS[fn])
-        loop.load_state_dict(state)
+        loop.load_state_dict(Ties(checkpoint, runtime).tie(state, loop.state_dict))
         loop.restarting = True
 
 

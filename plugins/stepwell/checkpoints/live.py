@@ -25,6 +25,7 @@ from stepwell.checkpoints.pickled import (
     Pickled,
     holds,
     is_function,
+    is_pickled,
     is_scheduler,
     item_of,
     items_of,
@@ -37,9 +38,9 @@ from stepwell_runtime.state import TrainerFn
 
 #: A container with more items is taken for data, and isn't searched for objects.
 _MOST_SEARCHED = 1000
-#: Their owners are made after the loading hooks have run.
-_TIED_LATER = ("optimizer_states", "lr_schedulers")
-_OF_A_RUN = {*_TIED_LATER, "callbacks", "plugins", "loops", "position", "recovery", "ranks"}
+#: These are loaded after the hooks have run, when the optimizers and the loaders exist.
+_TIED_LATER = ("optimizer_states", "lr_schedulers", "plugins", "loops", "position")
+_OF_A_RUN = {*_TIED_LATER, "callbacks", "recovery", "ranks"}
 
 
 def objects_of(runtime: Any) -> dict[str, Any]:
@@ -64,10 +65,6 @@ def _tensors_of(module: Any) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()] if isinstance(module, nn.Module) else []
 
 
-def _is_pickled(value: Any) -> bool:
-    return isinstance(value, Pickled)
-
-
 def _address(tensor: Any) -> Any:
     plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.numel()
     return (tensor.data_ptr(), tensor.shape) if plain else None
@@ -78,7 +75,9 @@ def snapshot(runtime: Any, state: Any) -> Any:
     memo = {id(each): each for each in (*objects_of(runtime).values(), *_tensors_of(runtime.module))}
 
     def note_schedulers(value: Any) -> None:
-        if isinstance(value, Held):
+        if is_pickled(value):
+            memo[id(value)] = value
+        elif isinstance(value, Held):
             memo[id(value.scheduler)] = value.scheduler
         elif is_scheduler(value) and id(value) not in memo:
             held = memo[id(value)] = Held(value, None)
@@ -116,15 +115,24 @@ class Ties:
         self._weights = set(map(_address, checkpoint.get("state_dict", {}).values())) - {None}
         self._copies: dict[int, Any] = {}
 
-    def tie(self, saved: Any, live: Callable[[], Any]) -> Any:
-        """`saved`, changed in place for its owner's `load_state_dict`. `live` is called only if that takes it."""
-        if not holds(saved, lambda each: _is_pickled(each) or _address(each) in self._weights):
+    def tie(self, saved: Any, live: Callable[[], Any], patient: bool = False) -> Any:
+        """`saved`, changed in place for its owner's `load_state_dict`. `live` is called only if that takes it.
+
+        If `patient`, an object whose counterpart isn't there yet stays a `Pickled`, for a later call.
+        """
+        if not holds(saved, lambda each: is_pickled(each) or _address(each) in self._weights):
             return saved
         try:
             counterpart = live()
         except (AttributeError, TypeError):  # It reads what only a later hook, or loading, will set.
             counterpart = ABSENT
-        tied = replace_in(saved, counterpart, self._leaf)
+
+        def leaf_or_wait(leaf: Any, own: Any) -> Any:
+            needs_one = is_pickled(leaf) and (leaf.has_counterpart or leaf.value is ABSENT)
+            waits = patient and needs_one and (own is ABSENT or own is None) and leaf.name not in self._objects
+            return leaf if waits else self._leaf(leaf, own)
+
+        tied = replace_in(saved, counterpart, leaf_or_wait)
         return None if tied is ABSENT else tied
 
     @contextmanager
@@ -136,7 +144,7 @@ class Ties:
         """
         if self._runtime is None:  # Nothing but the owner is loaded.
             checkpoint.update({key: unwrap(checkpoint[key])[0] for key in checkpoint.keys() & _OF_A_RUN})
-        waiting = [key for key, part in checkpoint.items() if key not in _TIED_LATER and holds(part, _is_pickled)]
+        waiting = [key for key, part in checkpoint.items() if key not in _TIED_LATER and holds(part, is_pickled)]
         owners = [each for each in owners if hasattr(each, "__dict__")] if waiting else []
         places = [place for owner in owners for place in _attributes(vars(owner), (owner,), set())]
         lost: list[Pickled] = []

@@ -51,6 +51,10 @@ class Held:
     state: Any
 
 
+def is_pickled(value: Any) -> bool:
+    return isinstance(value, Pickled)
+
+
 def is_function(value: Any) -> bool:
     return inspect.isroutine(value) or isinstance(value, functools.partial)
 

@@ -9,9 +9,12 @@ from typing import Any
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.checkpoints.live import Ties, restored, snapshot
+from stepwell.checkpoints.pickled import holds, is_pickled, replace_in, unwrap
 from stepwell.hooks.callback import Callback
 from stepwell.hooks.signature import Fitted, fit_hook
+from stepwell_runtime.events import Event
 from stepwell_runtime.signatures import overridden, positional_names
+from stepwell_runtime.subscription import Order
 
 #: Added to the key of what `on_save_checkpoint` returns, if the callback's `state_dict` has the plain key.
 _RETURNED = ".on_save_checkpoint"
@@ -48,21 +51,46 @@ def save(callbacks: list[Callback], event: CheckpointEvent) -> None:
 def load(callbacks: list[Callback], event: LoadEvent) -> None:
     checkpoint, keyed = event.checkpoint, by_key(callbacks)
     ties, states = Ties(checkpoint, event.trainer), checkpoint.get("callbacks") or {}
+    loading = keyed
+    if not event.resuming:
+        # Lightning's callbacks count on their state in a test too: it may hold the averaged weights.
+        loading = {key: each for key, each in keyed.items() if getattr(type(each), "_loads_in_any_run", False)}
+        loading = loading if "callbacks" in checkpoint else {}
     for key in list(states):
-        if key in keyed and overridden(keyed[key], "state_dict"):
-            states[key] = ties.tie(states[key], keyed[key].state_dict)
+        if key in loading and overridden(loading[key], "state_dict"):
+            states[key] = _tied(ties, states[key], loading[key], event)
+        elif str(key).removesuffix(_RETURNED) not in loading:
+            states[key] = unwrap(states[key])[0]
     with ties.for_hooks(checkpoint, [event.module, event.trainer.datamodule, *callbacks]):
         _tell_module_and_data("on_load_checkpoint", event)
-        _load_callbacks(keyed, event)
+        _load_callbacks(loading, event)
+
+
+def _tied(ties: Ties, state: Any, callback: Callback, event: LoadEvent) -> Any:
+    """`state`, for now. What the callback gets only in its start hooks, such as an optimizer, is tied after them."""
+    trainer = event.trainer
+    state = ties.tie(state, callback.state_dict, patient=event.resuming and _is_setting_up(trainer))
+    if not holds(state, is_pickled):
+        return state
+    later = [snapshot(trainer, state)]
+
+    def tie(_: Event) -> None:
+        later[0] = Ties({}, trainer).tie(restored(later[0]), callback.state_dict)
+
+    def load_again(_: Event) -> None:
+        if overridden(callback, "load_state_dict"):
+            callback.load_state_dict(later.pop())
+
+    # Around the moment at which a resume undoes what the start hooks have done to the callbacks' states.
+    on = partial(trainer.on, "train.started", durable=True, this_run=True, once=True)
+    on(tie, name=f"{callback.state_key}.state_dict", order=Order.PLACE - 51)
+    on(load_again, name=f"{callback.state_key}.load_state_dict", order=Order.PLACE - 49)
+    return replace_in(state, None, lambda leaf, _: leaf if not is_pickled(leaf) else unwrap([leaf])[0][0])
 
 
 def _load_callbacks(keyed: dict[str, Callback], event: LoadEvent) -> None:
     states = event.checkpoint.get("callbacks") or {}
-    if not event.resuming:
-        # Lightning's callbacks count on their state in a test too: it may hold the averaged weights.
-        keyed = {key: each for key, each in keyed.items() if getattr(type(each), "_loads_in_any_run", False)}
-        keyed = keyed if "callbacks" in event.checkpoint else {}
-    elif missing := sorted({str(key).removesuffix(_RETURNED) for key in states} - keyed.keys()):
+    if event.resuming and (missing := sorted({str(key).removesuffix(_RETURNED) for key in states} - keyed.keys())):
         warnings.warn(
             f"The checkpoint holds the state of {', '.join(missing)}, which this trainer doesn't have, so that state "
             "is dropped. To keep it, pass the same callbacks, with the same settings, as the run that saved it.",

@@ -44,6 +44,11 @@ class Adjustments:
         on("checkpoint_loaded", self._drop_parts)
         on("teardown.ready", self._end_fit)
 
+    @property
+    def resumes(self) -> bool:
+        """Whether the present `fit` has read a checkpoint."""
+        return bool(self._path)
+
     def record(self) -> dict[str, Any]:
         return self._record
 

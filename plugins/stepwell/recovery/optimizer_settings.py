@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from stepwell.checkpoints.pickled import Pickled, is_scheduler
+from stepwell.checkpoints.pickled import Pickled, is_function, is_scheduler
 from stepwell_runtime.runtime import Runtime
 
 #: One optimizer's settings as text, by `("group", index, option)` or `("scheduler", index, class, *keys)`.
@@ -84,7 +84,8 @@ def _leaves(value: Any, key: tuple[Any, ...], is_root: bool = False) -> Iterator
         for name, each in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(each, (*key, str(name)))
     elif callable(value) and not isinstance(value, torch.nn.Module):
-        yield (*key, "function"), f"a function of {_numbers_in(value)}"
+        # torch saves the attributes of a callable object, and nothing of a function.
+        yield (*key, "function" if is_function(value) else "object"), f"a function of {_numbers_in(value)}"
 
 
 def _text(value: Any) -> str | None:
