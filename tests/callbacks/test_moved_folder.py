@@ -8,6 +8,7 @@ import pytest
 
 import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint
+from stepwell.cli import record
 from stepwell.loggers import CSVLogger
 from tests.callbacks.helpers import Scored, names, trainer
 
@@ -63,3 +64,10 @@ def test_another_runs_file_of_the_same_name_is_not_taken_for_a_moved_one():
     theirs = {name: Path("other", name).read_bytes() for name in names("other")}
     fit("a", ckpt_path="a/.pl_auto_save.ckpt", dirpath="other")
     assert {name: Path("other", name).read_bytes() for name in theirs} == theirs
+
+
+def test_the_command_line_finds_the_best_of_an_unfinished_run_that_was_moved(monkeypatch):
+    monkeypatch.setattr(record, "traits_of", lambda settings: {})
+    fit("old", stop_at=14, logs=False)
+    shutil.move("old", new := str(Path("new").resolve()))
+    assert record.Record({}, [f"{new}/checkpoints"]).best_checkpoint(new) == f"{new}/checkpoints/epoch=1.ckpt"

@@ -219,7 +219,7 @@ class Lease:
         found = {}
         for path in storage.files_in(storage.join(self._root, FOLDER)):
             if path != self._announcement and storage.split(path)[1].startswith(f"{self.attempt['run']}-"):
-                with suppress(FileNotFoundError, ValueError, KeyError, TypeError), storage.reading(path) as file:
+                with suppress(FileNotFoundError, ValueError, AttributeError, TypeError), storage.reading(path) as file:
                     other = json.load(file)
                     if other.keys() >= self.attempt.keys() and self._shares_a_folder(other):
                         found[path] = other

@@ -49,7 +49,7 @@ class CSVLogger(FolderLogger):
         if self._table is None:
             super().claim()
             path = self._join(self.log_dir, self.NAME_METRICS_FILE)
-            self._table = retried(path, partial(Table, path))
+            self._table = retried(path, partial(Table, path, self._may_write))
         return self._table
 
     def claim(self) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from stepwell.checkpoints import storage
+from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.retries import retried
 from stepwell.loggers.files import PathLike, locate
 from stepwell.loggers.hparams import as_dict
@@ -47,6 +48,8 @@ class FolderLogger(Logger):
         self._spare: str | None = None
         #: Whether this process writes, once a run has said so.
         self._writing: bool | None = None
+        #: That of the last run, which knows whether another process has resumed it and now writes here.
+        self._lease: Lease | None = None
 
     @property
     def name(self) -> str:
@@ -84,6 +87,13 @@ class FolderLogger(Logger):
         self.claim()
 
     @internal
+    def write_under(self, lease: Lease | None) -> None:
+        self._lease = lease
+
+    def _may_write(self) -> bool:
+        return self._lease is None or self._lease.held()
+
+    @internal
     def hand_over(self) -> None:
         """Lets go of open files, since a copy of this logger in another process is about to write to them."""
         self._close()
@@ -114,7 +124,7 @@ class FolderLogger(Logger):
 
     def save(self) -> None:
         self.claim()
-        if self._hparams_changed and self.writes:
+        if self._hparams_changed and self.writes and self._may_write():
             save_hparams_to_yaml(self._join(self.log_dir, self.NAME_HPARAMS_FILE), self.hparams)
             self._hparams_changed = False
 

@@ -10,7 +10,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from stepwell.checkpoints import LoadEvent, SearchEvent
+from stepwell.checkpoints import Checkpoints, LoadEvent, SearchEvent
+from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.retries import retried
 from stepwell.loggers.csv_logger import CSVLogger
 from stepwell.loggers.files import PathLike
@@ -74,6 +75,7 @@ class Logging:
         self._active: list[Any] = []
         self._own: list[FolderLogger] = []
         self._loaded: dict[str, Any] | None = None
+        self._lease = Lease()
         self._searched = False
         #: The last step that each user of `first_at` has logged. It's replaced, never changed.
         self._logged_steps: dict[str, int] = {}
@@ -105,7 +107,10 @@ class Logging:
         on = partial(trainer.on, durable=True, this_run=True)
         self._active = list(self.loggers) if getattr(trainer, "is_global_zero", True) else []
         self._own = _with_folders(self._active)
+        if (connector := trainer.find_plugin(Checkpoints)) is not None:
+            self._lease = connector.lease
         for logger in self._own:
+            logger.write_under(self._lease)
             logger.lead()
         if several_ranks(trainer):
             on("setup.ready", self._share_versions, order=Order.PLACE - 1)
@@ -141,6 +146,10 @@ class Logging:
                     logger.return_to(entry["identity"])
 
     def _log_module(self, event: Event) -> None:
+        for logger in self._active if self._trainer.state.fn is TrainerFn.FITTING else ():
+            folder = getattr(logger, "log_dir", None)
+            if isinstance(folder, str) and folder:
+                self._lease.watch(logger, folder)
         hparams: dict[str, Any] = {}
         for owner in (event.module, self._trainer.datamodule) if self._active and self.log_hyperparams else ():
             own = getattr(owner, "hparams", None) if getattr(owner, "_log_hyperparams", True) else None
@@ -162,7 +171,7 @@ class Logging:
                 return
             if writing:
                 self._write(self._metrics.take_line(training_step=True), steps - 1)
-            for logger in self._active if flushing else ():
+            for logger in self._active if flushing and self._lease.held_lately() else ():
                 _call(logger, "save")
 
     @fixed_name("{cls}._write_evaluation_step")
@@ -179,20 +188,21 @@ class Logging:
     def _write(self, line: dict[str, float], step: int) -> None:
         if "step" in line:
             step = int(line.pop("step"))
-        if line and not self._trainer.sanity_checking:
+        if line and not self._trainer.sanity_checking and self._lease.held_lately():
             line.setdefault("epoch", self._trainer.current_epoch)
             for logger in self._active:
                 logger.log_metrics(metrics=dict(line), step=step)
 
     def _save_for_checkpoint(self, event: Event) -> None:
-        for logger in self._active:
+        for logger in self._active if self._lease.held_lately() else ():
             try:
                 _call(logger, "save")
             except OSError as error:  # The checkpoint matters more, and may be going to another disk.
                 log.warning("%s could not save before a checkpoint: %s", type(logger).__name__, error)
 
     def _finalize(self, event: Event) -> None:
-        active, self._active = self._active, []
+        # After another process has resumed the run, ours close without writing. Others would flush, or end its record.
+        active, self._active = self._active if self._lease.held() else self._own, []
         with ExitStack() as stack:  # One that fails doesn't keep the others open.
             for own in self._own:
                 stack.callback(own.drop_spare)

@@ -6,7 +6,7 @@ import csv
 import io
 import posixpath
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import chain, count, islice
@@ -26,8 +26,8 @@ START: Mark = (0, 0)
 class Table:
     """One CSV file of metrics, which may exist already."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, may_write: Callable[[], bool] | None = None) -> None:
+        self.path, self._may_write = path, may_write
         self.mark = self._written = START
         self._columns: list[str] = []
         self._size = 0
@@ -49,7 +49,11 @@ class Table:
 
     def flush(self) -> None:
         system, inner = locate(self.path)
-        if _size(system, inner) != self._size:  # Another run, a crash or a failed write has been at it.
+        changed = _size(system, inner) != self._size  # Another run, a crash or a failed write has been at it.
+        if (changed or self.waiting) and self._may_write is not None and not self._may_write():
+            self.waiting = []
+            return
+        if changed:
             self._take_over()
         if not self.waiting:
             return
