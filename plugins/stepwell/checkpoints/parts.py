@@ -6,7 +6,11 @@ not be sent to rank 0, lie beside it: `<save>.shared.ckpt` goes with `<save>.ran
 
 from __future__ import annotations
 
+import re
+import time
+from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +20,9 @@ from stepwell.checkpoints import files, storage
 
 RANKS = "ranks"
 
+_NAME = re.compile(rf"(?P<save>.+)(\.rank\d+\.part|{re.escape(storage.SHARED)})")
+#: For this long, the missing parts of another experiment's save may still be on their way.
+_UNDER_WAY_SECONDS = 3600
 _OWN = ("position", "loops", "recovery", "plugins", "lr_schedulers", "datamodule")
 #: A callback with more values than this, such as averaged weights, is taken to be the same on all ranks.
 _LARGEST_OWN_STATE = 250_000
@@ -75,6 +82,28 @@ def gather(checkpoint: dict[str, Any], path: str, weights_only: bool) -> list[st
         left_out += missing
     checkpoint[RANKS] = found
     return left_out
+
+
+def remove_unusable(folder: str, own: dict[str, Any]) -> None:
+    """Removes the saves in `folder` that nothing can resume from, other than the one with the header `own`."""
+    saves = defaultdict(list)
+    for path in storage.files_in(folder):
+        if (found := _NAME.fullmatch(storage.split(path)[1])) and found["save"] != own["id"]:
+            saves[found["save"]].append(path)
+    for save, paths in saves.items():
+        # What can't be read just now, or only by a newer release, stays.
+        with suppress(OSError, files.CheckpointError):
+            if _is_unusable(paths, own):
+                remove(storage.join(folder, f"{save}{storage.SHARED}"))
+
+
+def _is_unusable(paths: list[str], own: dict[str, Any]) -> bool:
+    first = files.peek(paths[0])
+    header = first[files.HEADER]
+    if len(paths) < header["parts"]:
+        return header["experiment"] == own["experiment"] or time.time() - header["saved_at"] > _UNDER_WAY_SECONDS
+    others = map(files.peek, paths[1:])
+    return header["torn"] or any(each[files.HEADER]["torn"] or place_of(each) != place_of(first) for each in others)
 
 
 def remove(shared: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Collection
 from datetime import timedelta
 from functools import partial
@@ -99,6 +100,12 @@ class Distributed(OnDevice):
     def lost_a_rank(self) -> bool:
         """Whether a rank of this run has vanished, as opposed to raising an exception."""
         return self._failures is not None and self._failures.note is not None and self._failures.note["gone"]
+
+    @internal
+    def first_failed_with(self, kind: str) -> bool:
+        """Whether this run is ending because some rank raised an exception whose class has that name."""
+        note = None if self._failures is None else self._failures.note
+        return note is not None and re.match(rf"Rank \d+ failed with {kind}\b", note["text"]) is not None
 
     @internal
     def own_buffers(self) -> Collection[str]:

@@ -8,17 +8,18 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from stepwell.checkpoints import CheckpointError, files, parts, search, soundness, storage
+from stepwell.checkpoints import CheckpointError, files, parts, search, storage
 from stepwell.checkpoints.plain import Decoder
 from stepwell.checkpoints.search import AUTO_SAVE, Loaded
 from stepwell.checkpoints.team import Team, Write
-from stepwell.recovery import AutoSave
-from stepwell.recovery.auto_save import numbered
+from stepwell.recovery import AutoSave, memory
+from stepwell.recovery.auto_save import PRUNED, numbered
 from stepwell_runtime.events import Event
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import Order
@@ -142,11 +143,25 @@ class RanksAutoSave(AutoSave):
         team = self._connector.team
         return isinstance(team, Ranks) and (team.intact or (self._in_parts and not self._strategy.lost_a_rank))
 
-    def _write(self) -> None:
-        team, strategy = self._connector.team, self._strategy
+    def _was_pruned(self, exception: BaseException | None) -> bool:
+        return super()._was_pruned(exception) or self._strategy.first_failed_with(PRUNED)
+
+    def _write(self, exception: BaseException | None) -> None:
+        team, replaced = self._connector.team, self._continued_from
         if not (isinstance(team, Ranks) and self._in_parts):
-            super()._write()
+            self._attempt(self._write_whole)  # One rank can't try again, since the save is a collective.
             return
+        sound = False
+        try:
+            sound = self._with_room(partial(self._write_part, team), exception)
+        finally:
+            # Also after a failure, or the others would wait for this rank.
+            if team.intact and all(self._strategy.exchange(sound, "the auto-save")):
+                self._prune(replaced)
+
+    def _write_part(self, team: Ranks) -> bool:
+        """Returns whether a resume can use it."""
+        strategy = self._strategy
         folder = storage.join(self.root_dir, AUTO_SAVE)
         shared = storage.join(folder, f"{strategy.run_id}{storage.SHARED}")
         if not self._connector.lease.held():
@@ -164,19 +179,22 @@ class RanksAutoSave(AutoSave):
         checkpoint["plugins"][self.state_key] = self.state_dict()
         if not team.leads:
             checkpoint = {**team.part_of(checkpoint), files.HEADER: header}
-        elif name := soundness.non_finite_in(self._runtime.module, checkpoint):
+        elif name := memory.non_finite_in(self._runtime.module, checkpoint):
             header["torn"] = f"{name} held nan or inf"
         files.write(files.encode(checkpoint, copy=False), parts.path_of(shared, strategy.global_rank))
         if team.leads:
             self._connector.lease.wrote(shared)
             log.info("Saving to %s. fit(..., ckpt_path='auto') continues from there, if all ranks get to save.", folder)
-        if team.intact and not any(strategy.exchange(header["torn"], "the auto-save")):
-            self._prune(replaced)
+            if self._connector.lease.lost_to is None:  # Or they might be those of the process that has taken over.
+                with suppress(OSError):
+                    parts.remove_unusable(folder, header)
+        return not header["torn"]
 
     def _prune_after_resume(self, event: Event) -> None:
         path = self._connector.used_paths.get(self._runtime.state.fn)  # type: ignore[arg-type]
         if self._due and self._connector.team.leads and path is not None and path.endswith(storage.SHARED):
-            self._prune(files.peek(path)[files.HEADER]["replaces"])
+            header = files.peek(path)[files.HEADER]
+            self._prune(None if header["torn"] else header["replaces"])
 
     def _prune(self, save: str | None) -> None:
         """Removes the save that a whole one has come after."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
-from stepwell.checkpoints import CheckpointError, Checkpoints, files, sharded, soundness, storage
+from stepwell.checkpoints import CheckpointError, Checkpoints, files, sharded, storage
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
+from stepwell.recovery import memory
 from stepwell_runtime.errors import MisconfigurationException, add_note
 from stepwell_runtime.events import Event
 from stepwell_runtime.runtime import Runtime
@@ -18,6 +20,11 @@ from stepwell_runtime.state import TrainerFn, TrainerStatus
 from stepwell_runtime.subscription import Order
 
 log = logging.getLogger("stepwell")
+
+_Result = TypeVar("_Result")
+
+#: The class of the exception with which Optuna ends a trial on purpose. Such a run is never resumed.
+PRUNED = "TrialPruned"
 
 
 def connector_of(runtime: Runtime, needed_by: str) -> Checkpoints:
@@ -70,21 +77,16 @@ class AutoSave:
         interrupted = event.exception is not None or self._runtime.state.status is TrainerStatus.SUSPENDED
         if not (self._due and interrupted):
             return
-        self._due, self._set_aside = False, None
-        if not self._is_possible():
+        self._due = False
+        if not self._is_possible() or self._was_pruned(event.exception):
             return
         try:
             self._connector.wait()
-        except OSError as error:
-            log.error("%s", error)  # A failed periodic save is all the more reason to try this one.
-        continued_from = self._continued_from
-        try:
-            self._write()
         except Exception as error:
-            self._continued_from = continued_from
-            if self._set_aside is not None:
-                with suppress(OSError):
-                    storage.remove(self._set_aside)
+            log.error("%s", error)  # A failed periodic save is all the more reason to try this one.
+        try:
+            self._write(event.exception)
+        except Exception as error:
             if event.exception is None:
                 raise
             log.error("The auto-save failed: %s", error)
@@ -93,17 +95,45 @@ class AutoSave:
     def _is_possible(self) -> bool:
         return True
 
-    def _write(self) -> None:
+    def _was_pruned(self, exception: BaseException | None) -> bool:
+        return any(kind.__name__ == PRUNED for kind in type(exception).__mro__)
+
+    def _write(self, exception: BaseException | None) -> None:
+        self._with_room(self._write_whole, exception)
+
+    def _with_room(self, write: Callable[[], _Result], exception: BaseException | None) -> _Result:
+        """Tries again if memory runs out. Nothing is released before that, since a debugger may want to see it."""
+        try:
+            return self._attempt(write)
+        except Exception as error:
+            if not memory.ran_out(error):
+                raise
+            memory.release(self._runtime, error, exception)
+        return self._attempt(write)
+
+    def _attempt(self, write: Callable[[], _Result]) -> _Result:
+        continued_from, self._set_aside = self._continued_from, None
+        try:
+            return write()
+        except Exception:
+            self._continued_from = continued_from
+            if self._set_aside is not None:
+                with suppress(OSError):
+                    storage.remove(self._set_aside)
+            raise
+
+    def _write_whole(self) -> None:
         self._connector.save(storage.join(self.root_dir, AUTO_SAVE), amend=self._choose_path, together=True)
 
     def _choose_path(self, checkpoint: dict[str, Any]) -> str:
         header = checkpoint[files.HEADER]
-        if name := soundness.non_finite_in(self._runtime.module, checkpoint):
+        if name := memory.non_finite_in(self._runtime.module, checkpoint):
             header["torn"] = f"{name} held nan or inf"
         path = storage.join(self.root_dir, TORN_AUTO_SAVE if header.get("torn") else AUTO_SAVE)
         if not self._connector.team.leads:
             return path
-        if storage.exists(path) and not self._is_in_our_past(path):
+        # A torn save replaces the one before it, or a job that is restarted after each failure would fill the disk.
+        if not header.get("torn") and storage.exists(path) and not self._is_in_our_past(path):
             if storage.is_local(path) and os.path.isdir(path):  # Several ranks have saved here.
                 os.rename(path, numbered(path))
             elif sharded.is_sharded(path):
