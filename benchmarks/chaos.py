@@ -2,6 +2,9 @@
 
 Each life of the process starts with `ckpt_path="auto"`, and is sent SIGKILL, SIGTERM or SIGINT at a random moment
 of its set-up, its training or a save. After each kill, every checkpoint in the folder is read back and verified.
+
+With `--preempt`, each trial is a new job with two loader workers. Its whole process group is sent SIGTERM at a random
+moment of its training. It must exit with 143, leave no process, and leave an auto-save that resumes to the same bits.
 """
 
 import argparse
@@ -13,6 +16,7 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -24,6 +28,8 @@ from stepwell.callbacks import ModelCheckpoint
 from stepwell.checkpoints import CheckpointError
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+AUTO_SAVE = ".pl_auto_save.ckpt"
+WORKERS, PREEMPTED_EPOCHS = 2, 2
 
 
 class Augmented(Dataset):
@@ -56,7 +62,7 @@ class Net(sw.Module):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
 
 
-def live(folder: Path, epochs: int, began) -> None:
+def live(folder: Path, epochs: int, began, workers: int, ckpt_path: str | Path) -> None:
     """One life of the training process."""
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -73,8 +79,15 @@ def live(folder: Path, epochs: int, began) -> None:
         resume="strict",
     )
     module = Net()
-    began.set()
-    trainer.fit(module, DataLoader(Augmented(200), 8, shuffle=True), DataLoader(Augmented(32), 8), ckpt_path="auto")
+    if workers:
+        os.setsid()
+        multiprocessing.set_start_method("fork", force=True)
+        trainer.on("restore.completed", lambda _: began.set())  # Until then there is nothing to save.
+        trainer.on("train.processed", lambda _: (folder / "trained").touch())
+    else:
+        began.set()
+    training = DataLoader(Augmented(200), 8, shuffle=True, num_workers=workers)
+    trainer.fit(module, training, DataLoader(Augmented(32), 8, num_workers=workers), ckpt_path=ckpt_path)
     outcome = {
         "weights": module.state_dict(),
         "optimizer": trainer.optimizers[0].state_dict()["state"],
@@ -85,14 +98,22 @@ def live(folder: Path, epochs: int, began) -> None:
     torch.save(outcome, folder / "outcome.pt")
 
 
-def run(folder: Path, epochs: int, kill: tuple[signal.Signals, float] | None = None) -> int:
-    """The exit code of one life. It's forked from a server that has only imported the libraries."""
+def start(folder: Path, epochs: int, workers: int = 0, ckpt_path: str | Path = "auto"):
+    """Begins one life, and waits until it's under way. It's forked from a server that has imported the libraries."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "stepwell.trainer"])
     began = context.Event()
-    process = context.Process(target=live, args=(folder, epochs, began))
+    process = context.Process(target=live, args=(folder, epochs, began, workers, ckpt_path))
     process.start()
-    if kill is not None and began.wait(120):
+    while process.is_alive() and not began.wait(0.1):
+        pass
+    return process
+
+
+def run(folder: Path, epochs: int, kill: tuple[signal.Signals, float] | None = None, **options) -> int:
+    """The exit code of one life."""
+    process = start(folder, epochs, **options)
+    if kill is not None:
         process.join(kill[1])
         if process.is_alive():
             os.kill(process.pid, kill[0])
@@ -110,11 +131,58 @@ def unreadable(folder: Path) -> list[str]:
     return found
 
 
+def fault_of_preemption(process, folder: Path, expected: dict) -> str | None:
+    """What went wrong with a job that was sent SIGTERM, if anything."""
+    if process.exitcode != 128 + signal.SIGTERM:
+        return f"it exited with {process.exitcode}"
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+        return "a worker outlived it"
+    if (saves := [path.name for path in folder.glob(".pl_auto_save*")]) != [AUTO_SAVE]:
+        return f"it left {saves}"
+    if code := run(folder, PREEMPTED_EPOCHS, workers=WORKERS, ckpt_path=folder / AUTO_SAVE):
+        return f"its resume exited with {code}"
+    try:
+        torch.testing.assert_close(torch.load(folder / "outcome.pt"), expected, rtol=0, atol=0)
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+def preempt(trials: int, chance: random.Random) -> None:
+    faults, steps = [], []
+    with tempfile.TemporaryDirectory() as root:
+        calm = Path(tempfile.mkdtemp(dir=root))
+        process, started = start(calm, PREEMPTED_EPOCHS, WORKERS), time.monotonic()
+        process.join()
+        lifetime, expected = time.monotonic() - started, torch.load(calm / "outcome.pt")
+        while len(faults) < trials:
+            folder = Path(tempfile.mkdtemp(dir=root))
+            process = start(folder, PREEMPTED_EPOCHS, WORKERS)
+            process.join(chance.uniform(0, lifetime))
+            over = not process.is_alive() or (folder / "trained").exists()
+            if not over:
+                os.killpg(process.pid, signal.SIGTERM)
+            process.join()
+            if over:
+                continue
+            if (folder / AUTO_SAVE).exists():
+                steps.append(sw.load_checkpoint(folder / AUTO_SAVE)["stepwell"]["progress"])
+            faults.append(fault_of_preemption(process, folder, expected))
+            if faults[-1] is not None:
+                print(f"Trial {len(faults)}: {faults[-1]}\n{(folder / 'output.txt').read_text()[-2000:]}", flush=True)
+    print(f"{faults.count(None)} of {trials} saves were clean, at {len(set(steps))} different batches")
+    sys.exit(any(faults))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--preempt", action="store_true", help="send SIGTERM to whole jobs with loader workers")
     options = parser.parse_args()
+    if options.preempt:
+        preempt(options.kills, random.Random(options.seed))
     chance, epochs, sent = random.Random(options.seed), 4 * options.kills, collections.Counter()
     with tempfile.TemporaryDirectory() as calm, tempfile.TemporaryDirectory() as stormy:
         calm, stormy = Path(calm), Path(stormy)
