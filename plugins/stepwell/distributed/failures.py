@@ -167,6 +167,10 @@ def _briefly(call: Callable[[], Any]) -> Any:
             results.append(call())
 
     thread = threading.Thread(target=attempt, name="stepwell-store", daemon=True)
-    thread.start()
-    thread.join(PATIENCE_SECONDS + 1)
+    try:
+        thread.start()
+    except RuntimeError:
+        attempt()  # It may take the store's whole timeout, but otherwise no rank would get to save.
+    else:
+        thread.join(PATIENCE_SECONDS + 1)
     return next(iter(results), None)

@@ -151,26 +151,25 @@ class RanksAutoSave(AutoSave):
         if not (isinstance(team, Ranks) and self._in_parts):
             self._attempt(self._write_whole)  # One rank can't try again, since the save is a collective.
             return
-        sound = False
+        folder = storage.join(self.root_dir, AUTO_SAVE)
+        shared, sound = storage.join(folder, f"{self._strategy.run_id}{storage.SHARED}"), False
+        if not self._connector.lease.held():
+            # Only rank 0 knows. The others have written their parts by the time that they answer.
+            if team.intact:
+                self._strategy.exchange(sound, "the auto-save")
+                parts.remove(shared)
+                storage.remove_folder(folder, with_contents=False)
+            return
         try:
-            sound = self._with_room(partial(self._write_part, team), exception)
+            sound = self._with_room(partial(self._write_part, team, shared), exception)
         finally:
             # Also after a failure, or the others would wait for this rank.
             if team.intact and all(self._strategy.exchange(sound, "the auto-save")):
                 self._prune(replaced)
 
-    def _write_part(self, team: Ranks) -> bool:
+    def _write_part(self, team: Ranks, shared: str) -> bool:
         """Returns whether a resume can use it."""
-        strategy = self._strategy
-        folder = storage.join(self.root_dir, AUTO_SAVE)
-        shared = storage.join(folder, f"{strategy.run_id}{storage.SHARED}")
-        if not self._connector.lease.held():
-            # Only rank 0 knows. The others have written their parts by the time that they answer.
-            if team.intact:
-                strategy.exchange("another process has resumed the run", "the auto-save")
-                parts.remove(shared)
-                storage.remove_folder(folder, with_contents=False)
-            return
+        strategy, folder = self._strategy, storage.split(shared)[0]
         _make_way(folder)
         replaced, self._continued_from = self._continued_from, strategy.run_id
         checkpoint = self._connector.dump()
@@ -185,9 +184,8 @@ class RanksAutoSave(AutoSave):
         if team.leads:
             self._connector.lease.wrote(shared)
             log.info("Saving to %s. fit(..., ckpt_path='auto') continues from there, if all ranks get to save.", folder)
-            if self._connector.lease.lost_to is None:  # Or they might be those of the process that has taken over.
-                with suppress(OSError):
-                    parts.remove_unusable(folder, header)
+            with suppress(OSError):
+                parts.remove_unusable(folder, header)
         return not header["torn"]
 
     def _prune_after_resume(self, event: Event) -> None:
