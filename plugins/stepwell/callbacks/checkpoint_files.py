@@ -37,8 +37,8 @@ class CheckpointFiles(CheckpointFolder):
         last = bool(self.save_last) and shelf.last_at != step
         if not (judge or last):
             return False
-        own = trainer.checkpoint_connector.lease.held(), _flaw_in(trainer)
-        said = moments.ask_all_ranks(trainer, own, "whether to save")
+        found = trainer.checkpoint_connector.lease.held(), _flaw_in(trainer)
+        said = moments.ask_all_ranks(trainer, found, "whether to save")
         if not all(held for held, _ in said):
             return True
         metrics, flaw = self._metrics(trainer), next((each for _, each in said if each), None)
