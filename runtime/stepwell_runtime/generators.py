@@ -6,11 +6,13 @@ import ctypes
 import random
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from stepwell_runtime.visibility import internal
 
 GeneratorStates = dict[str, Any]
 
@@ -19,10 +21,10 @@ _WORDS = struct.Struct("<625I")
 
 
 class _Python:
-    """Python's generator. Copying its state takes 11 µs; seeing that its memory hasn't changed, 0.2."""
+    """A `random.Random`. Copying its state takes 11 µs; seeing that its memory hasn't changed, 0.2."""
 
-    def __init__(self) -> None:
-        self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
         self._memory: Any = None
         size = random.Random.__base__.__basicsize__ - object.__basicsize__  # type: ignore[union-attr]
         if sys.implementation.name == "cpython" and size >= _WORDS.size:
@@ -42,22 +44,23 @@ class _Python:
 
 
 class _NumPy:
-    """NumPy's global generator, watched in the same way."""
+    """A `RandomState` of NumPy, by default the global one, watched in the same way."""
 
-    def __init__(self) -> None:
+    def __init__(self, generator: Any = None) -> None:
         import numpy.random
 
-        self._random: Any = numpy.random
+        self._twister = numpy.random.MT19937
+        self._random: Any = numpy.random.mtrand._rand if generator is None else generator
         self._bits: Any = None
         self._memory: Any = None
         self._seen: bytes | None = None
         self._state: Any = None
 
     def get_state(self) -> Any:
-        bits = self._random.mtrand._rand._bit_generator
+        bits = self._random._bit_generator
         if bits is not self._bits:
             self._bits, self._memory = bits, None
-            if isinstance(bits, self._random.MT19937):
+            if isinstance(bits, self._twister):
                 self._memory = (ctypes.c_char * _WORDS.size).from_address(bits.ctypes.state_address)
         now = None if self._memory is None else self._memory.raw
         # A spare Gaussian is kept outside that memory, and is used up without changing it.
@@ -74,6 +77,60 @@ class _NumPy:
             inner["key"] = sys.modules["numpy"].frombuffer(inner["key"], "<u4")
         self._random.set_state({**state, "state": inner})
         self._seen = None
+
+
+class _NumPyBits:
+    """A `Generator` of NumPy, whose whole state is that of its bits."""
+
+    def __init__(self, generator: Any) -> None:
+        self._bits = generator.bit_generator
+
+    def get_state(self) -> Any:
+        return self._bits.state
+
+    def set_state(self, state: Any) -> None:
+        self._bits.state = state
+
+
+def _adapter_for(value: Any) -> Any:
+    """What gives `value` the `get_state` and `set_state` of a `torch.Generator`. `None` if it is no generator."""
+    if isinstance(value, torch.Generator):
+        return lambda generator: generator
+    if isinstance(value, random.Random):
+        return _Python if type(value).getstate is random.Random.getstate else None
+    if (numpy := sys.modules.get("numpy.random")) is None:
+        return None
+    return (
+        _NumPy if isinstance(value, numpy.RandomState) else _NumPyBits if isinstance(value, numpy.Generator) else None
+    )
+
+
+def is_generator(value: Any) -> bool:
+    return _adapter_for(value) is not None
+
+
+class Attribute:
+    """The generator that is at `holder[key]` at the moment, since a sampler may make a new one for each epoch."""
+
+    def __init__(self, holder: Any, key: Any) -> None:
+        self._holder, self._key = holder, key
+        self.generator: Any = holder[key]
+        self._adapter = _adapter_for(self.generator)(self.generator)
+
+    def get_state(self) -> Any:
+        return self._current().get_state()
+
+    def set_state(self, state: Any) -> None:
+        self._current().set_state(state)
+
+    def _current(self) -> Any:
+        try:
+            now = self._holder[self._key]
+        except LookupError:
+            return self._adapter
+        if now is not self.generator and type(now) is type(self.generator):
+            self.generator, self._adapter = now, _adapter_for(now)(now)
+        return self._adapter
 
 
 class _Device:
@@ -114,10 +171,19 @@ class Generators:
             if name in states:
                 generator.set_state(states[name])
 
+    @internal
+    def found(self) -> set[str]:
+        """The names of those found inside the data. They are saved, but a validation doesn't put them back."""
+        return {name for name, generator in self._all.items() if isinstance(generator, Attribute)}
+
+    @internal
+    def read_except(self, names: Collection[str]) -> GeneratorStates:
+        return {name: generator.get_state() for name, generator in self._shared().items() if name not in names}
+
     @contextmanager
-    def untouched(self) -> Iterator[None]:
-        """Undoes whatever is drawn inside."""
-        before = self.read()
+    def untouched(self, but: Collection[str] = ()) -> Iterator[None]:
+        """Undoes whatever is drawn inside, except from the generators named in `but`."""
+        before = self.read_except(but)
         try:
             yield
         finally:
@@ -125,7 +191,7 @@ class Generators:
 
     def _shared(self) -> dict[str, Any]:
         if not self._all:
-            self._all = {"torch": torch.default_generator, "python": _Python()}
+            self._all = {"torch": torch.default_generator, "python": _Python(random.getstate.__self__)}  # type: ignore[attr-defined]
             if "numpy" in sys.modules:
                 self._all["numpy"] = _NumPy()
         return self._all
@@ -136,4 +202,7 @@ class Generators:
 
 def same_state(first: Any, second: Any) -> bool:
     """Whether two states of one generator are equal."""
-    return torch.equal(first, second) if isinstance(first, torch.Tensor) else bool(first == second)
+    if isinstance(first, dict):
+        return all(same_state(first[key], second[key]) for key in first)
+    equal = first == second
+    return bool(equal.all() if hasattr(equal, "all") else equal)

@@ -101,11 +101,43 @@ class Overstated(Stream):
         return 10
 
 
-def seen_in(training, validation=None, **flags):
-    module = Noting()
+def seen_in(training, validation=None, module=None, **flags):
+    module = module or Noting()
     trainer = quiet_trainer(**ddp_flags(enable_checkpointing=False, num_sanity_val_steps=0, **flags))
     trainer.fit(module, training, [[0]] if validation is None else validation)
     return module.seen
+
+
+class Miscounted:
+    """A sampler of `size` indices that says that it has `length`."""
+
+    def __init__(self, size, length):
+        self.size, self.length = size, length
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        return iter(range(self.size))
+
+
+class Growing(Noting):
+    def __init__(self):
+        super().__init__()
+        self.pool = list(range(3))
+
+    def on_train_epoch_end(self):
+        self.pool += range(3, 6)
+
+
+def after_an_unannounced_end(stream):
+    """The weights and steps of a run whose every batch has a gradient of its own."""
+    torch.manual_seed(0)
+    module = Regressor()
+    module.training_step = lambda batch: module(torch.ones(4) * (batch + rank())).sum()
+    trainer = quiet_trainer(**ddp_flags(enable_checkpointing=False, accumulate_grad_batches=2, limit_val_batches=0))
+    trainer.fit(module, DataLoader(stream))
+    return trainer.global_step, module.layer.weight.tolist()
 
 
 def on_three_ranks():
@@ -118,6 +150,10 @@ def on_three_ranks():
         "streams": seen_in(DataLoader(Stream(size)), DataLoader(Stream(size)), accumulate_grad_batches=2),
         "overstated": seen_in(DataLoader(Overstated(size))),
         "lists": seen_in(list(range(size)), val_check_interval=0.5),
+        "understated": seen_in(Miscounted(size, 2), DataLoader(range(7), sampler=Miscounted(7, 30))),
+        "miscounted": seen_in(DataLoader(range(9), sampler=Miscounted(9, 3))),
+        "growing": seen_in(DataLoader((growing := Growing()).pool), module=growing),
+        "windows": [after_an_unannounced_end(kind(size)) for kind in (Stream, Overstated)],
         "whole": seen_in(DataLoader(range(3)), use_distributed_sampler=False),
         "predicted": numbers_of(quiet_trainer(**ddp_flags()).predict(Noting(), DataLoader(range(7), 2))),
     }
@@ -131,7 +167,11 @@ def test_ranks_share_the_data_and_end_their_epochs_together():
     assert Counter(number for each in ranks for number in each["shuffled"]["validation"]) == dict.fromkeys(range(7), 2)
     assert [each["few"].get("validation") for each in ranks] == [[0, 0], [1, 1], None]
     for each, size in zip(ranks, (5, 3, 4), strict=True):
-        for name in ("streams", "overstated", "lists", "whole"):
+        for name in ("streams", "overstated", "understated", "lists", "whole"):
             assert each[name][0] == each[name][1] == [0, 1, 2]
         assert each["streams"]["validation"] == 2 * list(range(size))
+        assert each["windows"] == [ranks[0]["windows"][0]] * 2
+    assert [each["understated"]["validation"] for each in ranks] == [2 * [0, 3, 6], 2 * [1, 4], 2 * [2, 5]]
+    assert [each["miscounted"][0] for each in ranks] == [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
+    assert [each["growing"][1] for each in ranks] == [[0, 3], [1, 4], [2, 5]]
     assert [each["predicted"] for each in ranks] == [[0, 3, 6], [1, 4], [2, 5]]

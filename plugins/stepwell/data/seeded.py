@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
-from stepwell_runtime.data import workers
+from stepwell_runtime.data import lengths, workers
+from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.generators import Generators
 from stepwell_runtime.limits import whole_number
@@ -99,27 +100,35 @@ class _Orders:
         self._loader, self._seed = loader, seed
         self._generators = Generators()
         self.epoch = self.first = 0
-        #: Which of the loader's batches are given. Those past its end are taken from its beginning again.
-        self.share: range | None = None
+        #: The rank whose batches are given, the number of ranks, and whether their shares are padded to one length.
+        self.share = (0, 1, False)
+
+    def places(self, count: int) -> range:
+        """Which of `count` batches are given. Those past their end are taken from their beginning again."""
+        rank, world_size, pad = self.share
+        return range(rank, count + (-count % world_size if pad else 0), world_size)
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        epoch, count = self.epoch, len(self._loader)
-        indices_of = self._lookup(mix(self._seed, epoch))
-        for index in (range(count) if self.share is None else self.share)[self.first :]:
+        epoch = self.epoch
+        count, indices_of = self._lookup(mix(self._seed, epoch))
+        for index in self.places(count)[self.first :]:
             yield mix(self._seed, epoch, index), indices_of(index % count)
 
-    def _lookup(self, seed: int) -> Callable[[int], Any]:
+    def _lookup(self, seed: int) -> tuple[int, Callable[[int], Any]]:
         loader = self._loader
         batches: Any = loader.batch_sampler
         order = _plain_order(batches.sampler, seed) if type(batches) is BatchSampler else None
         if order is not None:
             size, total = batches.batch_size, len(batches.sampler)
-            return lambda index: [order[at] for at in range(index * size, min(index * size + size, total))]
+            return len(batches), lambda index: [
+                order[at] for at in range(index * size, min(index * size + size, total))
+            ]
         # Any other sampler has to be run through, though nothing is loaded for that.
         with seeded(self._generators, seed):
             for each in workers.generators_of(loader):
                 each.manual_seed(seed)
-            return list(loader.sampler if batches is None else batches).__getitem__
+            listed = lengths.listed(loader.sampler if batches is None else batches)
+            return len(listed), listed.__getitem__
 
 
 def _plain_order(sampler: Any, seed: int) -> Sequence[int] | _Shuffled | None:
@@ -163,13 +172,13 @@ class SeededLoader:
         self._iterator: Any = None
 
     def __len__(self) -> int:
-        return len(self.loader if self._orders.share is None else self._orders.share)
+        return len(self._orders.places(len(self.loader)))
 
     @internal
     def shard(self, rank: int, world_size: int, pad: bool) -> SeededLoader:
         """A loader of every `world_size`th batch. With `pad`, the first batches come again to make the shares equal."""
-        own, count = SeededLoader(self.loader, self.seed), len(self.loader)
-        own._orders.share = range(rank, count + (-count % world_size if pad else 0), world_size)
+        own = SeededLoader(self.loader, self.seed)
+        own._orders.share = rank, world_size, pad
         return own
 
     def __iter__(self) -> Iterator[Any]:
@@ -200,6 +209,23 @@ class SeededLoader:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._epoch, self._index = state["epoch"], state["index"]
         self._resuming = self._index < len(self)
+
+    @property
+    @internal
+    def state_is_complete(self) -> bool:
+        """False if the sampler or the dataset has a generator of its own, which the seeds don't reach."""
+        seeded = workers.generators_of(self.loader)
+        return all(any(found.generator is each for each in seeded) for found in own_generators(self.loader).values())
+
+    @property
+    @internal
+    def length_is_sure(self) -> bool:
+        return lengths.is_length_sure(self.loader)
+
+    @internal
+    def abandon_pass(self) -> None:
+        """Says that the pass whose state was loaded is over, even if it has batches left."""
+        self._resuming = False
 
     @internal
     def shut_down_workers(self) -> None:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle, islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, SequentialSampler
 
 from stepwell.data import SeededLoader
 from stepwell.data.seeded import mix, seed_all, seeded
-from stepwell.distributed.meetings import is_stream
 from stepwell.strategies import Strategy
-from stepwell_runtime.data import workers
+from stepwell_runtime.data import lengths, workers
 from stepwell_runtime.events import Event, FetchEvent, LoaderEvent
 from stepwell_runtime.generators import Generators
 from stepwell_runtime.runtime import Runtime
@@ -24,12 +22,15 @@ from stepwell_runtime.subscription import Order, fixed_name
 class Share(Sampler[Any]):
     """Every `world_size`th item of any sampler, which all ranks run through with the same random numbers.
 
-    Of the sampler's items the first `count` are used. If that is more than it has, its first ones come again.
+    `count` says how many of so many items are used. If that is more than there are, the first ones come again.
     """
 
-    def __init__(self, whole: Any, count: int, rank: int, world_size: int, seed: Callable[[], int]) -> None:
+    def __init__(
+        self, whole: Any, count: Callable[[int], int], rank: int, world_size: int, seed: Callable[[], int]
+    ) -> None:
         self.whole, self.epoch = whole, 0
-        self._places, self._seed = range(rank, count, world_size), seed
+        self._count, self._rank, self._world_size, self._seed = count, rank, world_size, seed
+        self.length_is_sure = workers.is_torchs(whole) or lengths.is_length_sure(whole)
         self._inner = [whole, *workers.samplers_of(whole)]
         self._own_seeds = [each.initial_seed() for each in workers.generators_of(whole)]
 
@@ -40,35 +41,37 @@ class Share(Sampler[Any]):
                 each.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._places(len(self.whole)))
+
+    def _places(self, size: int) -> range:
+        return range(self._rank, self._count(size), self._world_size)
 
     def __iter__(self) -> Iterator[Any]:
         if type(self.whole) is SequentialSampler:
-            return (place % len(self.whole) for place in self._places)
+            size = len(self.whole)
+            return (place % size for place in self._places(size))
         generators, seed = Generators(), mix(self._seed(), self.epoch, *self._own_seeds)
         for number, generator in enumerate(own := workers.generators_of(self.whole)):
             generators.add(str(number), generator)
         with seeded(generators, seed):
             for generator in own:
                 generator.manual_seed(seed)
-            places = self._places
-            return iter(list(islice(cycle(self.whole), places.start, places.stop, places.step)))
+            items = lengths.listed(self.whole)
+        return iter([items[place % len(items)] for place in self._places(len(items))])
 
 
 def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callable[[], int]) -> Any:
     """This rank's share of a loader with indices. In training, shares are padded to one length."""
     if isinstance(loader, SeededLoader):
         return loader if _is_sharded(loader.loader) else loader.shard(rank, world_size, pad=training)
-    if not isinstance(loader, DataLoader) or is_stream(loader) or _is_sharded(loader):
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or _is_sharded(loader):
         return loader
     batches: Any = loader.batch_sampler
     by_sample = loader.batch_size is not None or type(batches) is BatchSampler
     whole: Any = batches.sampler if by_sample else loader.sampler if batches is None else batches
-    count = len(whole)
-    if training:
-        count += -count % world_size
-    elif by_sample and batches.drop_last:
-        count -= count % batches.batch_size  # The samples that one process would drop, and no others.
+    # In evaluation, the samples that one process would drop are left out, and no others.
+    multiple = world_size if training else batches.batch_size if by_sample and batches.drop_last else 1
+    count = partial(_rounded, multiple, training)
     share = Share(whole, count, rank, world_size, seed)
     own: Any = workers.with_sampler(loader, share)
     if by_sample:
@@ -78,6 +81,10 @@ def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callabl
     if rank:
         own.worker_init_fn = partial(_begin_worker, loader.worker_init_fn, rank)
     return own
+
+
+def _rounded(multiple: int, up: bool, count: int) -> int:
+    return count + -count % multiple if up else count - count % multiple
 
 
 def _begin_worker(users: Callable[[int], None] | None, rank: int, worker: int) -> None:
@@ -118,22 +125,30 @@ class Sharding:
         if runtime.state.fn != "fit":
             return
         feed = next(iter(runtime.data.feeds["train"]), None)
-        own = (0, False) if feed is None else (feed.size, feed.length is None or any(map(is_stream, feed.loaders)))
-        sizes, streams = zip(*self._strategy.exchange(own, "counting the training batches"), strict=True)
         if feed is not None:
-            feed.size = min(sizes)
-        if any(streams) and self._streams is None:
+            feed.agreed = None
+            feed.measure()
+        own = (0, 0, True) if feed is None else (feed.size, feed.limit, feed.length_is_sure)
+        sizes, limits, sure = zip(*self._strategy.exchange(own, "counting the training batches"), strict=True)
+        if feed is not None:
+            feed.agreed = min(sizes), min(sizes if all(sure) else limits)
+            feed.measure()
+        if not all(sure) and self._streams is None:
             self._streams = self._on("fetch.processed", self._end_together)
 
     @fixed_name("Sharding._take_part")
     def _take_part(self, event: Event) -> None:
         """A rank with no batch to evaluate would skip the pass, and with it the hooks and meetings of the others."""
         feeds = {stage: each for stage, each in self._runtime.data.feeds.items() if stage != "train" and each}
+        for each in feeds.values():
+            for feed in each:
+                feed.takes_part = False
+                feed.measure()
         own = [stage for stage, each in feeds.items() if any(feed.size for feed in each)]
         ranks = self._strategy.exchange(own, "counting the evaluation batches")
-        for stage in feeds.keys() - own:
-            if any(stage in each for each in ranks):
-                feeds[stage][0].size = 1  # It is an upper bound: an empty loader still gives nothing.
+        for stage in feeds.keys() & {stage for each in ranks for stage in each}:
+            feeds[stage][0].takes_part = stage not in own
+            feeds[stage][0].measure()
 
     @fixed_name("Sharding._end_together")
     def _end_together(self, event: FetchEvent) -> None:

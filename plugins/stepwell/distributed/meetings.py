@@ -10,8 +10,6 @@ import threading
 from functools import partial
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from stepwell.distributed.calls import Calls
 from stepwell.distributed.exchange import exchange
 from stepwell.distributed.failures import PATIENCE_SECONDS, Failures
@@ -78,7 +76,8 @@ class Meetings:
     @fixed_name("Meetings._count_batches")
     def _count_batches(self, event: LoaderEvent) -> None:
         feed = self._runtime.data.feeds[event.stage][event.dataloader_idx]
-        sure = feed.length and not any(map(is_stream, feed.loaders))
+        feed.measure()
+        sure = feed.length and feed.length_is_sure
         self._common_batches = min(self.exchange(feed.size if sure else 0, event.name))
 
     def _is_gate(self, event: Event) -> bool:
@@ -169,8 +168,3 @@ class Meetings:
             event.granted = self.suspended = event.granted and self._suspension_agreed
         else:
             event.granted = event.granted and self._stop_agreed
-
-
-def is_stream(loader: Any) -> bool:
-    """Whether only reading `loader` shows how long it is. A stream's `__len__` is a guess."""
-    return not hasattr(loader, "__len__") or isinstance(getattr(loader, "dataset", loader), IterableDataset)

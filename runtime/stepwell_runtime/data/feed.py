@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from stepwell_runtime.data import workers
+from stepwell_runtime import limits
+from stepwell_runtime.data import lengths, workers
 from stepwell_runtime.data.source import END, Place, Source
-from stepwell_runtime.data.structure import flatten, length_of, map_loaders
+from stepwell_runtime.data.structure import flatten, map_loaders
 from stepwell_runtime.generators import Generators, GeneratorStates
 
 #: Just before a batch was pulled: the generators, the batches pulled before it, and each source's place.
@@ -19,24 +21,34 @@ class Feed:
     """Gives a loop its batches. A list or dict of loaders gives a list or dict of batches, cycling the shorter.
 
     Data without a length is read one batch ahead, since nothing else shows which batch is the last. Data with a
-    length isn't: that would change the results wherever loading and dropout share a generator.
+    length isn't: that would change the results wherever loading and dropout share a generator. The length
+    is only expected, though. A pass ends when the loader does, unless that seems to be endless.
     """
 
-    def __init__(self, loader: Any, generators: Generators, report_inexact: Callable[[str], None]) -> None:
-        self.loader = loader
+    def __init__(self, loader: Any, stage: str, generators: Generators, report_inexact: Callable[[str], None]) -> None:
+        self.loader, self._stage = loader, stage
         self._generators, self._report_inexact = generators, report_inexact
-        self._sources = [Source(each, generators) for each in flatten(loader)]
+        self._sources = [Source(each, generators, stage) for each in flatten(loader)]
         self._combined = self._sources[0].loader is not loader
         positions = iter(range(len(self._sources)))
         self._layout = map_loaders(lambda _: next(positions), loader)
-        lengths = [source.length for source in self._sources]
-        self.length: int | None = None if None in lengths else max(each or 0 for each in lengths)
-        #: How many batches of a pass are used. Infinite when neither a length nor a limit says.
+        self.length: int | None = None
+        #: How many batches a pass is expected to have. Infinite when neither a length nor a limit says.
         self.size: int | float = 0
+        #: How many it may have at most.
+        self.limit: int | float = 0
+        #: The `limit_*` flag that applies, as its name and its value.
+        self.flag: tuple[str, int | float] = ("", 1.0)
+        #: The size and the limit that several ranks have agreed on for this epoch.
+        self.agreed: tuple[int | float, int | float] | None = None
+        #: Whether a pass is made even without a batch, because other ranks make it.
+        self.takes_part = False
         #: A position to go to, the next time that batches are wanted.
         self.sought: dict[str, Any] | None = None
-        self._continuing = False
-        self._watched = False
+        #: Whether that position was loaded for this run, rather than left by the last.
+        self.resuming = False
+        self._stream_epoch: int | None = None
+        self._continuing = self._watched = self._ended = False
         self._pulled = 0
         self._ahead: list[Any] = []
         self._in_hand = False
@@ -49,15 +61,48 @@ class Feed:
     def loaders(self) -> list[Any]:
         return [source.loader for source in self._sources]
 
-    def is_current(self) -> bool:
-        """Whether the loaders still have the lengths that they had when this feed was made."""
-        return all(source.length == length_of(source.loader) for source in self._sources)
+    @property
+    def length_is_sure(self) -> bool:
+        return all(map(lengths.is_length_sure, self.loaders))
+
+    def measure(self) -> None:
+        """Reads the lengths again, since data may grow and shrink."""
+        for source in self._sources:
+            source.measure()
+        found = [source.length for source in self._sources]
+        self.length = None if None in found else max(each or 0 for each in found)
+        name, flag = self.flag
+        size = limits.batches_within(name, flag, self.length)
+        if self.length == 0 and self._stage != "train":
+            limit: int | float = 0
+        else:
+            limit = flag if isinstance(flag, int) else size if flag < 1 else math.inf
+        self.size, self.limit = self.agreed or (max(size, int(self.takes_part)), max(limit, int(self.takes_part)))
+        for source in self._sources:
+            source.may_overrun = self.limit > (source.length or 0)
+
+    def take_over(self, position: dict[str, Any] | None, resuming: bool) -> None:
+        """Seeks a position that other loaders had. Unless it is `resuming` them, an iterator starts where it stands."""
+        self.sought, self.resuming = position, resuming
+        if position is not None and not resuming and any(source.single_pass for source in self._sources):
+            pairs = zip(self._sources, position["places"], strict=False)
+            places = [tuple(Place()) if source.single_pass else place for source, place in pairs]
+            self.sought = {**position, "places": places, "latest": places, "generators": []}
+
+    def set_stream_epoch(self, epoch: int) -> None:
+        self._stream_epoch = epoch
+        for source in self._sources:
+            source.set_stream_epoch(epoch)
 
     def start(self, epoch: int, done: int, watched: bool) -> None:
         """Begins a pass, of which `done` batches are behind. If `watched`, each batch can be fetched again exactly."""
         self._watched, self._continuing = watched, done > 0
+        if self._stream_epoch != epoch:
+            self.set_stream_epoch(epoch)
         for source in self._sources:
+            source.watched = watched
             source.set_epoch(epoch)
+        self.measure()
         if self.sought is None and done:
             self.sought = self.position(False)
             self._restart()
@@ -72,7 +117,11 @@ class Feed:
             self._seek(self.sought)
         self._in_hand = True
         if self.length is not None:
-            return (batch := self._pull()), batch is END or self._pulled >= self.length
+            if self._ended or not self.length:
+                self._mark()
+                return END, True
+            self._ended = (batch := self._pull()) is END or self._is_through()
+            return batch, self._ended
         batch = self._ahead.pop() if self._ahead else self._pull()
         if batch is END or self._pulled >= self.size:
             self._mark()  # Nothing is read ahead, but a resume must leave the generators as this fetch found them.
@@ -98,7 +147,7 @@ class Feed:
 
     def close(self) -> None:
         """Ends all workers, and keeps the position."""
-        self.sought = self.position(False)
+        self.sought, self.resuming = self.position(False), False
         if self._in_hand:
             # Repeating that batch takes a seek. A later run that just starts must not get these generators.
             self.sought = {**self.sought, "generators": []}
@@ -123,8 +172,13 @@ class Feed:
         found = [source.obstacle(Place(*place)) for source, place in zip(self._sources, places, strict=False)]
         return [reason for reason in found if reason is not None]
 
+    def _is_through(self) -> bool:
+        if self._combined:
+            return all(source.is_through(self._pulled) for source in self._sources)
+        return self._sources[0].is_through(self._pulled)
+
     def _restart(self) -> None:
-        self._pulled, self._in_hand = 0, False
+        self._pulled, self._in_hand, self._ended = 0, False, False
         for waiting in (self._ahead, self._bookmarks, self._script):
             waiting.clear()
         for source in self._sources:
@@ -138,21 +192,23 @@ class Feed:
     def _by_count(self, done: int) -> dict[str, Any]:
         """A position for when only the number of batches is known."""
         now = self._generators.read()
-        places = [tuple(Place(now, done % each.length if each.length else done)) for each in self._sources]
+        counts = [divmod(done, each.length) if each.length and self._combined else (0, done) for each in self._sources]
+        places = [tuple(Place(now, taken, cycles=cycles)) for cycles, taken in counts]
         return {"pulled": done, "places": places, "latest": places, "generators": []}
 
     def _seek(self, position: dict[str, Any]) -> None:
         if len(position["places"]) != len(self._sources):
             position = self._by_count(position["pulled"])
         within_pass = self._continuing
-        with self._generators.untouched():
-            for source, place in zip(self._sources, position["places"], strict=True):
-                if not source.seek(Place(*place), within_pass):
-                    self._report_inexact(
-                        f"the {type(source.loader).__name__} didn't give the batch that it gave before, so its order "
-                        "rests on something unsaved (give the loader state_dict and load_state_dict)"
-                    )
-        self._pulled = position["pulled"] if within_pass else 0
+        places = [Place(*place) for place in position["places"]]
+        # A generator that the position doesn't know is brought up to date by the replay alone.
+        found = self._generators.found()
+        unsaved = {name for place in places if place.opened_with for name in found - place.opened_with.keys()}
+        with self._generators.untouched(but=unsaved):
+            for source, place in zip(self._sources, places, strict=True):
+                if reason := source.seek(place, within_pass):
+                    self._report_inexact(reason)
+        self._pulled, self._ended = position["pulled"] if within_pass else 0, False
         self._script = deque(position["generators"] if within_pass or not position["pulled"] else [])
         if self.length is None and self._pulled and len(self._script) == 1:
             # That one was read ahead, earlier. The pull after it belongs to the present.

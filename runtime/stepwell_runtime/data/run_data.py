@@ -9,13 +9,14 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from stepwell_runtime import limits
 from stepwell_runtime.data import workers
 from stepwell_runtime.data.feed import Feed
+from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.structure import check_loader, flatten, is_collection, length_of, map_loaders
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import RunningStage
+from stepwell_runtime.visibility import internal
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
@@ -83,6 +84,8 @@ class RunData:
         """The feed for `loader`, which a subscriber may have put in the place of the stage's own."""
         feeds = self.feeds[stage]
         if loader is not feeds[index].loader:
+            # Only within a pass does the subscriber's loader stand for the one that it gave before.
+            feeds[index].resuming &= bool(feeds[index].sought and feeds[index].sought["pulled"])
             self._replace(stage, [loader if at == index else feed.loader for at, feed in enumerate(feeds)])
         return self.feeds[stage][index]
 
@@ -91,6 +94,15 @@ class RunData:
         self._reload = None
         for stage in sorted(self._loaded):
             self._ask(stage)
+
+    @internal
+    def begin_epoch(self, epoch: int) -> None:
+        """Brings the loaders up to date before any hook hears of `epoch`, so that a hook has the last word."""
+        self.reload_for(epoch)
+        for stage in sorted(self._loaded.keys() & {"train", "validation"}):
+            for feed in self.feeds[stage]:
+                feed.set_stream_epoch(epoch)
+                feed.measure()
 
     def reload_for(self, epoch: int) -> None:
         """Asks for the training and validation loaders again, if `reload_dataloaders_every_n_epochs` says so."""
@@ -103,6 +115,9 @@ class RunData:
         with runtime.generators.untouched() if due < epoch else nullcontext():
             if sought is not None and sought[0] == due:
                 runtime.generators.write(sought[1])
+            else:
+                for feed in (feed for feeds in self.feeds.values() for feed in feeds):
+                    feed.resuming = False
             self._reload, runtime.current_epoch = (due, runtime.generators.read()), due
             try:
                 for stage in sorted(self._loaded.keys() & {"train", "validation"}):
@@ -134,7 +149,7 @@ class RunData:
     def seek(self, position: dict[str, Any]) -> None:
         self._sought, self._sought_reload = dict(position["feeds"]), position["reload"]
         for stage in self._loaded:
-            self._hand_over(stage)
+            self._hand_over(stage, resuming=True)
 
     def obstacles(self) -> list[str]:
         """Why the data from the sought position on can't be that of the unbroken run."""
@@ -188,33 +203,44 @@ class RunData:
         limit, feeds = getattr(runtime, name), []
         for index, loader in enumerate(loaders):
             before = old[index] if index < len(old) else None
-            if before is not None and _same_loaders(before.loader, loader) and before.is_current():
+            if before is not None and _same_loaders(before.loader, loader):
                 feed = before
             else:
-                feed = Feed(loader, runtime.generators, self._report_inexact)
+                feed = Feed(loader, stage, runtime.generators, self._report_inexact)
                 if before is not None:
-                    feed.sought = before.sought
+                    feed.take_over(before.sought, before.resuming)
                     before.close()
-            feed.size = limits.batches_within(name, limit, feed.length)
+            feed.flag = name, limit
+            if stage not in self._loaded:
+                feed.agreed, feed.takes_part = None, False
+            feed.measure()
             if feed.length == 0 and (stage, index) not in self._had_batches:
                 warnings.warn(f"The {stage} loader is empty, so it is skipped. Check its data.", stacklevel=1)
             elif feed.length and not feed.size:
                 log.warning("%s=%s leaves none of %d batches, so they are skipped.", name, limit, feed.length)
-            own = [generator for each in feed.loaders for generator in workers.generators_of(each)]
-            for number, generator in enumerate(own):
-                runtime.generators.add(f"{stage}.{index}.{number}", generator)
+            self._add_generators(f"{stage}.{index}", feed.loaders)
             feeds.append(feed)
         for feed in old[len(feeds) :]:
             feed.close()
         self.feeds[stage] = feeds
-        self._hand_over(stage)
+        self._hand_over(stage, resuming=False)
+
+    def _add_generators(self, prefix: str, loaders: list[Any]) -> None:
+        generators = self._runtime.generators
+        usual = [generator for each in loaders for generator in workers.generators_of(each)]
+        for number, generator in enumerate(usual):
+            generators.add(f"{prefix}.{number}", generator)
+        for number, loader in enumerate(loaders):
+            for path, found in own_generators(loader).items():
+                if not any(found.generator is each for each in usual):
+                    generators.add(f"{prefix}.{number}{path}", found)
 
     def _report_inexact(self, reason: str) -> None:
         self._runtime.bus.signal("inexact").announce((reason,))
 
-    def _hand_over(self, stage: str) -> None:
+    def _hand_over(self, stage: str, resuming: bool) -> None:
         for feed, position in zip(self.feeds[stage], self._sought.pop(stage, []), strict=False):
-            feed.sought = position
+            feed.take_over(position, resuming)
 
     def __getstate__(self) -> dict[str, Any]:
         # Loaders needn't be picklable, and each run asks for them anew.

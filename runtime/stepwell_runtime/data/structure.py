@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from torch import Tensor, strided
 from torch.utils.data import DataLoader, Dataset
 
 from stepwell_runtime.errors import MisconfigurationException
 
 _LOOK_AT = 16  # elements on each level, since a list of batches may be long
 _LEVELS = 3
-_DIGESTED_VALUES = 256
 
 
 def is_collection(value: Any) -> bool:
@@ -63,15 +60,5 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
-def digest(batch: Any) -> int:
-    """A checksum of some of the values in a batch, which is the same in every process."""
-    return zlib.crc32(repr(_some_values(batch, _LEVELS)).encode(errors="replace"))
-
-
-def _some_values(value: Any, levels: int) -> Any:
-    if type(value) is Tensor and value.device.type == "cpu" and value.layout is strided and not value.is_nested:
-        return value.detach().flatten()[:: max(1, value.numel() // _DIGESTED_VALUES)].tolist()
-    if isinstance(value, Mapping | list | tuple) and levels:
-        inner = [value[key] for key in sorted(value, key=str)] if isinstance(value, Mapping) else value
-        return [_some_values(each, levels - 1) for each in islice(inner, _LOOK_AT)]
-    return value if isinstance(value, int | float | str) else None
+def is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

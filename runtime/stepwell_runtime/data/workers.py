@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from itertools import chain, islice
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
+from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.generators import Generators, same_state
 
 _PROBED_SAMPLES = 8
@@ -26,6 +28,47 @@ def generators_of(loader: Any) -> list[torch.Generator]:
     owners = [loader, *samplers_of(loader), getattr(loader, "dataset", None)]
     found = [getattr(owner, "generator", None) for owner in owners]
     return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
+
+
+def is_torchs(value: Any) -> bool:
+    """Whether a loader or a sampler is iterated and counted by the code of torch or torchdata."""
+    methods = (getattr(type(value), name, None) for name in ("__iter__", "__len__"))
+    return all(str(getattr(each, "__module__", "")).startswith(("torch.", "torchdata.")) for each in methods)
+
+
+def unwrapped(loader: Any) -> Any:
+    """The `DataLoader` inside one of Stepwell's own loaders, or else `loader`."""
+    return loader.loader if hasattr(loader, "shut_down_workers") and hasattr(loader, "loader") else loader
+
+
+def stream_with_epochs(loader: Any) -> Any:
+    """The `IterableDataset` that `loader` is or reads, if that has `set_epoch`."""
+    stream = loader if isinstance(loader, IterableDataset) else getattr(loader, "dataset", None)
+    return stream if isinstance(stream, IterableDataset) and callable(getattr(stream, "set_epoch", None)) else None
+
+
+def is_shared(stream: Any) -> bool:
+    """Whether `stream` keeps something in shared memory, as those do that tell their workers the epoch."""
+    return any(
+        each.is_shared() if isinstance(each, torch.Tensor) else type(each).__module__.startswith("multiprocessing.")
+        for each in vars(stream).values()
+    )
+
+
+def forget_loaded_state(loader: Any) -> None:
+    """A Hugging Face stream would begin every later pass of the same epoch from the state that it was once given."""
+    if (
+        isinstance(loader, DataLoader)
+        and hasattr(loader, "state_dict")
+        and hasattr(loader.dataset, "_starting_state_dict")
+    ):
+        loader.dataset._starting_state_dict = None
+
+
+def hush_length_warning(iterator: Any) -> None:
+    """torch would warn of each batch that a stream gives past its length."""
+    if hasattr(iterator, "_IterableDataset_len_called"):
+        iterator._IterableDataset_len_called = None
 
 
 def with_sampler(loader: DataLoader[Any], sampler: Any) -> DataLoader[Any]:
@@ -81,13 +124,17 @@ def peek_indices(iterator: Any) -> list[Any] | None:
 
 
 class _Probe(IterableDataset[bool]):
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], own: bool) -> None:
+        self.own = own
         self.dataset: Any = loader.dataset
         self.collate = loader.collate_fn if loader.batch_sampler is not None else None
         self.indices = None if isinstance(self.dataset, IterableDataset) else _some_indices(loader)
 
     def __iter__(self) -> Iterator[bool]:
         generators = Generators()
+        owned = own_generators(SimpleNamespace(dataset=self.dataset, collate=self.collate))
+        for path, generator in owned.items():
+            generators.add(path, generator)
         before = generators.read()
         if self.indices is None:
             samples = list(islice(self.dataset, _PROBED_SAMPLES))
@@ -95,7 +142,8 @@ class _Probe(IterableDataset[bool]):
             samples = [self.dataset[index] for index in self.indices]
         if self.collate is not None and samples:
             self.collate(samples[:1])
-        yield not all(same_state(before[name], state) for name, state in generators.read().items())
+        after = generators.read()
+        yield not all(same_state(before[name], after[name]) for name in (owned if self.own else before))
 
 
 def _some_indices(loader: DataLoader[Any]) -> list[Any]:
@@ -103,13 +151,16 @@ def _some_indices(loader: DataLoader[Any]) -> list[Any]:
     return list(range(0, size, max(1, size // _PROBED_SAMPLES)))
 
 
-def draws_in_workers(loader: Any) -> bool:
-    """Whether loading draws random numbers in a worker, found by loading a few samples in one. True if unknown."""
+def draws_in_workers(loader: Any, own: bool = False) -> bool:
+    """Whether loading draws random numbers in a worker, found by loading a few samples in one. True if unknown.
+
+    With `own`, the global generators don't count.
+    """
     if not has_workers(loader):
         return False
     try:
         probe = DataLoader(
-            _Probe(loader),
+            _Probe(loader, own),
             batch_size=None,
             num_workers=1,
             generator=torch.Generator(),

@@ -34,7 +34,7 @@ class TrainingEpochLoop(LoaderLoop):
         self.cut_short = False
         #: Says whether a stop has been asked for and may happen. The loop around this one supplies it.
         self.stop_granted: Callable[[], bool] = bool
-        self._optimized = False
+        self._optimized = self._ended_without_batch = False
         self._stepped_at: dict[int, int] = {}
         self._validate_every: int | None = None
         self._validating = False
@@ -56,7 +56,7 @@ class TrainingEpochLoop(LoaderLoop):
             schedulers.forget_attempt(self.scheduler_progress)
         else:
             self.scheduler_progress.restart()
-            self._optimized, self._stepped_at = False, {}
+            self._optimized, self._ended_without_batch, self._stepped_at = False, False, {}
             self._runtime.optimization.accumulating.clear()
         for _, loop in self.batch_loop.walk():
             if isinstance(loop, OptimizerLoop):
@@ -94,6 +94,22 @@ class TrainingEpochLoop(LoaderLoop):
             step_schedulers(runtime, "step", count, self._stepped_at)
         self._optimized = False
         return self._outputs
+
+    def _end_without_batch(self) -> None:
+        """Makes the update that the last batch would have made, had it been known to be the last."""
+        runtime, count = self._runtime, self.batch_progress.current.completed
+        fields, loop = runtime.fields, getattr(self.batch_loop, "optimizer_loop", None)
+        self._ended_without_batch = True
+        if count % runtime.optimization.window == 0 or not isinstance(loop, OptimizerLoop):
+            return
+        fields.batch_idx, fields.updating = count - 1, True
+        if not self._optimized:
+            if not loop.restarting:
+                runtime.optimization.stepped.clear()
+            loop.close_window(count - 1)
+            self._optimized = True
+        step_schedulers(runtime, "step", count, self._stepped_at)
+        self._optimized = False
 
     def on_advance_end(self) -> None:
         runtime = self._runtime
@@ -148,11 +164,12 @@ class TrainingEpochLoop(LoaderLoop):
             due = ended
         else:
             counted = progress.total if self._runtime.check_val_every_n_epoch is None else progress.current
-            due = counted.completed % self._validate_every == 0
+            due = counted.completed % self._validate_every == 0 and not self._ended_without_batch
         return due or (not ended and self.stop_granted())
 
     def position(self) -> dict[str, Any]:
         own = {"cut_short": self.cut_short, "optimized": self._optimized, "stepped_at": dict(self._stepped_at)}
+        own["ended_without_batch"] = self._ended_without_batch
         return {**super().position(), **own, "reopened_with": self._reopened_with}
 
     def seek(self, position: dict[str, Any]) -> None:
@@ -160,3 +177,4 @@ class TrainingEpochLoop(LoaderLoop):
         self.cut_short, self._optimized = position["cut_short"], position["optimized"]
         self._stepped_at = dict(position["stepped_at"])
         self._reopened_with = position["reopened_with"]
+        self._ended_without_batch = position.get("ended_without_batch", False)

@@ -123,7 +123,8 @@ class EvaluationLoop(Loop):
         else:
             self.dataloader_progress.restart()
             if self.stage == "validation":
-                self._outer_generators = self._runtime.generators.read()
+                generators = self._runtime.generators
+                self._outer_generators = generators.read_except(generators.found())
 
     def advance(self) -> None:
         cut = self.epoch_loop.machine.cut

@@ -182,7 +182,7 @@ class FitLoop(Loop):
             self._reopen_epoch()
         if not epochs.worked:
             runtime.current_epoch = self.epoch_progress.current.completed
-        runtime.data.reload_for(runtime.current_epoch)
+        runtime.data.begin_epoch(runtime.current_epoch)
         self.epoch_loop.run()
 
     def on_advance_end(self) -> None:
@@ -203,7 +203,7 @@ class FitLoop(Loop):
         if val_loop is not None and runtime.num_sanity_val_steps and any(runtime.num_val_batches):
             with (
                 runtime.tracker.aside(runtime.root_loop),
-                runtime.generators.untouched(),
+                runtime.generators.untouched(but=runtime.generators.found()),
                 runtime.state.during(RunningStage.SANITY_CHECKING),
             ):
                 runtime.bus.machines["sanity_check"].run(val_loop.run)

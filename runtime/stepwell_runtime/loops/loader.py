@@ -57,9 +57,9 @@ class LoaderLoop(Loop):
     def on_run_start(self) -> None:
         runtime, cut = self._runtime, self._batch_machine.cut
         feed = runtime.data.substitute(self.stage, self.dataloader_idx, self.machine.fields.loader)
-        self._size = feed.size
         wanted_again = cut is not None and cut["reached"] == "completed" and not cut["durable"]
         feed.start(runtime.current_epoch, self.batch_progress.current.completed - wanted_again, runtime.tracker.watched)
+        self._size = feed.limit
 
     def advance(self) -> None:
         if self._batch_over:
@@ -77,6 +77,8 @@ class LoaderLoop(Loop):
                 self._outputs = fields.outputs = machine.begin(self._take_batch)
                 runtime.tracker.unit = None
                 machine.finish()
+            else:
+                self._end_without_batch()
         feed.release()
         self._batch_over = True
         self._outputs = fields.batch = fields.outputs = fields.loss = None
@@ -87,6 +89,9 @@ class LoaderLoop(Loop):
     @abstractmethod
     def _work_on(self, batch: Any, batch_idx: int) -> Any:
         """Does the work of a batch, and returns its outputs."""
+
+    def _end_without_batch(self) -> None:
+        """Called if the data has ended unannounced, as it does when its length is too long."""
 
     def _take_batch(self) -> Any:
         fields = self._runtime.fields

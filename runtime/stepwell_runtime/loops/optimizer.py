@@ -29,7 +29,7 @@ class OptimizerLoop(Loop):
         self._output: Any = None
         #: Whether this turn has added to the gradients of earlier batches, after which it can't be repeated.
         self._accumulated = False
-        self._closure_ran = False
+        self._closure_ran = self._closing = False
 
     @property
     def done(self) -> bool:
@@ -43,6 +43,15 @@ class OptimizerLoop(Loop):
         if afresh:
             counters.step.restart()
             counters.zero_grad.restart()
+
+    @internal
+    def close_window(self, batch_idx: int) -> None:
+        """Updates from the gradients so far. The step is one that returns no loss, so that ranks still average."""
+        self._closing = True
+        try:
+            self.run(None, batch_idx)
+        finally:
+            self._closing = False
 
     def reset(self) -> None:
         if self.restarting:
@@ -123,7 +132,10 @@ class OptimizerLoop(Loop):
         if runtime.fields.skip_update:
             raise Veto
         runtime.tracker.torn = TORN_UPDATE
-        return None if self._output is None else self._output["loss"]
+        if self._output is None:
+            return torch.zeros(()) if self._closing else None  # LBFGS needs a loss.
+        loss: Tensor | None = self._output["loss"]
+        return loss
 
     def _compute_gradients(self) -> None:
         runtime = self._runtime
@@ -134,7 +146,8 @@ class OptimizerLoop(Loop):
             return
         calls, optimizer, index = optimization.calls, fields.optimizer, fields.optimizer_idx
         forward = machines["forward"]
-        fields.outputs = forward.begin(calls.training_step, fields.batch, fields.batch_idx, index)
+        step = _no_step if self._closing else calls.training_step
+        fields.outputs = forward.begin(step, fields.batch, fields.batch_idx, index)
         forward.finish()
         attached, self._output = read_loss(fields.outputs, optimization.window)
         fields.loss = loss = None if attached is None else self._output["loss"]
@@ -196,3 +209,7 @@ class OptimizerLoop(Loop):
         fields = self._runtime.fields
         fields.skip_update = position["skip_update"]
         fields.loss = ((self._output or (self._outputs or [{}])[-1]) or {}).get("loss")
+
+
+def _no_step(batch: Any, batch_idx: int, optimizer_idx: int) -> None:
+    pass
