@@ -215,6 +215,13 @@ def test_new_data_is_read_from_its_beginning_and_later_resumes_are_exact():
     assert torch.equal(resumed.module.layer.weight, whole.module.layer.weight)
 
 
+def test_auto_goes_on_with_other_data_if_that_is_reset():
+    with pytest.raises(Boom):
+        fail_at(trainer_for(2, auto_save=True), 5).fit(Net(), loader(4))
+    resumed = fit(Net(), 2, "auto", loader(6, 3), auto_save=True, resume="strict", reset_on_resume="data")
+    assert len(resumed.module.rates) == 5 and resumed.global_step == 10
+
+
 @pytest.mark.parametrize("first_stop", [None, 6], ids=["from the start", "from another run"])
 def test_a_requeued_script_resets_once(first_stop):
     parts = ["optimizers", "lr_schedulers", "data", "callbacks"]

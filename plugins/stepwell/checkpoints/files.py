@@ -76,9 +76,8 @@ def load_checkpoint(
     Tensors are loaded to the CPU unless `map_location` says otherwise. No code from the file is run, unless
     `weights_only` is false.
     """
-    checkpoint: dict[str, Any]
-    checkpoint, left_out = unwrap(read(_first_part(path), map_location, weights_only)[0])
-    if left_out:
+    checkpoint, _ = read(_first_part(path), map_location, weights_only)
+    if left_out := unwrap(checkpoint)[1]:
         warnings.warn(f"In {path}, {describe_left_out(left_out)}.", stacklevel=2)
     return checkpoint
 

@@ -70,6 +70,21 @@ def _address(tensor: Any) -> Any:
     return (tensor.data_ptr(), tensor.shape) if plain else None
 
 
+def share_weights(state: Any, first: Any, weights: Mapping[str, Any], own: Mapping[str, Any]) -> Any:
+    """A rank's `state`, with one of the weights wherever rank 0's state `first` has one, as `Ties` expects.
+
+    `own` has those of the `weights` that this rank saved itself.
+    """
+    names = {_address(each): name for name, each in weights.items() if _address(each)}
+
+    def shared(leaf: Any, theirs: Any) -> Any:
+        name = names.get(_address(theirs)) if isinstance(leaf, Tensor) else None
+        weight = leaf if name is None else own.get(name, theirs)
+        return weight if name is not None and torch.equal(weight, leaf) else leaf
+
+    return replace_in(state, first, shared)
+
+
 def snapshot(runtime: Any, state: Any) -> Any:
     """A deep copy of `state` that shares the run's objects. `restored` makes it ready to be loaded again."""
     memo = {id(each): each for each in (*objects_of(runtime).values(), *_tensors_of(runtime.module))}

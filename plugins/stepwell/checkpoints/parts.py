@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from stepwell.checkpoints import files, storage
+from stepwell.checkpoints import files, live, storage
 
 RANKS = "ranks"
 
@@ -44,6 +44,8 @@ def _is_small(state: Any) -> bool:
 
 
 def apply(checkpoint: dict[str, Any], part: dict[str, Any]) -> None:
+    for key in part.keys() & {"callbacks", "plugins", "lr_schedulers", "datamodule"}:
+        part[key] = live.share_weights(part[key], checkpoint.get(key), checkpoint["state_dict"], part["state_dict"])
     checkpoint.update({key: part[key] for key in _OWN if key in part})
     for key in ("state_dict", "callbacks"):
         checkpoint[key].update(part[key])

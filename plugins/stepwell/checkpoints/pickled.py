@@ -130,7 +130,7 @@ def replace_in(saved: Any, live: Any, replace: Callable[[Any, Any], Any]) -> Any
 
 
 def unwrap(saved: Any) -> tuple[Any, list[str]]:
-    """`saved` with the objects that were loaded, and without the others, whose places are listed."""
+    """Gives `saved` the objects that were loaded, in place, and takes out the others, whose places are listed."""
     left_out = []
 
     def value_of(leaf: Any, _: Any) -> Any:

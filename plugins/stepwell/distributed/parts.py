@@ -119,10 +119,10 @@ class Ranks(Team):
         group = self._strategy.group
         assert group is not None
         gathered: list[Any] | None = [None] * group.size if self.leads else None
-        own = None if self.leads else files.encode(self.part_of(checkpoint), copy=True)
+        own = None if self.leads else files.encode(self.part_of(checkpoint), copy=True, runtime=self._runtime)
         dist.gather_object(own, gathered, group=group.control)
         if gathered is not None:
-            checkpoint[parts.RANKS] = Decoder(unpickle=True).decode(gathered[1:])
+            checkpoint[parts.RANKS] = Decoder(unpickle=False).decode(gathered[1:])
 
 
 class RanksAutoSave(AutoSave):
@@ -180,7 +180,7 @@ class RanksAutoSave(AutoSave):
             checkpoint = {**team.part_of(checkpoint), files.HEADER: header}
         elif name := memory.non_finite_in(self._runtime.module, checkpoint):
             header["torn"] = f"{name} held nan or inf"
-        files.write(files.encode(checkpoint, copy=False), parts.path_of(shared, strategy.global_rank))
+        files.write(files.encode(checkpoint, False, self._runtime), parts.path_of(shared, strategy.global_rank))
         if team.leads:
             self._connector.lease.wrote(shared)
             log.info("Saving to %s. fit(..., ckpt_path='auto') continues from there, if all ranks get to save.", folder)

@@ -162,7 +162,8 @@ class Recovery:
             return
         self._settings, self._last = settings_of(runtime), None
         saved = self._adjustments.after_loading(self._saved_settings)
-        reasons = [*dict.fromkeys(self._reasons), *changes(saved, self._settings)]
+        heard = dict.fromkeys(self._reasons if self._adjustments.resumes else ())
+        reasons = [*heard, *changes(saved, self._settings)]
         if self._awaited is not None:
             reasons += dict.fromkeys(runtime.data.obstacles())
         self._may_complain = self._awaited is not None or bool(reasons)

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from stepwell.checkpoints import files
 from stepwell.hooks.saving import by_key
 from stepwell_runtime.data.source import Place
 from stepwell_runtime.errors import MisconfigurationException, nearest
@@ -64,6 +65,7 @@ def drop(runtime: Runtime, checkpoint: dict[str, Any], parts: set[str]) -> tuple
         for key in ("datamodule", type(runtime.datamodule).__qualname__):
             checkpoint.pop(key, None)
             places.append(f"[{key!r}]")
+        checkpoint.get(files.HEADER, {}).pop("data", None)  # So that other data than before is no surprise.
         if "position" in checkpoint:
             _rewind_loaders(checkpoint["position"]["data"]["feeds"].get("train", []))
             places.append("['position']['data']")
