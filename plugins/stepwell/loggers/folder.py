@@ -150,22 +150,46 @@ class FolderLogger(Logger):
             self._close()
             self._spare, self._version, self._first = self.log_dir, version, ""
             self._hparams_changed = bool(self.hparams)
+            self._tidy_spares(self._spare)
 
     @internal
-    def drop_spare(self) -> None:
-        """Removes the folder that `return_to` left, unless it's in use: a `setup` may have noted its path."""
+    def drop_spare(self, never_began: bool = False) -> None:
+        """Removes the folder that `return_to` left, or that of a run which `never_began`, if nothing is in it."""
         spare, self._spare = self._spare, None
-        if spare is None:
-            return
-        system, inner = locate(spare)
+        if spare is not None:
+            self._remove_if_only(spare, self._spare_note, _NO_HPARAMS)
+        elif never_began and self._numbered and self._remove_if_only(self.log_dir, _NO_HPARAMS):
+            self._close()
+            self._claimed = False
+
+    @property
+    def _spare_note(self) -> bytes:
+        return _NO_HPARAMS + f"# The run went on in version_{self.version}.\n".encode()
+
+    def _tidy_spares(self, spare: str) -> None:
+        """A spare stays until the run ends, since a `setup` may have noted its path. So a killed run leaves one."""
+        with suppress(OSError):
+            for version in self._versions():
+                if version > int(self.version):
+                    self._remove_if_only(self._folder_of(version), self._spare_note)
+            system, claim = locate(self._join(spare, self.NAME_HPARAMS_FILE))
+            if system.cat_file(claim) == _NO_HPARAMS:
+                system.pipe_file(claim, self._spare_note)
+
+    def _remove_if_only(self, folder: str, *contents: bytes) -> bool:
+        """Removes a version that has nothing but the file that claims it, with one of these contents."""
+        system, inner = locate(folder)
         claim = f"{inner}/{self.NAME_HPARAMS_FILE}"
+        removed = False
         with suppress(OSError):
             system.invalidate_cache(inner)
-            if len(system.ls(inner, False)) == 1 and system.cat_file(claim) == _NO_HPARAMS:
+            if len(system.ls(inner, False)) == 1 and system.cat_file(claim) in contents:
                 system.rm_file(claim)
+                removed = True
                 while len(inner) > len(locate(self.root_dir)[1]):  # With a `sub_dir`, there are several.
                     system.rmdir(inner)
                     inner = posixpath.dirname(inner)
+        return removed
 
     def _folder_of(self, version: int | str) -> str:
         return self._join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
@@ -198,9 +222,12 @@ class FolderLogger(Logger):
         return {f"{self._prefix}-{key}": value for key, value in metrics.items()} if self._prefix else metrics
 
     def _next_version(self) -> int:
+        return 1 + max(self._versions(), default=-1)
+
+    def _versions(self) -> list[int]:
         root = storage.normalize(self.root_dir)
         names = [storage.split(path)[1] for path in (*storage.folders_in(root), *storage.files_in(root))]
-        return 1 + max((int(name[8:]) for name in names if re.fullmatch("version_[0-9]+", name)), default=-1)
+        return [int(name[8:]) for name in names if re.fullmatch("version_[0-9]+", name)]
 
     @staticmethod
     def _join(folder: str, name: str) -> str:

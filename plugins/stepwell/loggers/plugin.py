@@ -76,7 +76,7 @@ class Logging:
         self._own: list[FolderLogger] = []
         self._loaded: dict[str, Any] | None = None
         self._lease = Lease()
-        self._searched = False
+        self._searched = self._began = False
         #: The last step that each user of `first_at` has logged. It's replaced, never changed.
         self._logged_steps: dict[str, int] = {}
 
@@ -109,6 +109,8 @@ class Logging:
         self._own = _with_folders(self._active)
         if (connector := trainer.find_plugin(Checkpoints)) is not None:
             self._lease = connector.lease
+        self._began = False
+        on("restore.completed", self._note_beginning, order=Order.PLACE - 100)
         for logger in self._own:
             logger.write_under(self._lease)
             logger.lead()
@@ -126,6 +128,9 @@ class Logging:
             self._logged_steps = {}
         if self._loaded is not None and event.options.fn is TrainerFn.FITTING:
             self.load_state_dict(self._loaded)
+
+    def _note_beginning(self, event: Event) -> None:
+        self._began = True
 
     def _share_versions(self, event: Event) -> None:
         trainer = self._trainer
@@ -197,7 +202,7 @@ class Logging:
         for logger in self._active if self._lease.held_lately() else ():
             try:
                 _call(logger, "save")
-            except OSError as error:  # The checkpoint matters more, and may be going to another disk.
+            except Exception as error:  # The checkpoint matters more, and may be going to another disk.
                 log.warning("%s could not save before a checkpoint: %s", type(logger).__name__, error)
 
     def _finalize(self, event: Event) -> None:
@@ -205,7 +210,7 @@ class Logging:
         active, self._active = self._active if self._lease.held() else self._own, []
         with ExitStack() as stack:  # One that fails doesn't keep the others open.
             for own in self._own:
-                stack.callback(own.drop_spare)
+                stack.callback(own.drop_spare, event.state == "failed" and not self._began)
             for logger in reversed(active):
                 stack.callback(_call, logger, "finalize", _STATUS[event.state])
 
