@@ -2,10 +2,12 @@
 
 import os
 import resource
+import signal
 import sys
 import threading
 import weakref
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -15,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint
+from stepwell.checkpoints import plain
+from stepwell.loggers import CSVLogger
 from tests.distributed.ranks import be_impatient, ddp_flags, rank, results_of
 from tests.models import Boom, Regressor, boom, fail_at, quiet_trainer
 from tests.recovery.test_signals import refuse_thread, saved_step
@@ -132,6 +136,69 @@ def test_a_step_that_has_filled_the_hosts_memory_gives_it_up_for_the_save():
     in_a_job(on_a_full_host)
     assert saved_step() == 5
     assert torch.equal(resumed(), unbroken())
+
+
+def without_room_for_a_copy(device):
+    if device == "sim":
+        from tests import simulated_device
+
+        # Its tensors are of a class of their own, which isn't copied in the way that a GPU's are.
+        values = torch.arange(25 << 20, dtype=torch.int32)
+        limit_memory(resource.RLIMIT_DATA, 40 << 20)
+        return torch.equal(plain._copy_to_host(simulated_device.OnDevice(values)), values)
+    module, trainer = Regressor(), quiet_trainer(max_epochs=1, callbacks=ModelCheckpoint("kept", "large"))
+    module.large = torch.nn.Parameter(torch.ones(25 << 20))
+    trainer.on("train_epoch.processed", lambda _: limit_memory(resource.RLIMIT_AS, 40 << 20))
+    return trainer.fit(module)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+def test_a_checkpoint_is_written_without_a_copy_if_there_is_no_room_for_one():
+    in_a_job(without_room_for_a_copy, "cpu")
+    assert torch.equal(sw.load_checkpoint("kept/large.ckpt")["state_dict"]["large"], torch.ones(25 << 20))
+
+
+@needs_simulated_device
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+def test_a_devices_tensor_goes_through_a_file_if_the_host_has_no_room_for_it():
+    assert in_a_job(without_room_for_a_copy, "sim")
+
+
+def test_a_logger_that_can_no_longer_save_does_not_prevent_the_auto_save():
+    trainer = quiet_trainer(logger=CSVLogger("."))
+    trainer.on("train.failed", lambda _: setattr(trainer.logger, "save", partial(refuse_thread, None)))
+    with pytest.raises(Boom):
+        fail_at(trainer, 3).fit(Regressor())
+    assert saved_step() == 3
+
+
+def killed_after_a_resume():
+    trainer = quiet_trainer(logger=CSVLogger("."))
+    trainer.on("train_batch.started", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    trainer.fit(Regressor(), ckpt_path="auto")
+
+
+def test_killed_resumes_do_not_pile_up_empty_versions():
+    with pytest.raises(Boom):
+        fail_at(quiet_trainer(logger=CSVLogger(".")), 2).fit(Regressor())
+    CSVLogger(".").save()  # Another run, which has logged nothing yet.
+    for _ in range(3):
+        with pytest.raises(EOFError):
+            in_a_job(killed_after_a_resume)
+        assert len(os.listdir("lightning_logs")) == 3
+    quiet_trainer(logger=CSVLogger(".")).fit(Regressor(), ckpt_path="auto")
+    assert sorted(os.listdir("lightning_logs")) == ["version_0", "version_1"]
+
+
+@pytest.mark.parametrize("at", ["setup.started", "load_data.started"])
+def test_a_run_that_fails_before_it_begins_leaves_no_empty_version(at):
+    trainer = quiet_trainer(logger=CSVLogger("."), log_every_n_steps=1)
+    trainer.on(at, boom, once=True)
+    with pytest.raises(Boom):
+        trainer.fit(Regressor())
+    assert os.listdir("lightning_logs") == []
+    trainer.fit(Regressor())
+    assert {"checkpoints", "hparams.yaml"} <= set(os.listdir("lightning_logs/version_0"))
 
 
 def test_a_debugger_still_finds_the_variables_of_a_failed_step():

@@ -9,6 +9,7 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -118,12 +119,15 @@ class Checkpoints:
         def write(checkpoint: dict[str, Any], final: str) -> None:
             if self.lease.lost_to is not None and not self.lease.allows(final):
                 return
-            job = partial(self._write, files.encode(checkpoint, background, self._runtime), final)
-            if background:
-                self.pending_paths.add(final)
-                self._writer.submit(job, self._fail_the_run)
+            copied = None
+            # Without the memory for a copy, training waits for the write. Any other error comes again then.
+            with suppress(MemoryError, OSError, RuntimeError):
+                copied = files.encode(checkpoint, True, self._runtime) if background else None
+            if copied is None:
+                self._write(files.encode(checkpoint, False, self._runtime), final)
             else:
-                job()
+                self.pending_paths.add(final)
+                self._writer.submit(partial(self._write, copied, final), self._fail_the_run)
 
         self.wait()  # One at a time, so that there is never more than one copy of the state.
         together = self.team.convene(together)

@@ -10,9 +10,11 @@ import argparse
 import datetime
 import io
 import mmap
+import os
 import pathlib
 import pickle
 import sys
+import tempfile
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -57,7 +59,14 @@ def _as_bytes(tensor: torch.Tensor) -> bytes:
 def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
     """Training waits for this, and most of a large copy's time is page faults, of which huge pages need far fewer."""
     if sys.platform == "linux" and tensor.nbytes >= _LARGE_BYTES and tensor.is_contiguous() and not tensor.is_quantized:
-        memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+        try:
+            memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
+        except OSError:
+            if tensor.device.type == "cpu":  # It can be written without a copy.
+                raise
+            with tempfile.TemporaryFile() as file:  # The host has no memory for it, so it goes to the disk.
+                os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
+                memory = mmap.mmap(file.fileno(), tensor.nbytes)
         with suppress(OSError):  # A kernel may be built without them.
             memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
