@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import stepwell as sw
+from stepwell.strategies import LossScaling
 from tests.models import quiet_trainer
 
 
@@ -241,3 +242,11 @@ def test_a_hook_has_the_last_word_on_a_streams_epoch(wrap):
 
     stream = Epochs()
     assert fitted(wrap(stream), module=Choosing()).epochs == [[10], [11]]
+
+
+def test_the_loss_scale_hears_of_an_update_after_an_unannounced_end():
+    own = trainer(precision=16, accumulate_grad_batches=2, max_epochs=1)
+    module = Noting()
+    module.loss = lambda batch: (module.weight * batch * torch.inf).sum()
+    own.fit(module, Claiming(9, 3))
+    assert own.find_plugin(LossScaling).scale == 2.0**14  # Halved by each of the two updates.

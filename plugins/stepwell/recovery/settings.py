@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,6 +52,21 @@ def data_settings_of(runtime: Runtime) -> dict[str, str]:
             {name.format(words): found[0] if len(found) == 1 else found for name, found in described.items()}
         )
     return {name: str(value) for name, value in settings.items()}
+
+
+def with_present_lengths(settings: dict[str, str], runtime: Runtime) -> dict[str, str]:
+    """`settings`, for data that may have grown or shrunk since training began."""
+    settings = dict(settings)
+    for stage, words in (("train", "training"), ("validation", "validation")):
+        loaders = [loader for feed in runtime.data.feeds.get(stage, []) for loader in feed.loaders]
+        # The length of any other loader may take work to count, or differ from pass to pass.
+        if loaders and all(hasattr(each, "dataset") or isinstance(each, Sequence) for each in loaders):
+            found = [length_of(getattr(each, "dataset", each)) for each in loaders]
+            name, length = f"the length of the {words} data", str(found[0] if len(found) == 1 else found)
+            if settings.get(name, length) != length:
+                settings[name] = length
+                settings.pop(f"the number of {words} batches", None)  # It follows only when the next pass begins.
+    return settings
 
 
 def _split_of(data: Any) -> int:

@@ -79,6 +79,7 @@ class LossScaling:
         on("zero_grad.processed", self._forget)
         on("optimizer_step.processed", self._forget)
         on("train_batch.processed", self._update_scale)
+        on("train_epoch.processed", self._update_scale)  # An update may follow the last batch.
         on("teardown.completed", self._release)
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from stepwell_runtime import limits
 from stepwell_runtime.data import lengths, workers
-from stepwell_runtime.data.source import END, Place, Source
+from stepwell_runtime.data.place import Place
+from stepwell_runtime.data.source import END, Source
 from stepwell_runtime.data.structure import flatten, map_loaders
 from stepwell_runtime.generators import Generators, GeneratorStates
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from stepwell_runtime.data import hidden_state, lengths, workers
 from stepwell_runtime.data.digests import digest, first_digest
 from stepwell_runtime.data.own_generators import own_generators
+from stepwell_runtime.data.place import Place
 from stepwell_runtime.data.structure import is_stateful, length_of
 from stepwell_runtime.generators import Generators, GeneratorStates
 
@@ -25,27 +26,6 @@ log = logging.getLogger("stepwell")
 END: Any = object()
 
 _REPORT_SECONDS = 5.0
-
-
-class Place(NamedTuple):
-    """A place in a loader."""
-
-    #: The generators just before `iter(loader)`, which decide the order. `None` between passes.
-    opened_with: GeneratorStates | None = None
-    #: The batches taken since then.
-    taken: int = 0
-    #: The loader's own state, if it keeps one: now, and as the last pass left it.
-    state: Any = None
-    resting_state: Any = None
-    #: The passes that are over, in all and within the current epoch.
-    passes: int = 0
-    cycles: int = 0
-    #: A digest of how the pass began, by which a replay can tell that it's the same pass.
-    beginning: int | None = None
-    #: The loader's own state and the generators before the last batch, and that batch's digest.
-    last: tuple[Any, GeneratorStates, int] | None = None
-    #: What changes once in a pass at most. See `Source._notes`.
-    notes: dict[str, Any] | None = None
 
 
 class Source:
