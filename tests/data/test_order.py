@@ -228,3 +228,22 @@ def test_a_failure_in_the_update_after_an_unannounced_end_resumes_exactly(signal
     with pytest.raises(Boom):
         fit(make, "run", plugins=[Failing()], **flags)
     assert torch.equal(fit(make, "run", **flags), fit(make, "unbroken", **flags))
+
+
+class Growing(Resizing):
+    def __init__(self):
+        super().__init__([2, 4, 6, 8])
+
+
+class Keeping(Growing):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["pool"] = list(self.pool)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.pool[:] = checkpoint["pool"]
+
+
+def test_a_grown_dataset_resumes_exactly_if_it_is_saved_and_is_refused_if_not():
+    assert_exact(lambda module: DataLoader(module.pool, shuffle=True), [2, 3, 6], module=Keeping, max_epochs=3)
+    with pytest.raises(sw.MisconfigurationException, match="length of the training data was 4 and is now 2"):
+        resumed(lambda module: DataLoader(module.pool), 3, module=Growing, max_epochs=3)

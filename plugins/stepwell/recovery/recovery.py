@@ -16,11 +16,12 @@ from stepwell.checkpoints.contents import storable_position
 from stepwell.checkpoints.live import restored, snapshot
 from stepwell.recovery import gradients, unfreezing
 from stepwell.recovery.adjustments import Adjustments
+from stepwell.recovery.kernels import unsaved_kernel_states
 from stepwell.recovery.listeners import unknown_listeners
 from stepwell.recovery.points import Point, Points
 from stepwell.recovery.reentry import Reentry, users_callbacks
 from stepwell.recovery.reset import Option
-from stepwell.recovery.settings import changes, data_settings_of, settings_of
+from stepwell.recovery.settings import changes, data_settings_of, settings_of, with_present_lengths
 from stepwell.recovery.unsaved import warn_if_nothing_saves
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event, InexactEvent
@@ -84,6 +85,8 @@ class Recovery:
         if self._points is not None:
             if self._reloaded:
                 self._settings = {**self._settings, **data_settings_of(self._runtime)}
+            elif not self._runtime.reload_dataloaders_every_n_epochs:
+                self._settings = with_present_lengths(self._settings, self._runtime)
             return self._points.pick(position)
         if self._last is not None:
             return self._last
@@ -165,7 +168,7 @@ class Recovery:
         heard = dict.fromkeys(self._reasons if self._adjustments.resumes else ())
         reasons = [*heard, *changes(saved, self._settings)]
         if self._awaited is not None:
-            reasons += dict.fromkeys(runtime.data.obstacles())
+            reasons += dict.fromkeys([*runtime.data.obstacles(), *unsaved_kernel_states(runtime.module)])
         self._may_complain = self._awaited is not None or bool(reasons)
         if reasons:
             self._complain("; ".join(reasons))
