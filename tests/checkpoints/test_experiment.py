@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from argparse import Namespace
+from collections import UserDict
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -108,6 +109,22 @@ def test_objects_have_the_same_digests_in_another_process():
     environment = {**os.environ, "PYTHONPATH": paths, "PYTHONHASHSEED": "7"}
     printed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert printed.stdout.strip() == str(digests())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_scripted_layers_count_by_their_shapes_and_not_their_weights():
+    first, wider, again = (digest_of(torch.jit.script(nn.Linear(2, width)), None) for width in (2, 3, 2))
+    assert first == again != wider
+
+
+def test_data_that_refuses_to_be_looked_at_is_trained_on_and_saved():
+    class Closed(UserDict):
+        def __iter__(self):
+            raise RuntimeError("closed")
+
+    data = Files()
+    data.table = Closed()
+    assert [batches_trained(Closed(), DataLoader(data, 2), logger=False) for _ in range(2)] == [4, 0]
 
 
 def test_a_loader_setting_inside_a_config_is_no_other_experiment():

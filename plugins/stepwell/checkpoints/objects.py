@@ -95,7 +95,11 @@ class _Walk:
             return "..."
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "..."
-            self._seen[id(value)] = value, short_hash(repr(self._describe(value, level + 1)))
+            try:
+                described = self._describe(value, level + 1)
+            except Exception:  # A container of the user's may refuse to be gone through, and training doesn't need it.
+                described = _name_of(type(value))
+            self._seen[id(value)] = value, short_hash(repr(described))
         return self._seen[id(value)][1]
 
     def _describe(self, value: Any, level: int) -> Any:
@@ -138,7 +142,7 @@ def _parts_of(value: Any) -> list[Any]:
     if inspect.isroutine(value):
         return [_name_of(value)]
     if isinstance(value, nn.Module):
-        return _layer_parts_of(value._modules.get("_orig_mod", value))
+        return _layer_parts_of(dict(value._modules.items()).get("_orig_mod", value))
     if isinstance(value, torch.optim.Optimizer):
         return [_name_of(type(value)), value.defaults]
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):

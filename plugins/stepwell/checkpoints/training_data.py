@@ -21,7 +21,10 @@ _MOST_LEVELS = 8
 
 def samples_of(loaders: list[Any]) -> str | None:
     """A digest of the tensors, arrays, tables, indices and file names in `loaders`. `None` if they show none."""
-    found = [each for loader in loaders for each in _samples(loader, None, _MOST_BYTES, _MOST_LEVELS)]
+    try:
+        found = [each for loader in loaders for each in _samples(loader, None, _MOST_BYTES, _MOST_LEVELS)]
+    except Exception:  # The data may be on a device that is full or has failed, and the save must go ahead.
+        return None
     return short_hash(repr(found)) if found else None
 
 

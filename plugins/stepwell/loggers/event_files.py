@@ -59,7 +59,7 @@ def _records(path: str) -> Iterator[tuple[bytes, Any]]:
 
 def _whole_records(file: BinaryIO) -> Iterator[tuple[bytes, Any]]:
     """Up to the first that a kill has cut off, which is where TensorBoard stops too."""
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import masked_crc32c
 

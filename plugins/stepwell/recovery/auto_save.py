@@ -154,6 +154,6 @@ class AutoSave:
     def _is_in_our_past(self, path: str) -> bool:
         try:
             saved_id = files.peek(path).get(files.HEADER, {}).get("id")
-        except CheckpointError:
+        except (CheckpointError, OSError):  # It is kept then, and the save goes ahead.
             return False
         return saved_id is not None and bool(saved_id == self._continued_from)
