@@ -28,8 +28,12 @@ def follow_move(shelf: Shelf, old_dirpath: str, places: list[str], experiment: A
 
     @cache
     def now_at(path: str) -> str:
-        candidates = folders.places_for(path, places) if path else []
-        return next((each for each in candidates if each == path or is_ours(each)), path)
+        for each in folders.places_for(path, places) if path else ():
+            if each == storage.normalize(path):  # Lightning's paths may be relative.
+                break
+            if is_ours(each):
+                return each
+        return path
 
     shelf.rename(now_at)
 
