@@ -103,7 +103,7 @@ def _is_unusable(paths: list[str], own: dict[str, Any]) -> bool:
     first = files.peek(paths[0])
     header = first[files.HEADER]
     if len(paths) < header["parts"]:
-        return header["experiment"] == own["experiment"] or time.time() - header["saved_at"] > _UNDER_WAY_SECONDS
+        return bool(header["experiment"] == own["experiment"] or time.time() - header["saved_at"] > _UNDER_WAY_SECONDS)
     others = map(files.peek, paths[1:])
     return header["torn"] or any(each[files.HEADER]["torn"] or place_of(each) != place_of(first) for each in others)
 

@@ -63,8 +63,9 @@ class _Worker(BaseProcess):
     def run(self) -> None:
         signal.set_wakeup_fd(-1)  # A forked copy of it would tell the parent's event loop of this process's signals.
         # torch's handlers include one that dies of SIGTERM. They are installed here, and not again after ours.
-        signal_handling._set_worker_signal_handlers()
-        signal_handling._set_worker_signal_handlers = _nothing
+        torchs: Any = signal_handling
+        torchs._set_worker_signal_handlers()
+        torchs._set_worker_signal_handlers = _nothing
         for number in self._numbers:
             # Not SIG_IGN, which the programs that a dataset runs would inherit.
             signal.signal(number, _nothing)
@@ -121,7 +122,7 @@ class _Served(_Worker, context.ForkServerProcess):
     def _launch(self) -> None:
         # The server must outlive the signals too, and it hands on the blocked ones to all that it forks. So it can't
         # be the one that serves the host's own processes.
-        hosts: Any = forkserver._forkserver  # type: ignore[attr-defined]
+        hosts: Any = forkserver._forkserver
         server, connect = _own_server(os.getpid(), frozenset(self._numbers)), forkserver.connect_to_new_process
         server.set_forkserver_preload(hosts._preload_modules)
         with _blocked(self._numbers):
