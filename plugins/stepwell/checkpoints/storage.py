@@ -138,7 +138,7 @@ def remove(path: str) -> None:
 
 def remove_folder(path: str, with_contents: bool) -> None:
     """Removes as much as it can. Without `with_contents`, a folder that isn't empty stays."""
-    with suppress(OSError):
+    with suppress(Exception):  # The errors of a store need not be OSErrors.
         if is_local(path):
             (shutil.rmtree if with_contents else os.rmdir)(path)
         else:

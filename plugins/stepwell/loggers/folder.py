@@ -168,7 +168,7 @@ class FolderLogger(Logger):
 
     def _tidy_spares(self, spare: str) -> None:
         """A spare stays until the run ends, since a `setup` may have noted its path. So a killed run leaves one."""
-        with suppress(OSError):
+        with suppress(Exception):  # It is only tidying, and the errors of a store need not be OSErrors.
             for version in self._versions():
                 if version > int(self.version):
                     self._remove_if_only(self._folder_of(version), self._spare_note)
@@ -181,7 +181,7 @@ class FolderLogger(Logger):
         system, inner = locate(folder)
         claim = f"{inner}/{self.NAME_HPARAMS_FILE}"
         removed = False
-        with suppress(OSError):
+        with suppress(Exception):
             system.invalidate_cache(inner)
             if len(system.ls(inner, False)) == 1 and system.cat_file(claim) in contents:
                 system.rm_file(claim)
