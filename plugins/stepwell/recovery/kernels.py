@@ -14,7 +14,7 @@ def unsaved_kernel_states(module: nn.Module) -> list[str]:
     """
     for name, layer in module.named_modules():
         drops = isinstance(layer, nn.RNNBase) and layer.dropout > 0 and layer.training
-        if drops and any(each.is_cuda for each in layer.parameters()) and cudnn.enabled and cudnn.is_available():  # type: ignore[no-untyped-call]
+        if drops and any(each.is_cuda for each in layer.parameters()) and cudnn.enabled and cudnn.is_available():
             return [
                 f"cuDNN keeps the random numbers for the dropout of the {type(layer).__name__} {name!r} where they "
                 "can't be saved (put nn.Dropout between RNNs of one layer, or set torch.backends.cudnn.enabled = False)"

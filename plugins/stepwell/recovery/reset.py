@@ -12,7 +12,7 @@ from typing import Any
 
 from stepwell.checkpoints import files
 from stepwell.hooks.saving import by_key
-from stepwell_runtime.data.source import Place
+from stepwell_runtime.data.place import Place
 from stepwell_runtime.errors import MisconfigurationException, nearest
 from stepwell_runtime.runtime import Runtime
 

@@ -85,7 +85,8 @@ class RunData:
         feeds = self.feeds[stage]
         if loader is not feeds[index].loader:
             # Only within a pass does the subscriber's loader stand for the one that it gave before.
-            feeds[index].resuming &= bool(feeds[index].sought and feeds[index].sought["pulled"])
+            sought = feeds[index].sought
+            feeds[index].resuming &= sought is not None and sought["pulled"] > 0
             self._replace(stage, [loader if at == index else feed.loader for at, feed in enumerate(feeds)])
         return self.feeds[stage][index]
 

@@ -79,9 +79,10 @@ class Source:
 
     def is_through(self, pulled: int) -> bool:
         """Whether a loader with a length has nothing more for this epoch, after `pulled` batches of it."""
-        if self.single_pass and self.length is not None and "overran" not in self._notes and pulled >= self.length:
-            return True
-        return self.cycles > 0
+        if self.cycles or self.length is None or pulled < self.length:
+            return self.cycles > 0
+        # An iterator's pass, or one that began in mid-epoch, doesn't end with the epoch, so the count has to do.
+        return "overran" not in self._notes
 
     def take(self) -> Any:
         """The next batch, or `END`. The call after the end of a pass begins another."""
