@@ -215,11 +215,20 @@ def test_new_data_is_read_from_its_beginning_and_later_resumes_are_exact():
     assert torch.equal(resumed.module.layer.weight, whole.module.layer.weight)
 
 
-def test_auto_goes_on_with_other_data_if_that_is_reset():
-    with pytest.raises(Boom):
-        fail_at(trainer_for(2, auto_save=True), 5).fit(Net(), loader(4))
-    resumed = fit(Net(), 2, "auto", loader(6, 3), auto_save=True, resume="strict", reset_on_resume="data")
-    assert len(resumed.module.rates) == 5 and resumed.global_step == 10
+@pytest.mark.parametrize("stop", [7, 10])
+def test_the_interrupted_epoch_takes_a_whole_pass_of_the_new_data_and_resumes_exactly(stop):
+    def job(folder, train, stop, reset="data"):
+        trainer = trainer_for(2, default_root_dir=folder, auto_save=True, resume="strict", reset_on_resume=reset)
+        with nullcontext() if stop is None else pytest.raises(Boom):
+            fail_at(trainer, stop).fit(Net(), train, ckpt_path="auto")
+        return trainer
+
+    for folder in ("once", "twice"):
+        job(folder, loader(4), 5, reset=None)
+    job("twice", loader(6, 3, shuffle=True), stop)
+    once, twice = (job(folder, loader(6, 3, shuffle=True), None) for folder in ("once", "twice"))
+    assert once.global_step == twice.global_step == 5 + 6
+    assert torch.equal(once.module.layer.weight, twice.module.layer.weight)
 
 
 @pytest.mark.parametrize("first_stop", [None, 6], ids=["from the start", "from another run"])
@@ -250,6 +259,9 @@ def test_a_file_without_the_settings_can_take_a_new_rate():
     checkpoint = torch.load(path := saved(Net(decay(0.5))))
     del checkpoint["recovery"]["optimizer_settings"], checkpoint["recovery"]["reset"]
     torch.save(checkpoint, path)
+    assert fit(Net(decay(0.5)), 3, path, resume="strict").module.rates[0] == 0.025
+    with pytest.warns(UserWarning, match="lr was 0.1 and is now 0.4"):
+        fit(Net(decay(0.5), lr=0.4), 3, path)
     assert fit(Net(decay(0.5), lr=0.4), 3, path, reset_on_resume="optimizer_settings").module.rates[0] == 0.1
 
 

@@ -84,7 +84,8 @@ class Adjustments:
         kinds = saved_settings[OPTIMIZERS].strip("[]").replace("'", "").split(", ") if saved_settings else None
         same_kinds = kinds in (None, [type(each).__name__ for each in runtime.optimizers] or [""])
         groups = [state.get("param_groups", []) for state in checkpoint["optimizer_states"]]
-        changes = list(map(optimizer_settings.changed, saved, present, groups)) if same_kinds else []
+        known = saved or list(map(optimizer_settings.evident_in, groups))
+        changes = list(map(optimizer_settings.changed, known, present, groups)) if same_kinds else []
         schedulers = str([type(each.scheduler).__name__ for each in runtime.lr_scheduler_configs])
         if any(changes) or not same_kinds or saved_settings.get(SCHEDULERS, schedulers) != schedulers:
             # The script has changed once more since the reset.
@@ -94,9 +95,9 @@ class Adjustments:
             self._rescheduling = Rescheduling(runtime, self._due, saved, present)
             self._rescheduling.edit(checkpoint, kinds)
             return []
-        if same_kinds and len(saved) == len(present):
-            self._record["optimizer_settings"] = list(map(optimizer_settings.in_effect, saved, present))
-        return optimizer_settings.reason(saved, present, changes)
+        if same_kinds and len(known) == len(present):
+            self._record["optimizer_settings"] = list(map(optimizer_settings.in_effect, known, present))
+        return optimizer_settings.reason(known, present, changes)
 
     def _tell(self) -> None:
         if self._due:

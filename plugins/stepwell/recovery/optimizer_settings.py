@@ -123,6 +123,12 @@ def _numbers_in(function: Any) -> str:
     return str(_text([each for each in values if type(each) in (int, float)]))
 
 
+def evident_in(groups: list[dict[str, Any]]) -> Settings:
+    """What the saved groups tell, for a checkpoint without settings. Training may have changed any other option."""
+    rates = {number: _text(group["initial_lr"]) for number, group in enumerate(groups) if "initial_lr" in group}
+    return {("group", number, "lr"): text for number, text in rates.items() if text is not None}
+
+
 def changed(saved: Settings, present: Settings, groups: list[dict[str, Any]]) -> list[tuple[Any, ...]]:
     """The keys of the settings that differ. `groups` are the saved optimizer's, as training had left them."""
 
