@@ -14,7 +14,6 @@ from pathlib import Path
 import stepwell as sw
 from stepwell.hooks.table import HOOKS
 from stepwell_runtime import vocabulary
-from stepwell_runtime.machine import TABLE
 
 DOCS = Path(__file__).parent
 MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -26,6 +25,9 @@ PLAIN_SIGNALS = {
     "clip": "an optimizer's gradients are about to be clipped, so loss scaling has to unscale them",
     "restore_point": "a unit of work begins, which an interruption would repeat from here",
     "resumed": "a resumed run has arrived at its saved place",
+    "capture": "`trainer.capture()` was called, and a plugin is to supply the point",
+    "rewind": "`trainer.rewind()` was called, and a plugin is to check the point, or supply it",
+    "rewound": "a rewind has arrived at its point, and all state is back",
     "inexact": "a resumed run has found that its loader doesn't repeat itself",
     "leaving": "a loop is about to act on a request to stop or suspend, which several ranks must first agree on",
     "vote": "the ranks meet, and this rank's ballot is being filled in",
@@ -52,13 +54,16 @@ def trainer_bus():
 
 
 def diagram():
+    """The moves of a pass. Those that only a resume makes are left out."""
+    states = new_table()
     moves = [
         f"    {transition.source} --> {transition.dest}: {name}"
-        for name in TABLE.events
-        for transition in TABLE.get_transitions(name)
+        for name in states.events
+        if not name.startswith(("restore_", "resume_", "abandon"))
+        for transition in states.get_transitions(name)
     ]
     return "\n".join(
-        ["```mermaid", "stateDiagram-v2", "    direction LR", f"    [*] --> {TABLE.initial}", *moves, "```"]
+        ["```mermaid", "stateDiagram-v2", "    direction LR", f"    [*] --> {states.initial}", *moves, "```"]
     )
 
 
@@ -71,7 +76,8 @@ def plugin_machines():
     bus, core = trainer_bus(), sw.Runtime().bus
     names = [name for name in bus.machines if name not in core.machines]
     return machines(
-        vocabulary.Word(name, bus.signal(f"{name}.ready").event_type, PLUGIN_MACHINES[name]) for name in names
+        vocabulary.MachineSpec(name, "custom", bus.signal(f"{name}.ready").event_type, PLUGIN_MACHINES[name])
+        for name in names
     )
 
 

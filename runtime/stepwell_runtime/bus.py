@@ -1,129 +1,28 @@
-"""The bus: blinker signals that keep their receivers resolved and in order.
-
-blinker looks its receivers up on every send, in no particular order. Here each signal sorts them into the tuple
-`listeners` whenever they change, so that a sender only has to test that tuple, and loop over it.
-"""
+"""The bus: one runtime's signals, machines and subscribers."""
 
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import SimpleNamespace
+from typing import Any
 
 import blinker
 
-from stepwell_runtime.errors import MisconfigurationException, add_note, nearest
+from stepwell_runtime.errors import MisconfigurationException, nearest
 from stepwell_runtime.events import Event, Fields
-from stepwell_runtime.machine import SIGNALLED, Machine
+from stepwell_runtime.machine import Machine
+from stepwell_runtime.position import ResumeState
 from stepwell_runtime.sender import Listener
+from stepwell_runtime.signal import Signal
 from stepwell_runtime.subscription import Order, Subscription, check_callable, name_of
+from stepwell_runtime.table import SIGNALLED, new_table, transitions
 from stepwell_runtime.visibility import handed_out, internal
 
-if TYPE_CHECKING:
-    from collections.abc import Hashable
-
-_Receiver = TypeVar("_Receiver", bound=Callable[..., Any])
-_new = object.__new__
 _in_order = attrgetter("order", "serial")
-
-
-class Signal(blinker.NamedSignal):
-    """A blinker signal whose receivers are called with the event."""
-
-    __slots__ = ("bus", "event_type", "is_muted", "listeners", "name_only", "read_fields")
-
-    def __init__(self, name: str, bus: Bus, event_type: type[Event]) -> None:
-        super().__init__(name)
-        self.machine, _, self.state = name.partition(".")
-        self.bus = bus
-        self.event_type = event_type
-        # attrgetter returns a tuple only for two names or more.
-        self.read_fields = attrgetter(*event_type.FIELDS, *["__class__"] * max(0, 2 - len(event_type.FIELDS)))
-        self.listeners: tuple[Listener, ...] = ()
-        #: `listeners`, if none of them needs more than this object's `name`, `machine` and `state`.
-        self.name_only: tuple[Listener, ...] = ()
-        self._subscriptions: dict[Hashable, Subscription] = {}
-
-    def connect(self, receiver: _Receiver, sender: Any = blinker.ANY, weak: bool = True) -> _Receiver:
-        with self.bus.lock:
-            super().connect(receiver, sender, weak)
-            self.resolve()
-        return receiver
-
-    def disconnect(self, receiver: Callable[..., Any], sender: Any = blinker.ANY) -> None:
-        with self.bus.lock:
-            super().disconnect(receiver, sender)
-            self.resolve()
-
-    def resolve(self) -> None:
-        """Sorts the receivers into `listeners`. One that was connected directly is given a subscription."""
-        known = self._subscriptions
-        self._subscriptions = {
-            key: known.get(key) or self._subscription_for(receiver) for key, receiver in list(self.receivers.items())
-        }
-        self.listeners = tuple(map(self.bus.listener, sorted(self._subscriptions.values(), key=_in_order)))
-        name_only = all(each.name_only and call is each.handler for each, call in self.listeners)
-        self.name_only = self.listeners if name_only else ()
-        if self.machine in self.bus.machines:
-            self.bus.machines[self.machine].refresh()
-
-    def _subscription_for(self, receiver: Any) -> Subscription:
-        if isinstance(receiver, Subscription):
-            return receiver
-        if isinstance(receiver, weakref.ref):
-            handler, name = partial(_call_if_alive, receiver), name_of(receiver() or receiver)
-        else:
-            handler, name = receiver, name_of(receiver)
-        return Subscription(self.bus, self.name, handler, name, serial=self.bus.next_serial())
-
-    def new_event(self, fields: Any, values: tuple[Any, ...], resumed: bool) -> Event:
-        """A constructor would take twice as long."""
-        event = _new(self.event_type)
-        event._signal, event._module, event._fields = self, self.bus.runtime.module, fields
-        event._values, event.exception, event.resumed = values, None, resumed
-        return event
-
-    def announce(self, fields: Fields | tuple[Any, ...]) -> None:
-        """Sends a signal that belongs to no machine. Fields that are all closed can be given as a tuple, in order."""
-        bus = self.bus
-        event = self.new_event(fields, fields if isinstance(fields, tuple) else self.read_fields(fields), False)
-        outer = bus.current
-        try:
-            for bus.current, call in self.listeners:
-                call(event)
-        except BaseException as error:
-            self.blame(error)
-            raise
-        finally:
-            bus.current = outer
-
-    def blame(self, error: BaseException) -> None:
-        """Notes on `error` which subscriber raised it."""
-        if self.bus.current is not None:
-            add_note(error, f"Raised by the handler {self.bus.current.name} at the signal {self.name}.")
-
-    def copied_listeners(self) -> tuple[Listener, ...]:
-        """Those that go with a copy. Receivers that were connected directly may be weak, and stay behind."""
-        ours = {each for each in self.receivers.values() if isinstance(each, Subscription)}
-        return tuple(listener for listener in self.listeners if listener[0] in ours)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # blinker keys its receivers by id(), which no copy keeps.
-        return Signal, (self.name, None, self.event_type), (self.bus, self.copied_listeners())
-
-    def __setstate__(self, state: tuple[Bus, tuple[Listener, ...]]) -> None:
-        self.bus, self.listeners = state
-        for subscription, _ in self.listeners:
-            super().connect(subscription, weak=False)
-
-
-def _call_if_alive(reference: weakref.ref[Callable[[Event], Any]], event: Event) -> None:
-    if (receiver := reference()) is not None:
-        receiver(event)
 
 
 def _call_wrapped(wrapper: Callable[..., Any], call: Callable[[Event], Any], event: Event) -> None:
@@ -140,13 +39,32 @@ class Bus:
         self.machines: dict[str, Machine] = {}
         #: The subscriber that is running now.
         self.current: Subscription | None = None
-        #: The exception that is passing through the machines, when that began, and the passes that it cut.
-        self.interruption: tuple[BaseException, float, list[dict[str, Any]]] | None = None
+        #: The machines with an open pass, outermost first.
+        self.open_machines: list[Machine] = []
+        #: `table`, once somebody has asked for it.
+        self.table_in_use: transitions.Machine | None = None
         self.lock = threading.RLock()
         self._serial = 0
         self._handlers: list[Subscription] = []
         self._wrappers: list[Subscription] = []
         self._handler_wrappers: list[Subscription] = []
+        self.resume_state = ResumeState(self)
+
+    @property
+    def table(self) -> transitions.Machine:
+        """This runtime's `transitions.Machine`, whose models its machines are.
+
+        Until it is first read, they move by lookups that were compiled from the same moves. From then on they move by
+        its triggers, so that callbacks on it are heard, at about 8 µs for each move.
+        """
+        with self.lock:
+            if self.table_in_use is None:
+                table = new_table()
+                for machine in self.machines.values():
+                    table.add_model(machine, initial=machine.state)
+                self.table_in_use = table
+                self._resolve_wrappers()
+            return self.table_in_use
 
     def machine(self, name: str, event_type: type[Event] = Event, fields: Fields | None = None) -> Machine:
         """The machine called `name`, which is made, with its signals, on first use."""
@@ -157,6 +75,8 @@ class Bus:
         with self.lock:
             signals = {state: self.declare(f"{name}.{state}", event_type) for state in SIGNALLED}
             machine = self.machines[name] = Machine(name, self, signals, Fields() if fields is None else fields)
+            if self.table_in_use is not None:
+                self.table_in_use.add_model(machine)
             for subscription in self._handlers:
                 self._connect(subscription, list(signals.values()))
             self._resolve_wrappers()
@@ -174,6 +94,19 @@ class Bus:
         if not isinstance(signal, Signal):
             raise MisconfigurationException(f"There is no signal {name!r}.{nearest(name, self.namespace)}")
         return signal
+
+    def send(self, name: str, **fields: Any) -> Any:
+        """Sends a signal that `declare` has added, and returns its event as the subscribers have left it.
+
+        A field that isn't given is `None`. One in the event's `OPEN`, with the state "", can be assigned.
+        """
+        signal = self.signal(name)
+        if signal.machine in self.machines and signal.state:
+            raise MisconfigurationException(f"Only a pass of {signal.machine} sends {name}. Use the machine's run.")
+        known = signal.event_type.FIELDS
+        for field in fields.keys() - set(known):
+            raise MisconfigurationException(f"The event of {name} has no field {field!r}.{nearest(field, known)}")
+        return signal.announce(SimpleNamespace(**{**dict.fromkeys(known), **fields}))
 
     def subscribers(self, name: str) -> list[Subscription]:
         """Who hears the signal `name`, in the order in which they will."""
@@ -305,7 +238,7 @@ class Bus:
         return nearest(pattern, globs if "*" in pattern else self.namespace)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "lock": None, "current": None, "interruption": None}
+        return {**self.__dict__, "lock": None, "current": None, "table_in_use": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, lock=threading.RLock())

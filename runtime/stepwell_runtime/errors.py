@@ -23,6 +23,16 @@ class Suspension(BaseException):
         self.exception = exception
 
 
+class Rewind(Suspension):
+    """Carries `Runtime.rewind()` out through the open passes, as far as the run's `restore` phase."""
+
+    def __init__(self, point: object, instead_of: BaseException | None = None) -> None:
+        super().__init__()
+        self.point = point
+        #: The exception that the run would otherwise fail with.
+        self.instead_of = instead_of
+
+
 def add_note(exception: BaseException, note: str) -> None:
     """`BaseException.add_note`, which Python 3.10 lacks."""
     notes = exception.__dict__.setdefault("__notes__", [])

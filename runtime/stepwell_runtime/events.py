@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
 
-    from stepwell_runtime.bus import Signal
+    from stepwell_runtime.signal import Signal
     from stepwell_runtime.state import RunOptions
 
 
@@ -107,6 +107,21 @@ class RunEvent(Event):
     reraise: bool
 
 
+class RestoreEvent(Event):
+    """Putting back a saved state. `point` is what a rewind goes back to, and `None` at the start of a run."""
+
+    __slots__ = ()
+    point: Any
+
+
+class RewindEvent(Event):
+    """A point to go back to. At "capture" and "rewind", the plugin that keeps such points assigns one of its own."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"point": ("",)}
+    point: Any
+
+
 class LoaderEvent(Event):
     """A loader, or for training the list or dict of them. `stage` is "train", "validation", "test" or "predict"."""
 
@@ -143,6 +158,14 @@ class BatchEvent(Event):
     is_last_batch: bool
     outputs: Any
     stage: str
+
+
+class SkipEvent(Event):
+    """A training batch that was fetched and is passed over."""
+
+    __slots__ = ()
+    batch_idx: int
+    is_last_batch: bool
 
 
 class OptimizerEvent(Event):
@@ -219,9 +242,13 @@ class InexactEvent(Event):
 
 
 class LeavingEvent(Event):
-    """A loop is about to act on `should_stop`, or if `suspending` on `suspend()`. Unless `granted`, it asks again."""
+    """A loop is about to act on `should_stop`, or if `suspending` on `suspend()`. Unless `granted`, it asks again.
+
+    If `rewinding`, it is leaving only to go back.
+    """
 
     __slots__ = ()
     OPEN: ClassVar = {"granted": ("",)}
     suspending: bool
     granted: bool
+    rewinding: bool

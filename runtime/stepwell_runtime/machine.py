@@ -1,121 +1,63 @@
 """The state machine that every loop, phase and step is. This is the only place where a state changes.
 
-One *pass* of a machine does one piece of work, such as a batch:
-
-    ready       the input is at hand, and subscribers may still change it
-    started     the work begins
-    processed   the work is done
-    completed   everybody has seen the result
-
-An exception leaves the open passes `failed`, and `Runtime.suspend()` leaves them `suspended`, innermost first.
 A move sets the state and its time, counts, and sends the signal "<machine>.<state>" if anybody listens.
 """
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from stepwell_runtime.errors import Suspension, note_later_errors
 from stepwell_runtime.progress import Odometer, Progress
-from stepwell_runtime.sender import Sender
+from stepwell_runtime.sender import Dispatcher
+from stepwell_runtime.table import ACTIVE, COMPILED, transitions
 from stepwell_runtime.visibility import handed_out, internal
 
-with warnings.catch_warnings():  # Importing it adds a warning filter to the whole process.
-    import transitions
-
 if TYPE_CHECKING:
-    from stepwell_runtime.bus import Bus, Signal
+    from stepwell_runtime.bus import Bus
     from stepwell_runtime.events import Fields
+    from stepwell_runtime.passes import InterruptedPass
+    from stepwell_runtime.signal import Signal
 
-ACTIVE = ("ready", "started", "processed")
-SIGNALLED = (*ACTIVE, "completed", "failed", "suspended")
+#: A "loader" is a loop over one loader, and a "step" is a piece of a batch. A user's own machine is "custom".
+Kind = Literal["phase", "loop", "loader", "batch", "step", "custom"]
 
-
-class _Destinations(dict[str, str]):
-    """Where one move leads from each state."""
-
-    def __init__(self, move: str) -> None:
-        self.move = move
-
-    def __missing__(self, state: str) -> str:
-        raise transitions.MachineError(f"A machine can't {self.move} while it is {state}, only from {list(self)}.")
-
-
-class _Move(transitions.Event):
-    """A move without conditions or callbacks, which is therefore one lookup. A stock one costs 40 times as much."""
-
-    def __init__(self, name: str, machine: transitions.Machine) -> None:
-        super().__init__(name, machine)
-        self.destinations = _Destinations(name)
-
-    def add_transition(self, transition: transitions.Transition) -> None:
-        super().add_transition(transition)
-        self.destinations[str(transition.source)] = str(transition.dest)
-
-
-class _Table(transitions.Machine):
-    event_cls = _Move
-
-
-TABLE = _Table(
-    model=None,
-    states=["idle", *SIGNALLED],
-    initial="idle",
-    auto_transitions=False,
-    transitions=[
-        ["ready", ["idle", "completed", "failed", "suspended"], "ready"],
-        ["start", "ready", "started"],
-        ["process", "started", "processed"],
-        ["complete", "processed", "completed"],
-        # A pass is open until its `completed` has been heard by all, so a handler can still fail it there.
-        ["fail", [*ACTIVE, "completed"], "failed"],
-        ["suspend", [*ACTIVE, "completed"], "suspended"],
-    ],
-)
-_READY, _START, _PROCESS, _COMPLETE, _FAIL, _SUSPEND = (move.destinations for move in TABLE.events.values())  # type: ignore[attr-defined]
-
-
-def _both(first: _Destinations, second: _Destinations) -> _Destinations:
-    """Two moves with nobody to hear the state between them."""
-    both = _Destinations(first.move)
-    both.update({source: second[middle] for source, middle in first.items()})
-    return both
-
-
-_BEGIN, _FINISH = _both(_READY, _START), _both(_PROCESS, _COMPLETE)
+_BEGIN, _FINISH = COMPILED["ready"].then(COMPILED["start"]), COMPILED["process"].then(COMPILED["complete"])
 
 
 @handed_out
-class Machine(Sender):
-    """A model of `TABLE`. Get one from `Runtime.machine`, and drive it with `run`, or `begin` and `finish`."""
+class Machine(Dispatcher):
+    """A model of `bus.table`. Get one from `Runtime.machine`, and drive it with `run`, or `begin` and `finish`."""
 
     def __init__(self, name: str, bus: Bus, signals: dict[str, Signal], fields: Fields) -> None:
-        super().__init__(bus, signals, fields)
         self.name = name
+        #: What one pass is: a "phase" of the run, a "loop", a "loader", a "batch", a "step" of a batch, or "custom".
+        self.kind: Kind = "custom"
         self.state = "idle"
         #: When the state was entered, by `time.perf_counter`.
         self.since = perf_counter()
         #: The state that a failed or suspended pass had got to.
         self.reached: str | None = None
-        #: Whether a resume re-enters this machine's open pass. True of the loops' machines.
-        self.resumable = False
-        #: After `seek`, the pass that is waiting to be re-entered, as `open_passes` describes it.
-        self.cut: dict[str, Any] | None = None
+        #: After a resume, the pass that is waiting to be entered again, and whether it only has to be finished.
+        self.interrupted_pass: InterruptedPass | None = None
+        self.work_was_done = False
+        self._open = bus.open_machines
         self._odometer = Odometer()
         self._own_progress = self.progress = Progress()
         self.count_in(self._own_progress)
+        super().__init__(bus, signals, fields)
 
-    # A pass. These two run nine times on every batch, so they look for listeners before anything else.
+    # A pass. These run nine times on every batch, so they look for listeners before anything else.
 
     def begin(self, work: Callable[..., Any], *args: Any) -> Any:
         """Moves to `ready` and `started`, and returns the result of `work(*args)` within the wrappers."""
-        if self._start_is_heard or self.cut is not None:
-            return self._begin_aloud(work, args)
+        if self._start_is_heard or self.interrupted_pass is not None:
+            return self._begin_with_listeners(work, args)
         self.state = _BEGIN[self.state]
+        self._open.append(self)
         self.since = perf_counter()
         self._odometer.begun += 1
         try:
@@ -127,8 +69,8 @@ class Machine(Sender):
     def finish(self, between: Callable[[], None] | None = None) -> None:
         """Moves to `processed`, calls `between`, and moves to `completed`."""
         try:
-            if self._on_processed or between:
-                self._process_aloud(between)
+            if self._end_is_heard or between:
+                self._process_with_listeners(between)
             else:
                 self.state = _FINISH[self.state]
                 self._odometer.worked += 1
@@ -138,40 +80,7 @@ class Machine(Sender):
         except BaseException as exception:
             self.leave(exception)
             raise
-
-    def _begin_aloud(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if self.cut is not None:
-            return self._begin_again(work, args)
-        self.state = _READY[self.state]
-        self.since = perf_counter()
-        self._odometer.begun += 1
-        try:
-            if self._on_ready:
-                self._odometer.unstarted += 1
-                self._send(self._signals["ready"], self._on_ready)
-                self._odometer.unstarted -= 1
-                self.since = perf_counter()
-            self.state = _START[self.state]
-            if self._on_started:
-                self._send(self._signals["started"], self._on_started)
-            if self.wrappers:
-                return self._wrapped(work, args)
-            return work(*args) if args else work()
-        except BaseException as exception:
-            self.leave(exception)
-            raise
-
-    def _process_aloud(self, between: Callable[[], None] | None) -> None:
-        self.state = _PROCESS[self.state]
-        self.since = perf_counter()
-        self._odometer.worked += 1
-        self._odometer.uncompleted += 1
-        if self._on_processed:
-            self._send(self._signals["processed"], self._on_processed)
-        if between is not None:
-            between()
-        self._odometer.uncompleted -= 1
-        self.state = _COMPLETE[self.state]
+        self._open.remove(self)
 
     def run(self, work: Callable[..., Any], *args: Any) -> Any:
         """One whole pass around `work(*args)`, whose result it returns."""
@@ -179,21 +88,70 @@ class Machine(Sender):
         self.finish()
         return result
 
+    def _begin_with_listeners(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        self._move("ready")
+        self._open.append(self)
+        self._resumed = self.interrupted_pass is not None
+        self.interrupted_pass, self.work_was_done = None, False
+        self._odometer.begun += 1
+        try:
+            self._odometer.unstarted += 1
+            if self._on_ready:
+                self._send(self._signals["ready"], self._on_ready)
+            self._odometer.unstarted -= 1
+            self._move("start")
+            if self._on_started:
+                self._send(self._signals["started"], self._on_started)
+            if self.wrappers:
+                return self.call_within_wrappers(work, args)
+            return work(*args) if args else work()
+        except BaseException as exception:
+            self.leave(exception)
+            raise
+        finally:
+            self._resumed = False
+
+    def _process_with_listeners(self, between: Callable[[], None] | None) -> None:
+        self._move("process")
+        self._odometer.worked += 1
+        self._odometer.uncompleted += 1
+        if self._on_processed:
+            self._send(self._signals["processed"], self._on_processed)
+        if between is not None:
+            between()
+        self._odometer.uncompleted -= 1
+        self._move("complete")
+
+    def _move(self, move: str) -> None:
+        if self._table is None:
+            self.state = COMPILED[move][self.state]
+        else:
+            self._trigger(self._table, move)
+        self.since = perf_counter()
+
+    def _trigger(self, table: transitions.Machine, move: str) -> None:
+        try:
+            if not table.events[move].trigger(self):
+                raise transitions.MachineError(f"A condition on bus.table kept {self.name} from the move {move!r}.")
+        except BaseException:
+            self.bus.resume_state.tear_between_units("a callback on bus.table had raised in the middle of a move")
+            raise
+
+    # Leaving early.
+
     @internal
     def leave(self, exception: BaseException) -> None:
-        """Ends the open pass, and first any still open inside it, as `failed` or, for a `Suspension`, `suspended`."""
+        """Ends the open pass, and first any still open inside it, as `failed` or `suspended`."""
         if not self.is_open:
             return
-        bus, since = self.bus, self.since
-        if bus.interruption is None or bus.interruption[0] not in (exception, exception.__context__):
-            bus.interruption = (exception, perf_counter(), open_passes(bus.machines.values(), raised=True))
-        for inner in reversed(active(bus.machines.values())):
-            if inner.since > since:
-                inner.leave(exception)
-        suspending = isinstance(exception, Suspension)
+        resume = self.bus.resume_state
+        resume.note_interruption(exception, self)
+        for inner in self._open[: self._open.index(self) : -1]:
+            inner.leave(exception)
+        suspending = isinstance(exception, Suspension) or resume.is_undoing(exception)
         self.reached, self._hearing = self.state, None
-        self.state = (_SUSPEND if suspending else _FAIL)[self.state]
-        self.since = perf_counter()
+        self._open.remove(self)
+        self._move("suspend" if suspending else "fail")
         errors = self._send_to_all(self._signals[self.state], exception)
         if errors and suspending:
             raise errors[0]
@@ -206,50 +164,78 @@ class Machine(Sender):
         """A pass for cleaning up after `exception`, if any: nothing that raises keeps the rest from running."""
         errors: list[BaseException] = []
         steps: dict[str, Callable[[], Any]] = {
-            "started": partial(self._wrapped, work, ()) if self.wrappers else work,
+            "started": partial(self.call_within_wrappers, work, ()) if self.wrappers else work,
             "processed": between,
         }
-        for move in (_READY, _START, _PROCESS, _COMPLETE):
-            self._move(move)
-            errors += self._send_to_all(self._signals[self.state], exception)
-            try:
-                if self.state in steps:
-                    steps[self.state]()
-            except BaseException as error:
-                errors.append(error)
+        self._open.append(self)
+        try:
+            for move in ("ready", "start", "process", "complete"):
+                self._move(move)
+                self.progress.count(self.state)
+                errors += self._send_to_all(self._signals[self.state], exception)
+                try:
+                    if self.state in steps:
+                        steps[self.state]()
+                except BaseException as error:
+                    errors.append(error)
+        finally:
+            self.abandon()
         if errors and (exception is None or isinstance(exception, Suspension)):
             note_later_errors(errors[0], errors[1:])
             raise errors[0]
         if exception is not None:
             note_later_errors(exception, errors)
 
+    @internal
+    def abandon(self) -> None:
+        """Closes the open pass without a signal."""
+        if self.is_open:
+            self._open.remove(self)
+        if self.state in ACTIVE:
+            self._move("abandon")
+
     # Resuming.
 
-    @property
     @internal
-    def worked(self) -> bool:
-        """Whether the pass that is waiting to be resumed had its work done, so that `go_on` must be used."""
-        return self.cut is not None and self.cut["reached"] in ("processed", "completed")
+    def commit(self) -> None:
+        """Says that all work so far is done for good: a resume will go on from here, and repeat none of it.
+
+        Call it first, and then write down what was done. Until the next signal or unit the state counts as torn.
+        """
+        resume = self.bus.resume_state
+        resume.unit = resume.torn = resume.interruption = None
 
     @internal
-    def go_on(self, arrive: Callable[[Machine], None], between: Callable[[], None] | None = None) -> None:
-        """Finishes a pass that was cut at `processed` or `completed`, beginning with those who missed that signal."""
-        assert self.cut is not None
-        cut, self.cut = self.cut, None
-        self.state, self.since, self._resumed = cut["reached"], perf_counter(), True
+    def resume(self, between: Callable[[], None] | None = None) -> bool:
+        """Finishes the interrupted pass if its work was done, beginning with those who missed its last signal."""
+        interrupted = self.interrupted_pass
+        if interrupted is None or not self.work_was_done:
+            return False
+        self._move(f"resume_{interrupted.reached}")
+        self._open.append(self)
+        self.interrupted_pass, self.work_was_done, self._resumed = None, False, True
         try:
-            arrive(self)
-            self._send_to_those_named(self.state, cut["missed"] or ())
+            self.bus.resume_state.reentered(self)
+            self._send_to_those_named(self.state, interrupted.missed)
             if self.state == "processed":
                 if between is not None:
                     between()
-                self._move(_COMPLETE)
+                self._move("complete")
+                self.progress.count("completed")
                 self._send(self._signals["completed"], self._on_completed)
         except BaseException as exception:
             self.leave(exception)
             raise
         finally:
             self._resumed = False
+        self._open.remove(self)
+        return True
+
+    @internal
+    def await_pass(self, interrupted: InterruptedPass | None) -> None:
+        """Sets the pass that the next `begin` or `resume` takes up."""
+        self.interrupted_pass = interrupted
+        self.work_was_done = interrupted is not None and interrupted.work_was_done
 
     @internal
     def describe(self) -> dict[str, Any]:
@@ -262,31 +248,36 @@ class Machine(Sender):
         }
 
     @internal
-    def seek(self, described: dict[str, Any] | None, cut: dict[str, Any] | None) -> None:
-        """Takes over what `describe` returned. A pass that was open then waits, as `cut`, to be re-entered."""
-        self.cut = cut
-        if described is not None:
-            self.state, self.reached = described["state"], described["reached"]
-            self._own_progress.load_state_dict({key: described[key] for key in ("total", "current")})
-        if cut is not None and self.state != "failed":
-            self.state, self.reached = "suspended", cut["reached"]
-        elif self.state in ACTIVE:
-            self.state = "idle"
+    def seek(self, described: dict[str, Any], interrupted: InterruptedPass | None) -> None:
+        """Takes over what `describe` returned, and the pass that was open then."""
+        state, self.reached = described["state"], described["reached"]
+        if interrupted is not None and state != "failed":
+            state, self.reached = "suspended", interrupted.reached
+        elif state in ACTIVE:
+            state = "idle"
+        self.abandon()
+        if state != self.state:
+            self._move(f"restore_{state}")
+        self._own_progress.load_state_dict({key: described[key] for key in ("total", "current")})
+        self.await_pass(interrupted)
 
     # Counting.
 
     @internal
-    def count_in(self, progress: Progress) -> None:
-        """Moves the counters of a loop's `progress` from now on."""
+    def count_in(self, progress: Progress, restarting: bool = False) -> None:
+        """Moves a loop's `progress` from now on. If `restarting`, an attempt that will be repeated is taken off it."""
         self.progress.follow(Odometer())
         progress.follow(self._odometer)
         self.progress, self.total, self.current = progress, progress.total, progress.current
-
-    @internal
-    def forget_attempt(self, progress: Progress) -> None:
-        """Lowers `progress.current` to the completed passes, unless the interrupted one will go on."""
-        if not self.worked:
+        if restarting and not self.work_was_done:
             progress.current.set(progress.current.completed)
+
+    @property
+    @internal
+    def index(self) -> int:
+        """Which pass comes next within the enclosing one. That may be one that was interrupted at its very end."""
+        interrupted = self.interrupted_pass
+        return self.current.completed - (interrupted is not None and interrupted.reached == "completed")
 
     @property
     def seconds(self) -> float:
@@ -295,42 +286,12 @@ class Machine(Sender):
 
     @property
     def is_open(self) -> bool:
-        return self.state in ACTIVE or (self.state == "completed" and self._hearing is not None)
+        return self in self._open
 
-    def _begin_again(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        self.cut, self._resumed = None, True
-        try:
-            return self.begin(work, *args)
-        finally:
-            self._resumed = False
-
-    def _move(self, move: _Destinations) -> None:
-        self.state, self.since = move[self.state], perf_counter()
-        for tally in (self.total, self.current):
-            setattr(tally, self.state, getattr(tally, self.state) + 1)
+    @property
+    def resumable(self) -> bool:
+        """Whether a resume enters this machine's open pass again. A phase runs again from its start."""
+        return self.kind not in ("phase", "custom")
 
     def __repr__(self) -> str:
         return f"<Machine {self.name} {self.state}>"
-
-
-def active(machines: Iterable[Machine]) -> list[Machine]:
-    """The machines with an open pass, outermost first. An outer one doesn't move while an inner one is open."""
-    return sorted((machine for machine in list(machines) if machine.is_open), key=lambda machine: machine.since)
-
-
-def open_passes(machines: Iterable[Machine], raised: bool = False) -> list[dict[str, Any]]:
-    """The passes that a resume would re-enter, outermost first, as plain data.
-
-    If a signal is being sent, the last entry names in `missed` who is yet to hear it, and says in `durable` whether
-    all of those are durable. A handler that `raised` has not heard it; one that is merely saving has.
-    """
-    passes = []
-    for machine in active(machines):
-        entry: dict[str, Any] = {"machine": machine.name, "reached": machine.state, "missed": None, "durable": True}
-        if machine.resumable:
-            passes.append(entry)
-        if machine._hearing is not None:
-            entry["missed"], entry["durable"] = machine._yet_to_hear(machine.state, raised)
-            entry["raised_by"] = next(iter(entry["missed"]), None) if raised else None
-            break  # What a handler has opened is the handler's own business.
-    return passes

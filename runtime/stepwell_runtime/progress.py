@@ -107,6 +107,12 @@ class Progress(BaseProgress):
         self.total.follow(odometer)
         self.current.follow(odometer)
 
+    def count(self, *states: str) -> None:
+        """Counts a move to each of `states` that no odometer has."""
+        for tally in (self.total, self.current):
+            for state in states:
+                setattr(tally, state, getattr(tally, state) + 1)
+
     def restart(self) -> None:
         """Begins a new enclosing pass."""
         self.current.set(0)

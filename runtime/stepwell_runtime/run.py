@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from stepwell_runtime.errors import MisconfigurationException, Suspension
+from stepwell_runtime.errors import MisconfigurationException, Rewind, Suspension
 from stepwell_runtime.loops import TrainingBatchLoop, TrainingEpochLoop
 from stepwell_runtime.optim import guards
 from stepwell_runtime.signatures import overridden, positional_names
@@ -94,17 +94,48 @@ class Run:
             guards.subscribe(runtime)
         machines["load_data"].run(self._load_data)
         stop_asked = runtime.should_stop
-        machines["restore"].run(runtime.take_up_position if self._fn is TrainerFn.FITTING else _nothing)
+        self._restore(None)
         # A request from this run's setup, as from a timer that had run out, isn't the saved position's to take back.
         runtime.should_stop = runtime.should_stop or stop_asked
         runtime.predict_loop.return_predictions = options.return_predictions is not False
-        result = runtime.root_loop.run()
-        runtime.tracker.arrive()
+        result = self._run_loops()
         if runtime.suspension is not None and runtime.may_leave(suspending=True):
             self._raise_late_suspension()
         if self._fn in (TrainerFn.VALIDATING, TrainerFn.TESTING) and result is None:
             return [{} for size in runtime.data.sizes(self._stage)] if any(runtime.data.sizes(self._stage)) else []
         return result
+
+    def _restore(self, point: Any) -> None:
+        """The one way back. A resume, a rewind and a second `fit` all come through here."""
+        machine = self._machines["restore"]
+        machine.fields.point = point
+        machine.run(self._runtime.take_up_position if self._fn is TrainerFn.FITTING else _nothing)
+        machine.fields.point = None
+
+    def _run_loops(self) -> Any:
+        runtime, resume = self._runtime, self._runtime.bus.resume_state
+        while True:
+            try:
+                result = runtime.root_loop.run()
+                resume.arrive()
+                if resume.rewind is None:
+                    return result
+            except BaseException as exception:
+                if not (isinstance(exception, Rewind) or resume.is_undoing(exception)):
+                    raise
+            self._go_back()  # Outside the `except`, whose traceback may be what fills the device.
+
+    def _go_back(self) -> None:
+        runtime, resume = self._runtime, self._runtime.bus.resume_state
+        assert resume.rewind is not None
+        rewind = Rewind(resume.rewind.point)
+        resume.reset()
+        resume.rewinding = rewind
+        for machine in self._machines.values():
+            if machine.resumable:
+                machine.release()
+        runtime.data.rewind()
+        self._restore(rewind.point)
 
     def _set_up_data(self) -> None:
         self._machines["prepare_data"].run(self._prepare_data)

@@ -11,13 +11,13 @@ from stepwell_runtime.data.run_data import RunData
 from stepwell_runtime.datamodule import DataModule
 from stepwell_runtime.errors import MisconfigurationException, Suspension, nearest
 from stepwell_runtime.events import Event, Fields
-from stepwell_runtime.facts import Facts
 from stepwell_runtime.generators import Generators
+from stepwell_runtime.going_back import GoingBack
 from stepwell_runtime.loops import EvaluationLoop, FitLoop, Loop, PredictionLoop
-from stepwell_runtime.machine import Machine, active
+from stepwell_runtime.machine import Machine
 from stepwell_runtime.module import Module
 from stepwell_runtime.optim.optimization import Optimization
-from stepwell_runtime.position import Position, Tracker
+from stepwell_runtime.position import Position
 from stepwell_runtime.run import Run
 from stepwell_runtime.signatures import step_caller
 from stepwell_runtime.state import RunOptions, TrainerFn, TrainerState
@@ -63,7 +63,7 @@ class _RootLoop:
         runtime.__dict__[self._name] = loop
 
 
-class Runtime(Facts):
+class Runtime(GoingBack):
     """Trains and evaluates a module. Without plugins it prints nothing and writes nothing."""
 
     fit_loop = _RootLoop()
@@ -96,7 +96,6 @@ class Runtime(Facts):
         #: The batch in hand, and all else that the events about it carry.
         self.fields = Fields()
         vocabulary.declare(self.bus, self.fields)
-        self.tracker = Tracker(self)
         self.generators = Generators()
         self.data = RunData(self)
         self.optimization = Optimization(self)
@@ -182,17 +181,18 @@ class Runtime(Facts):
             self.suspension = Suspension(raising)
 
     def honour_suspension(self) -> None:
-        """For loops: leaves now if `suspend` was called, unless a batch is open."""
-        in_a_batch = any(machine.name.endswith("_batch") for machine in self.active_machines())
-        if self.suspension is not None and not in_a_batch and self.may_leave(suspending=True):
+        """For loops: leaves now if `suspend` or `rewind` was called, unless a batch is open."""
+        if any(machine.kind == "batch" for machine in self.bus.open_machines):
+            return
+        rewind = self.bus.resume_state.rewind
+        if rewind is not None and self.bus.send("leaving", suspending=True, rewinding=True, granted=True).granted:
+            raise rewind
+        if self.suspension is not None and self.may_leave(suspending=True):
             raise self.suspension
 
     def may_leave(self, suspending: bool) -> bool:
         """For loops: whether to act on a request to stop or suspend now. Subscribers to "leaving" can put it off."""
-        fields = Fields()
-        fields.suspending, fields.granted = suspending, True
-        self.bus.signal("leaving").announce(fields)
-        return bool(fields.granted)
+        return bool(self.bus.send("leaving", suspending=suspending, rewinding=False, granted=True).granted)
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
         if self.running:
@@ -222,7 +222,7 @@ class Runtime(Facts):
         self.use(self.module if module is None else module, datamodule)
         self._last_fn, self.should_stop = fn, False
         self._kept.pop(fn, None)
-        self.tracker.reset()
+        self.bus.resume_state.reset()
         self.attach_loops()
         return run()
 
@@ -250,7 +250,7 @@ class Runtime(Facts):
     def take_up_position(self) -> None:
         """Goes on from a position that was sought between runs, or that an interrupted `fit` left."""
         position, self._next_position = self._next_position, None
-        if position is not None and self.tracker.target is None:
+        if position is not None and self.bus.resume_state.target is None:
             self.seek(position)
 
     @internal
@@ -264,13 +264,11 @@ class Runtime(Facts):
         self.bus.end_run()
         self.model = self.module
         self.state.fn = self.state.stage = self.suspension = None
-        self.bus.interruption = None  # Its traceback holds batches and graphs.
         self.optimization.end_run()
         self.generators.clear()
-        self.tracker.target = None
+        self.bus.resume_state.reset()  # A traceback holds batches and graphs.
         for machine in self.bus.machines.values():
-            machine.cut = None
-            machine.let_go()
+            machine.release()
 
     # Subscribing.
 
@@ -326,11 +324,11 @@ class Runtime(Facts):
         fn = fn or self._last_fn
         if fn in self._kept:
             return self._kept[fn]
-        return self.tracker.position(getattr(self, LOOPS[fn]))
+        return self.bus.resume_state.position(getattr(self, LOOPS[fn]))
 
     def seek(self, position: Position) -> None:
         """Makes the loops go on from `position`: in this run if it is being set up, or else in the next `fit`."""
-        self.tracker.seek(self.root_loop if self.running else self.fit_loop, position)
+        self.bus.resume_state.seek(self.root_loop if self.running else self.fit_loop, position)
         self._next_position = None if self.running else position
         if not self.running:
             self._kept[TrainerFn.FITTING], self._last_fn = position, TrainerFn.FITTING
@@ -339,8 +337,10 @@ class Runtime(Facts):
         """Where the run is, as plain data. Safe in any thread, and never waits for the training thread."""
         machines, handler = list(self.bus.machines.values()), self.bus.current
         return {
-            "machines": {each.name: {**each.describe(), "seconds": each.seconds} for each in machines},
-            "active": [each.name for each in active(machines)],
+            "machines": {
+                each.name: {**each.describe(), "seconds": each.seconds, "kind": each.kind} for each in machines
+            },
+            "active": [each.name for each in self.active_machines()],
             "handler": None if handler is None else handler.name,
             "epoch": self.current_epoch,
             "global_step": self.global_step,
@@ -349,7 +349,7 @@ class Runtime(Facts):
 
     def active_machines(self) -> list[Machine]:
         """The machines with an open pass, outermost first."""
-        return active(self.bus.machines.values())
+        return list(self.bus.open_machines)
 
     @property
     def root_loop(self) -> Loop:

@@ -12,16 +12,19 @@ from stepwell_runtime.progress import COUNTED
 from stepwell_runtime.visibility import internal
 
 if TYPE_CHECKING:
-    from stepwell_runtime.bus import Bus, Signal
+    from stepwell_runtime.bus import Bus
     from stepwell_runtime.events import Event
+    from stepwell_runtime.signal import Signal
     from stepwell_runtime.subscription import Subscription
 
 #: A subscription, and the call that serves it.
 Listener = tuple["Subscription", Callable[["Event"], Any]]
 
 
-class Sender:
+class Dispatcher:
     """The base of `Machine`. It changes no state."""
+
+    state: str
 
     def __init__(self, bus: Bus, signals: dict[str, Signal], fields: Fields) -> None:
         self.bus = bus
@@ -31,7 +34,7 @@ class Sender:
         self.wrappers: tuple[Callable[[Any, Any], Any], ...] = ()
         self._signals = signals
         #: While a signal is being sent: who is to hear it, and who is hearing it now.
-        self._audience: tuple[Listener, ...] = ()
+        self._listeners: tuple[Listener, ...] = ()
         self._hearing: Subscription | None = None
         self._resumed = False
         self.refresh()
@@ -41,20 +44,23 @@ class Sender:
         """Takes over the signals' listeners, so that a move which nobody hears needn't look at its signal."""
         listeners = [self._signals[state].listeners for state in COUNTED]
         self._on_ready, self._on_started, self._on_processed, self._on_completed = listeners
-        self._start_is_heard = bool(self._on_ready or self._on_started or self.wrappers)
+        self._table = table = self.bus.table_in_use
+        self._start_is_heard = bool(self._on_ready or self._on_started or self.wrappers or table is not None)
+        self._end_is_heard = bool(self._on_processed or table is not None)
 
     @internal
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Drops what the last signals referred to: batches, and subscribers that have left since."""
         Fields.__init__(self.fields)
-        self._audience, self._hearing = (), None
+        self._listeners, self._hearing = (), None
 
     @internal
     def repeat_ready(self, before_order: int) -> None:
-        """Lets the subscribers to `ready` below an order prepare the input again, for a pass that will `go_on`."""
+        """Lets the subscribers to `ready` below an order prepare the input again, for a pass that is only finished."""
         self._send(self._signals["ready"], tuple(each for each in self._on_ready if each[0].order < before_order))
 
-    def _wrapped(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    @internal
+    def call_within_wrappers(self, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         signal = self._signals["started"]
         event = signal.new_event(None, signal.read_fields(self.fields), self._resumed)
         call = partial(work, *args)
@@ -69,7 +75,7 @@ class Sender:
         event: Any = signal
         if listeners is not signal.name_only:
             event = signal.new_event(self.fields, signal.read_fields(self.fields), self._resumed)
-        outer, self._audience = bus.current, listeners
+        outer, self._listeners = bus.current, listeners
         try:
             for subscription, call in listeners:
                 bus.current = self._hearing = subscription
@@ -105,12 +111,21 @@ class Sender:
         bus.current, event._fields = outer, None
         return errors
 
-    def _yet_to_hear(self, state: str, raised: bool) -> tuple[list[str], bool]:
+    @internal
+    def yet_to_hear(self, raised: bool) -> tuple[list[str], bool] | None:
         """The names of those whom the signal being sent hasn't reached, and whether all of them are durable."""
-        audience: list[Subscription | None] = [subscription for subscription, _ in self._audience]
-        waiting = [each for each, _ in self._audience[audience.index(self._hearing) + (not raised) :]]
-        names = [name for name, (each, _) in _named(self._signals[state].listeners) if each in waiting]
+        if self._hearing is None:
+            return None
+        subscriptions = [subscription for subscription, _ in self._listeners]
+        waiting = subscriptions[subscriptions.index(self._hearing) + (not raised) :]
+        names = [name for name, (each, _) in _named(self._signals[self.state].listeners) if each in waiting]
         return names, all(each.durable for each in waiting)
+
+    @property
+    @internal
+    def hearing(self) -> Subscription | None:
+        """The handler that is hearing this machine's signal."""
+        return self._hearing
 
     def _send_to_those_named(self, state: str, names: Collection[str]) -> None:
         signal = self._signals[state]
@@ -118,7 +133,9 @@ class Sender:
 
     def __getstate__(self) -> dict[str, Any]:
         copied = {f"_on_{state}": self._signals[state].copied_listeners() for state in COUNTED}
-        return {**self.__dict__, **copied, "_audience": (), "_hearing": None}
+        # The table has given its models methods of its own, and stays behind with its callbacks.
+        own = {name: value for name, value in self.__dict__.items() if not isinstance(value, partial)}
+        return {**own, **copied, "_listeners": (), "_hearing": None, "_table": None}
 
 
 def _named(listeners: tuple[Listener, ...]) -> list[tuple[str, Listener]]:

@@ -57,16 +57,16 @@ class Subscription:
     def filtered(self) -> bool:
         return self.every > 1 or self.once or self.when is not None
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: Event, **_: Any) -> Any:
         if self.every > 1:
             passes = self.bus.machines[event.machine].total.completed + (event.state != "completed")
             if passes % self.every:
-                return
+                return None
         if self.when is not None and not self.when(event):
-            return
+            return None
         if self.once:
             self.remove()
-        self.handler(event)
+        return self.handler(event)
 
     def __repr__(self) -> str:
         return f"<Subscription {self.name} on {self.pattern!r}, order {int(self.order)}>"

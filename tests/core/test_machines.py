@@ -5,23 +5,10 @@ import transitions
 
 import stepwell as sw
 from stepwell.events import Event
-from stepwell_runtime.machine import TABLE
 from tests.core.parts import CountUp, bare, listen, validating
 from tests.models import Boom, Regressor, boom
 
 FOUR = ["ready", "started", "processed", "completed"]
-
-
-def test_one_transitions_table_holds_the_moves():
-    moves = {(move.source, move.dest) for move in TABLE.get_transitions()}
-    assert isinstance(TABLE, transitions.Machine)
-    assert moves == {
-        *((state, "ready") for state in ("idle", "completed", "failed", "suspended")),
-        ("ready", "started"),
-        ("started", "processed"),
-        ("processed", "completed"),
-        *((state, way_out) for state in FOUR for way_out in ("failed", "suspended")),
-    }
 
 
 @pytest.mark.parametrize(("passes", "state"), [(0, "idle"), (1, "completed")])

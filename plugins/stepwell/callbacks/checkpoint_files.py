@@ -240,7 +240,7 @@ class CheckpointFiles(CheckpointFolder):
 def _flaw_in(trainer: Any) -> str | None:
     """Why training couldn't go on from the present state, if so."""
     name = soundness.non_finite_now(trainer.module, trainer.optimizers)
-    return trainer.tracker.torn if name is None else f"{name} holds nan or inf"
+    return trainer.bus.resume_state.torn if name is None else f"{name} holds nan or inf"
 
 
 def metrics_of(trainer: Any) -> dict[str, Any]:

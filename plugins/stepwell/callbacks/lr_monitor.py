@@ -101,7 +101,7 @@ class LearningRateMonitor(Callback):
 
 def on_the_way_back(trainer: Any) -> bool:
     """On the way to a saved place, the logs have each start already. One that is repeated, they have dropped."""
-    return trainer.tracker.target is not None
+    return trainer.bus.resume_state.target is not None
 
 
 def _numbered(name: str, seen: Counter[str]) -> str:

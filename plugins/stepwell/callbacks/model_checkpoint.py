@@ -16,6 +16,7 @@ from stepwell.callbacks.checkpoint_files import CheckpointFiles
 from stepwell.callbacks.gated import deciding_hook
 from stepwell_runtime.events import Event
 from stepwell_runtime.subscription import Order, fixed_name
+from stepwell_runtime.vocabulary import STEP_ENDS
 
 
 class ModelCheckpoint(CheckpointFiles):
@@ -81,7 +82,7 @@ class ModelCheckpoint(CheckpointFiles):
                 "train.completed": self._after_training,
             }
             moments.listen(trainer, Order.PERSIST, handlers)
-            after_batch = {"train_batch.completed": partial(self._after_batch, trainer)}
+            after_batch = dict.fromkeys(STEP_ENDS, partial(self._after_batch, trainer))
             moments.listen(trainer, Order.PERSIST, after_batch, name_only=True)
             self._alarm.subscribe(trainer, self.state_key)
             if self.monitor is not None and self.save_top_k != 0:

@@ -15,6 +15,7 @@ from stepwell.hooks import Callback
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.subscription import Order, fixed_name
+from stepwell_runtime.vocabulary import STEP_ENDS
 
 log = logging.getLogger("stepwell")
 
@@ -33,6 +34,9 @@ class Timer(Callback):
 
     `duration` is "DD:HH:MM:SS", a `timedelta` or a dict of its arguments. With `None`, this only measures.
     """
+
+    #: Time that a rewind has cost is spent all the same.
+    keep_on_rewind = True
 
     def __init__(
         self,
@@ -84,8 +88,8 @@ class Timer(Callback):
         if moments.fitting(trainer):
             moments.listen(trainer, Order.DECIDE, {"train.started": self._begin})
             if self.duration is not None:
-                machine = "train_batch" if self.interval == "step" else "train_epoch"
-                moments.listen(trainer, Order.DECIDE, {f"{machine}.completed": self._check})
+                signals = STEP_ENDS if self.interval == "step" else ("train_epoch.completed",)
+                moments.listen(trainer, Order.DECIDE, dict.fromkeys(signals, self._check))
 
     @fixed_name("{cls}._start")
     def _start(self, event: Event) -> None:

@@ -20,6 +20,7 @@ from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.events import Event
 from stepwell_runtime.limits import whole_number
 from stepwell_runtime.subscription import Order, fixed_name
+from stepwell_runtime.vocabulary import STEP_ENDS
 
 #: Where a checkpoint whose "state_dict" is the average keeps the weights that training goes on from.
 TRAINED_KEY = "unaveraged_state_dict"
@@ -112,7 +113,7 @@ class WeightAveraging(Callback):
             "train.processed": self._use_average,
         }
         moments.listen(trainer, Order.PLACE, swaps)
-        moments.listen(trainer, Order.DECIDE, {"train_batch.completed": self._after_batch})
+        moments.listen(trainer, Order.DECIDE, dict.fromkeys(STEP_ENDS, self._after_batch))
         # Last of all: after an interrupted step has been undone, the states loaded, and the auto-save written.
         ends = {f"run.{state}": self._end for state in ("completed", "failed", "suspended")}
         files: dict[str, Any] = {"checkpoint.processed": self._write_file, "checkpoint_loaded": self._read_file}

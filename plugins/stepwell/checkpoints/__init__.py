@@ -4,12 +4,14 @@ from stepwell.checkpoints.connector import Checkpoints
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.files import CheckpointError, load_checkpoint, merge_checkpoint
 from stepwell.checkpoints.plain import storable
+from stepwell.checkpoints.point import Point
 
 __all__ = [
     "CheckpointError",
     "CheckpointEvent",
     "Checkpoints",
     "LoadEvent",
+    "Point",
     "SearchEvent",
     "load_checkpoint",
     "merge_checkpoint",

@@ -18,16 +18,19 @@ from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.experiment import Experiment, shapes_of
 from stepwell.checkpoints.lease import KEY as WRITER
 from stepwell.checkpoints.lease import Lease
+from stepwell.checkpoints.point import Point
 from stepwell.checkpoints.soundness import sparing_sound_file
 from stepwell.checkpoints.team import Team
 from stepwell.checkpoints.writer import Writer
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event, Fields, RunEvent
+from stepwell_runtime.events import Event, RestoreEvent, RunEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import RunOptions, TrainerFn, TrainerStatus
 from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.version import __version__
+from stepwell_runtime.visibility import internal
+from stepwell_runtime.vocabulary import BATCH_ENDS
 
 log = logging.getLogger("stepwell")
 
@@ -43,7 +46,7 @@ class Checkpoints:
     def __init__(self, root_dir: _Path = ".", resume_from: _Path | None = None) -> None:
         self.root_dir = storage.normalize(root_dir)
         #: What the next `fit` resumes from if it's given no `ckpt_path`.
-        self.resume_from = resume_from
+        self.resume_from: _Path | Point | None = resume_from
         #: The checkpoint that the last run of each kind loaded.
         self.used_paths: dict[TrainerFn, str | None] = {}
         #: The files that are still being written.
@@ -73,6 +76,7 @@ class Checkpoints:
         on("setup.completed", self._load)
         # Placing may change the weights' type, and a double would lose its bits in a float.
         on("place.completed", self._restore_weights)
+        on("restore.ready", self._load_point, order=Order.PLACE - 100)
         on("restore.started", self._restore_the_rest)
         on("restore.processed", self._check_data, order=Order.REPORT)
         on("train.processed", self._wait)
@@ -218,7 +222,8 @@ class Checkpoints:
 
     def _fail_the_run(self) -> None:
         # Subscribed only now, so that a run whose writes succeed does no work for this on any batch.
-        self._runtime.bus.on("*_batch.completed", self._wait, once=True, durable=True, this_run=True)
+        for signal in BATCH_ENDS:
+            self._runtime.bus.on(signal, self._wait, once=True, durable=True, this_run=True)
 
     @fixed_name("{cls}._wait")
     def _wait(self, event: Event) -> None:
@@ -226,16 +231,43 @@ class Checkpoints:
 
     # Loading.
 
-    def restore(self, path: _Path, weights_only: bool = True) -> None:
-        """Loads a checkpoint into the trainer and its module now. The next `fit` resumes from it."""
-        if self._runtime.module is None:
+    def restore(self, path: _Path | Point, weights_only: bool = True) -> None:
+        """Loads a checkpoint into the trainer and its module now, and the next `fit` resumes from it.
+
+        During a run this is `rewind`: the run goes back at the next batch boundary.
+        """
+        runtime = self._runtime
+        if runtime.module is None:
             raise MisconfigurationException("This trainer has no module to restore yet. Pass ckpt_path to fit instead.")
+        if runtime.running:
+            runtime.rewind(path if isinstance(path, Point) else self.read_point(path, weights_only))
+            return
+        loaded = path.load() if isinstance(path, Point) else self._read(path, weights_only)
+        self._announce(loaded, resuming=True)
+        contents.restore_weights(runtime.module, loaded.checkpoint, loaded.path)
+        contents.restore_training(runtime, loaded.checkpoint, loaded.path)
+        self.resume_from = path
+
+    @internal
+    def read_point(self, path: _Path, weights_only: bool = True) -> Point:
+        """The checkpoint at `path`, in memory, once it is known to be of this model."""
+        self.wait()  # It may be one that is still being written.
+        loaded = self._read(path, weights_only)
+        contents.fitting_weights(self._runtime.module, loaded.checkpoint, loaded.path)
+        return Point(self._runtime, loaded.checkpoint, loaded.path, copy=False, trusted=weights_only is False)
+
+    def _read(self, path: _Path, weights_only: bool) -> search.Loaded:
         loaded = self.team.own_part(search.load(path, weights_only))
         contents.check_resumable(loaded.checkpoint, loaded.path)
-        self._announce(loaded, resuming=True)
-        contents.restore_weights(self._runtime.module, loaded.checkpoint, loaded.path)
-        contents.restore_training(self._runtime, loaded.checkpoint, loaded.path)
-        self.resume_from = None if self._runtime.running else path
+        return loaded
+
+    def _load_point(self, event: RestoreEvent) -> None:
+        """A rewind does here what a resume does during set-up."""
+        if event.point is not None:
+            self.wait()
+            self._loaded, self._chosen = event.point.load(), None
+            self._announce(self._loaded, resuming=True, rewinding=True)
+            self._restore_weights(event)
 
     def _take_request(self, event: RunEvent) -> None:
         self._options, self._experiment, self._chosen = event.options, None, None
@@ -262,7 +294,11 @@ class Checkpoints:
         def from_cluster(weights_only: bool) -> search.Loaded | None:
             return search.first_whole(search.cluster_paths(self.root_dir), weights_only)
 
-        if asked != "auto" and (found := self.team.find(from_cluster, options.weights_only)):
+        if (
+            asked != "auto"
+            and not isinstance(asked, Point)
+            and (found := self.team.find(from_cluster, options.weights_only))
+        ):
             if asked is not None and storage.normalize(asked) != found.path:
                 warnings.warn(
                     f"Resuming from the cluster checkpoint {found.path}, not from {asked}. "
@@ -284,12 +320,11 @@ class Checkpoints:
         return found
 
     def _find(self, asked: Any, options: RunOptions) -> search.Loaded | None:
+        if isinstance(asked, Point):
+            return asked.load()
         if asked not in ("best", "last", "auto"):
             return None if asked is None else self.team.find(partial(search.load, asked), options.weights_only)
-        fields = Fields()
-        fields.wanted, fields.paths = asked, []
-        self._runtime.bus.signal("checkpoint_search").announce(fields)
-        paths = [path for path in fields.paths if path]
+        paths = [path for path in self._runtime.bus.send("checkpoint_search", wanted=asked, paths=[]).paths if path]
         if asked == "best":
             if not paths:
                 raise MisconfigurationException(
@@ -319,16 +354,14 @@ class Checkpoints:
             log.info("Starting afresh: there is no checkpoint of this experiment to continue from.")
         return found
 
-    def _announce(self, loaded: search.Loaded, resuming: bool) -> None:
-        runtime, fields = self._runtime, Fields()
+    def _announce(self, loaded: search.Loaded, resuming: bool, rewinding: bool = False) -> None:
+        runtime = self._runtime
         if loaded.left_out and not resuming:
             warnings.warn(f"In {loaded.path}, {files.describe_left_out(loaded.left_out)}.", stacklevel=1)
-        fields.checkpoint, fields.path, fields.resuming = loaded.checkpoint, loaded.path, resuming
-        fields.left_out = loaded.left_out
         if resuming:
             loaded.checkpoint["state_dict"].update(loaded.checkpoint.pop(files.TRAINED, {}))
         contents.tie(runtime, loaded.checkpoint)
-        runtime.bus.signal("checkpoint_loaded").announce(fields)
+        runtime.bus.send("checkpoint_loaded", **loaded._asdict(), resuming=resuming, rewinding=rewinding)
         if cluster.number_of(loaded.path) is not None and overridden(runtime.module, "on_hpc_load"):
             runtime.module.on_hpc_load(loaded.checkpoint)
         contents.restore_data_module(runtime, loaded.checkpoint)
@@ -348,16 +381,17 @@ class Checkpoints:
             self.lease.attempt = None
         self.lease.begin(self.root_dir, source, self._searched, runtime.suspend)
 
-    def _restore_the_rest(self, event: Event) -> None:
+    def _restore_the_rest(self, event: RestoreEvent) -> None:
         runtime, loaded = self._runtime, self._loaded
-        if runtime.state.fn is TrainerFn.FITTING and self.team.leads:
+        if runtime.state.fn is TrainerFn.FITTING and self.team.leads and event.point is None:
             self._begin_attempt(loaded)
         if loaded is None:
             return
         assert runtime.state.fn is not None
         if runtime.state.fn is TrainerFn.FITTING:
             contents.restore_training(runtime, loaded.checkpoint, loaded.path)
-            log.info("Continuing from %s: epoch %d, step %d.", loaded.path, runtime.current_epoch, runtime.global_step)
+            verb = "Continuing from" if event.point is None else "Going back to"
+            log.info("%s %s: epoch %d, step %d.", verb, loaded.path, runtime.current_epoch, runtime.global_step)
         else:
             contents.restore_loop(runtime, loaded.checkpoint, runtime.state.fn)
         self._loaded = None

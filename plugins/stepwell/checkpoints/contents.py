@@ -55,6 +55,8 @@ def gather(runtime: Runtime, weights_only: bool) -> dict[str, Any]:
         plugins={key: plugin.state_dict() for key, plugin in stateful_plugins(runtime).items()},
         position=storable_position(runtime.position(TrainerFn.FITTING)),
     )
+    if runtime.skipped_batches:
+        checkpoint["skipped_batches"] = runtime.skipped_batches
     if overridden(runtime.datamodule, "state_dict"):
         # Lightning's `load_from_checkpoint` looks under the name of the class.
         checkpoint["datamodule"] = checkpoint[type(runtime.datamodule).__qualname__] = runtime.datamodule.state_dict()
@@ -119,20 +121,30 @@ def restore_data_module(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
 
 
 def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
-    saved, strict = checkpoint["state_dict"], getattr(module, "strict_loading", True) is not False
-    own, saved = module.state_dict(), copy.copy(named_for(module, saved))
+    try:
+        module.load_state_dict(fitting_weights(module, checkpoint, path), strict=_loads_strictly(module))
+    except RuntimeError as error:
+        raise CheckpointError(f"{path} is for another model than this {type(module).__name__}. {error}") from error
+
+
+def fitting_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> Any:
+    """The saved weights as `module` takes them. Raises if they are another model's."""
+    own, saved = module.state_dict(), copy.copy(named_for(module, checkpoint["state_dict"]))
     saved.update({key: sharded.like(each, own.get(key)) for key, each in saved.items()})
     if lazy := {key: each for key, each in own.items() if nn.parameter.is_lazy(each)}:
         # A layer that had no values yet was saved as an empty one, and would be given that shape.
         saved.update({key: each for key, each in lazy.items() if shape_of(saved.get(key)) == (0,)})
-    refusal = f"{path} is for another model than this {type(module).__name__}"
     # torch copies what fits before it complains, which would spoil the module's weights.
-    if not _adapts_on_loading(module) and (differences := _differences(own, saved, strict)):
-        raise CheckpointError(f"{refusal}: {differences}. Give a checkpoint of this model.")
-    try:
-        module.load_state_dict(saved, strict=strict)
-    except RuntimeError as error:
-        raise CheckpointError(f"{refusal}. {error}") from error
+    if not _adapts_on_loading(module) and (differences := _differences(own, saved, _loads_strictly(module))):
+        raise CheckpointError(
+            f"{path} is for another model than this {type(module).__name__}: {differences}. "
+            "Give a checkpoint of this model."
+        )
+    return saved
+
+
+def _loads_strictly(module: nn.Module) -> bool:
+    return getattr(module, "strict_loading", True) is not False
 
 
 def _adapts_on_loading(module: nn.Module) -> bool:
@@ -185,6 +197,8 @@ def restore_training(runtime: Runtime, checkpoint: dict[str, Any], path: str) ->
         if key in checkpoint.get("plugins", {}):
             plugin.load_state_dict(ties.tie(checkpoint["plugins"][key], plugin.state_dict))
     runtime.current_epoch, runtime.global_step = checkpoint.get("epoch", 0), checkpoint.get("global_step", 0)
+    for epoch, index in checkpoint.get("skipped_batches", ()):
+        runtime.skip_batch(epoch, index)
     restore_loop(runtime, checkpoint, TrainerFn.FITTING)
     if "position" in checkpoint:
         runtime.seek(ties.tie(checkpoint["position"], lambda: _loaders_states(runtime)))

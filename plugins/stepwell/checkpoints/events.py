@@ -20,6 +20,7 @@ class LoadEvent(Event):
     """A checkpoint has been read, and nothing of it is applied yet.
 
     `resuming` says that training will go on. `left_out` lists the values that only `weights_only=False` would load.
+    `rewinding` says that the run is under way, and is going back.
     """
 
     __slots__ = ()
@@ -27,6 +28,7 @@ class LoadEvent(Event):
     path: str
     resuming: bool
     left_out: list[str]
+    rewinding: bool
 
 
 class SearchEvent(Event):

@@ -24,6 +24,7 @@ from stepwell_runtime.run import STAGES
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Subscription, check_callable, fixed_name
+from stepwell_runtime.vocabulary import BATCH_ENDS
 
 log = logging.getLogger("stepwell")
 
@@ -240,7 +241,7 @@ class Session:
                 self._gate.pop().remove()
         elif not self._gate:
             # The second is for the first batch, and for a request that came during `completed`, too late to hear it.
-            self._gate = [self.listen(each, self._at_gate, GATE) for each in ("*_batch.completed", "fetch.ready")]
+            self._gate = [self.listen(each, self._at_gate, GATE) for each in (*BATCH_ENDS, "fetch.ready")]
         self._changed.notify_all()
 
     # On the training thread.
@@ -252,7 +253,7 @@ class Session:
             return
         if self._serving or runtime.sanity_checking or not self.on_training_thread:
             return
-        if any(each.name.endswith("_batch") and each.name != event.machine for each in runtime.active_machines()):
+        if any(each.kind == "batch" and each.name != event.machine for each in runtime.active_machines()):
             return
         if team is not None and not team.all_come_to(event):
             self._serve_calls()

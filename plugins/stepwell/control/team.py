@@ -111,7 +111,7 @@ class Team:
         """Ranks train in step. Their shares of an evaluation may differ, but a batch with a meeting is everybody's."""
         runtime = self._runtime
         # After a failure, only some ranks may have to fetch a batch again, and hear of its end.
-        if event.resumed or runtime.bus.machines["train_batch"].worked:
+        if event.resumed or runtime.bus.machines["train_batch"].work_was_done:
             return False
         if event.machine == "fetch":
             return bool(runtime.fields.stage == "train")
@@ -136,5 +136,5 @@ class Team:
         return [each.future for each in (*self.errands, *self._proposed) if not each.future.done()]
 
     def _open_batch(self) -> tuple[str, int] | None:
-        batches = (each for each in self._runtime.active_machines() if each.name.endswith("_batch"))
+        batches = (each for each in self._runtime.active_machines() if each.kind == "batch")
         return next(((each.name, each.total.ready) for each in batches), None)

@@ -33,7 +33,7 @@ class ModelSummary(Callback):
 
     def subscribe(self, trainer: Any) -> None:
         if self.max_depth and trainer.state.fn is TrainerFn.FITTING:
-            trainer.on("restore.completed", self._print, order=Order.REPORT, durable=True, this_run=True)
+            trainer.on("restore.completed", self._print, order=Order.REPORT, once=True, durable=True, this_run=True)
 
     def _print(self, event: Event) -> None:
         with event.trainer.generators.untouched():

@@ -153,7 +153,7 @@ class Sharding:
     @fixed_name("Sharding._end_together")
     def _end_together(self, event: FetchEvent) -> None:
         # A batch that is fetched again for the hooks that missed it may be so on this rank only.
-        if event.stage == "train" and not self._runtime.bus.machines["train_batch"].worked:
+        if event.stage == "train" and not self._runtime.bus.machines["train_batch"].work_was_done:
             own = event.is_last_batch, event.is_last_batch and event.batch is None
             last, empty = map(any, zip(*self._strategy.exchange(own, "fetching from a stream"), strict=True))
             event.is_last_batch = last

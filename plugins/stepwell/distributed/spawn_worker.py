@@ -147,7 +147,7 @@ class _Rank:
             rendezvous.serve(socket.socket(fileno=self._listener), runtime.strategy.timeout)
         # The copy was made in the midst of the caller's `run.ready`.
         runtime.bus.current = runtime.suspension = None
-        runtime.bus.machines["run"].seek(None, None)
+        runtime.bus.machines["run"].abandon()
         runtime.use(runtime.module, runtime.datamodule)
         runtime.generators.clear()
         runtime.generators.write(job.generators)

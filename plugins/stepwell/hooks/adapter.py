@@ -252,7 +252,7 @@ def _end_training_epoch(fitted: Fitted, read: Callable[[Event], list[Any]], even
 
 def _end_step(ends: dict[str, Fitted], event: ForwardEvent, work: Callable[[], Any]) -> Any:
     output = work()
-    replaced = ends[event.stage].call(output=output) if event.stage in ends else None
+    replaced = ends[event.stage].call(output=output) if event.stage in ends and event.batch is not None else None
     # A hook that is a mock returns another, which is callable.
     return output if replaced is None or callable(replaced) else replaced
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stepwell_runtime.events import ClosureEvent, Event
+from stepwell_runtime.events import ClosureEvent, Event, RestoreEvent
 from stepwell_runtime.state import TrainerStatus
 
 
@@ -23,6 +23,10 @@ class Hook(NamedTuple):
 
 def _update_follows(event: ClosureEvent) -> bool:
     return event.updating and event.optimizer is not None
+
+
+def _not_rewinding(event: RestoreEvent) -> bool:
+    return event.point is None
 
 
 def _automatic(event: Event) -> bool:
@@ -63,8 +67,8 @@ HOOKS = (
     Hook("on_val_dataloader", ("load_data.started",), owner="module", during=("fit", "validate")),
     Hook("on_test_dataloader", ("load_data.started",), owner="module", during=("test",)),
     Hook("on_predict_dataloader", ("load_data.started",), owner="module", during=("predict",)),
-    Hook("on_pretrain_routine_start", ("restore.completed",), during=_FIT),
-    Hook("on_pretrain_routine_end", ("restore.completed",), during=_FIT),
+    Hook("on_pretrain_routine_start", ("restore.completed",), during=_FIT, when=_not_rewinding),
+    Hook("on_pretrain_routine_end", ("restore.completed",), during=_FIT, when=_not_rewinding),
     Hook("on_sanity_check_start", ("sanity_check.ready",)),
     Hook("on_sanity_check_end", ("sanity_check.processed",)),
     # A stage and its epochs begin.

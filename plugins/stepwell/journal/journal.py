@@ -57,7 +57,7 @@ class Journal:
         on = partial(runtime.on, durable=True)
         on("run.ready", recorder.open, order=_FIRST - 1, name="Journal.open")
         on("*", recorder.record, order=_FIRST, name="Journal.record", name_only=True)
-        on("teardown.ready", recorder.note_teardown, order=_FIRST + 1, name="Journal.note_teardown")
+        on("restore.ready", recorder.forget_cut, order=_FIRST + 1, name="Journal.forget_cut")
         for state in ("failed", "suspended"):
             on(f"*.{state}", recorder.record_cut, order=_FIRST + 1, name="Journal.record_cut")
         for state in ("completed", "failed", "suspended"):
@@ -75,8 +75,7 @@ class _Recorder:
         #: For each signal its record's template, and what reads the number of its epoch, batch or loader.
         self._signals: dict[str, tuple[Template, Callable[[], Any] | None]] = {}
         #: When the latest interruption began, whether it failed or suspended the run, and where.
-        self._cut: tuple[float, str, list[Any]] | None = None
-        self._tore_down_for: int | None = None
+        self._cut: tuple[BaseException | None, str, list[Any]] | None = None
 
     def open(self, event: Event) -> None:
         from stepwell.control.team import only_waits, strategy_of  # It imports torch, which readers must not.
@@ -120,21 +119,18 @@ class _Recorder:
     def record_cut(self, event: Event) -> None:
         """Records an exception at the innermost machine, since the process may not live through its teardown."""
         runtime = self._runtime
-        if self._ring is None or runtime.bus.interruption is None or runtime.bus.machines["teardown"].is_open:
+        if self._ring is None or runtime.bus.machines["teardown"].is_open:
             return
-        began = runtime.bus.interruption[1]
-        # Before `run` fails, teardown has run, which may have had interruptions of its own.
-        from_inside = event.machine == "run" and self._tore_down_for == id(event.exception)
-        if self._cut is not None and self._cut[1] == event.state and (began == self._cut[0] or from_inside):
-            return
-        self._cut = began, event.state, [*self._open_passes(), self._describe(runtime.bus.machines[event.machine])]
+        exception = event.exception
+        if self._cut is not None and self._cut[1] == event.state:
+            if self._cut[0] is exception or self._cut[0] is getattr(exception, "__context__", None):
+                return  # It is on its way out.
+        self._cut = exception, event.state, [*self._open_passes(), self._describe(runtime.bus.machines[event.machine])]
         if event.state == "failed":
-            self._append("error", self._cut[2], *_texts(event.exception))
+            self._append("error", self._cut[2], *_texts(exception))
 
-    def note_teardown(self, event: Event) -> None:
-        interruption = self._runtime.bus.interruption
-        known = interruption is not None and interruption[0] is event.exception
-        self._tore_down_for = id(event.exception) if known else None
+    def forget_cut(self, event: Event) -> None:
+        self._cut = None
 
     def close(self, event: Event) -> None:
         if self._ring is None:
@@ -160,7 +156,7 @@ class _Recorder:
         self._release()
 
     def _release(self) -> None:
-        ring, self._ring = self._ring, None
+        ring, self._ring, self._cut = self._ring, None, None
         if ring is not None:
             ring.close()
 
@@ -175,9 +171,9 @@ class _Recorder:
     def _number_of(self, machine: Machine) -> Callable[[], Any] | None:
         if machine.name == "train_epoch":
             return partial(getattr, self._runtime, "current_epoch")
-        if machine.name == "fetch" or machine.name.endswith("_batch"):
+        if machine.name == "fetch" or machine.kind == "batch":
             return partial(getattr, machine.fields, "batch_idx")
-        return partial(getattr, machine.fields, "dataloader_idx") if machine.name.endswith("_loader") else None
+        return partial(getattr, machine.fields, "dataloader_idx") if machine.kind == "loader" else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_ring": None, "_signals": {}}

@@ -26,6 +26,7 @@ from stepwell_runtime.events import Event, RunEvent
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.visibility import internal
+from stepwell_runtime.vocabulary import STEP_ENDS
 
 log = logging.getLogger("stepwell")
 
@@ -42,9 +43,10 @@ def default_logger(root_dir: PathLike) -> Logger:
 
 def steps_done(trainer: Any) -> int:
     """The training steps so far, as logs count them: a manual step once, however many optimizers it has stepped."""
-    if trainer.module.automatic_optimization:
+    machines = trainer.bus.machines
+    if trainer.module.automatic_optimization and machines["update"].state == "idle":
         return int(trainer.global_step)
-    return int(trainer.bus.machines["train_batch"].total.completed)
+    return int(machines["train_batch"].total.completed + machines["update"].total.completed)
 
 
 class Logging:
@@ -86,7 +88,8 @@ class Logging:
         # Before any callback asks for `log_dir`.
         on("run.ready", self._begin_run, order=Order.PLACE)
         on("setup.completed", self._log_module)
-        on("train_batch.completed", self._write_step, name_only=True)
+        for signal in STEP_ENDS:
+            on(signal, self._write_step, name_only=True)
         for stage in ("validation", "test"):
             on(f"{stage}_batch.completed", self._write_evaluation_step, name_only=True)
         for signal in (*_ENDS, "teardown.ready"):
@@ -172,10 +175,11 @@ class Logging:
         steps, every, flush_every = steps_done(self._trainer), self.log_every_n_steps, self.flush_every_n_steps
         writing, flushing = every and not steps % every, flush_every and not steps % flush_every
         if (writing or flushing) and self._active:
-            if self._trainer.module.automatic_optimization and not self._trainer.optimization.stepped:
+            own_loop = event.machine == "update"
+            if self._trainer.module.automatic_optimization and not (own_loop or self._trainer.optimization.stepped):
                 return
             if writing:
-                self._write(self._metrics.take_line(training_step=True), steps - 1)
+                self._write(self._metrics.take_line(training_step=not own_loop), steps - 1)
             for logger in self._active if flushing and self._lease.held_lately() else ():
                 _call(logger, "save")
 

@@ -15,7 +15,7 @@ def place_of(trainer: Any, key: str, several_loaders: bool) -> tuple[Any, ...]:
     machines = trainer.bus.machines
     if machines["validation_batch"].state == "started":
         return "validation", "batch", trainer.fields.dataloader_idx, several_loaders
-    if machines["train_batch"].is_open:
+    if machines["train_batch"].is_open or machines["skip"].is_open:
         return TRAINING_BATCH
     for scope, batch, loader in (
         ("validation", "validation_batch", "validation_loader"),

@@ -43,6 +43,7 @@ class AutoSave:
     """Writes `<root_dir>/.pl_auto_save.ckpt` when `fit` fails or is suspended."""
 
     state_key = "AutoSave"
+    keep_on_rewind = True
 
     def __init__(self, root_dir: str | os.PathLike[str] = ".") -> None:
         self.root_dir = storage.normalize(root_dir)

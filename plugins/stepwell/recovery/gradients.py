@@ -58,6 +58,12 @@ class ManualGradients:
         on("optimizer_step.processed", self._used)
         on("manual_optimization.processed", self._forget)
 
+    def start_over(self) -> None:
+        self._unused, self._before_backward = set(range(len(self._runtime.optimizers))), None
+
+    def forget(self) -> None:
+        self._before_backward = None
+
     def at_start_of_unit(self, repeating: bool) -> Gradients:
         if repeating and self._before_backward is not None:
             return self._before_backward
@@ -75,4 +81,4 @@ class ManualGradients:
 
     @fixed_name("ManualGradients._forget")
     def _forget(self, event: Event) -> None:
-        self._before_backward = None
+        self.forget()

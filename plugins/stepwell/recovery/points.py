@@ -20,7 +20,7 @@ from stepwell.recovery.reentry import stateful_callbacks
 from stepwell.recovery.unfreezing import Switches
 from stepwell_runtime.events import Event, RestorePointEvent, SchedulerEvent
 from stepwell_runtime.generators import GeneratorStates
-from stepwell_runtime.loops import TrainingEpochLoop
+from stepwell_runtime.loops import OptimizerLoop, TrainingEpochLoop
 from stepwell_runtime.position import FIRST_UNIT, Position
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.subscription import Order, fixed_name
@@ -61,12 +61,12 @@ class Points:
     and so have a position of their own: the start of the validation, and that of the accumulation window.
     """
 
-    def __init__(self, runtime: Runtime, switches: dict[str, bool]) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._switches = Switches(runtime, switches)
+        self._switches = Switches(runtime)
         #: The parameters that had no values yet when the present unit began.
         self._lazy = list(filter(is_lazy, runtime.module.parameters()))
-        self.buffers = Buffers(runtime.module)
+        self.buffers = Buffers(torch.nn.Module())
         self._plugins = stateful_plugins(runtime)
         self.changing_plugins = {key: each for key, each in self._plugins.items() if hasattr(each, "freeze_state")}
         self._freezers = [(key, plugin.freeze_state) for key, plugin in self.changing_plugins.items()]
@@ -77,13 +77,22 @@ class Points:
         self._ranks = getattr(runtime, "world_size", 1)
         self._has_epochs = runtime.has_loop(TrainingEpochLoop)
         self._schedulers: tuple[list[Any], list[list[Any]]] | None = None
-        self._manual = None if runtime.module.automatic_optimization else ManualGradients(runtime)
+        automatic = runtime.module.automatic_optimization and runtime.has_loop(OptimizerLoop)
+        self._manual = None if automatic else ManualGradients(runtime)
         on = partial(runtime.on, order=_FIRST, durable=True, this_run=True)
         on("restore_point", self._begin_unit)
         on("sanity_check.ready", self._take_near)
         on("validation.ready", self._sample_weights, order=Order.USER - 1)  # WeightAveraging looks after its own swap.
         on("validation.completed", self._forget_validation)
         on("scheduler_step.started", self._keep_schedulers)
+
+    def begin(self, switches: dict[str, bool]) -> None:
+        """The state has been loaded, at the start of the run or for a rewind."""
+        self.release()
+        self.buffers = Buffers(self._runtime.module)
+        self._switches.load(switches)
+        if self._manual is not None:
+            self._manual.start_over()
 
     def pick(self, position: Position) -> Point:
         """The latest point from which a run at `position` can go on exactly. If there is none, one that is torn."""
@@ -114,7 +123,7 @@ class Points:
             position = {**position, "torn": torn}
         repeating = position["unit"] is not None
         point = Point(position, runtime.generators.read(), gradients=self._gradients(position, repeating))
-        if repeating and self._near is not None:
+        if repeating and self._near is not None and not position.get("unit_is_new"):
             point.generators, point.plugins = self._near
             point.buffers = self.buffers.kept()
         if _cut_in_its_work(passes.get("scheduler_step")):
@@ -155,8 +164,10 @@ class Points:
         self._validation = None
 
     def _take_near(self, event: Event) -> None:
-        self._near = self._runtime.generators.read(), {key: freeze() for key, freeze in self._freezers}
         self.buffers.keep()
+        self._near = self._runtime.generators.read(), {key: freeze() for key, freeze in self._freezers}
+        if self._manual is not None:
+            self._manual.forget()
         if self._lazy:
             self._lazy = list(filter(is_lazy, self._lazy))
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stepwell.checkpoints import CheckpointEvent, LoadEvent, files
+from stepwell.checkpoints import CheckpointEvent, Checkpoints, LoadEvent, files
 from stepwell.checkpoints.contents import storable_position
 from stepwell.checkpoints.live import restored, snapshot
 from stepwell.recovery import gradients, unfreezing
@@ -21,10 +21,11 @@ from stepwell.recovery.listeners import unknown_listeners
 from stepwell.recovery.points import Point, Points
 from stepwell.recovery.reentry import Reentry, users_callbacks
 from stepwell.recovery.reset import Option
+from stepwell.recovery.rewinding import Rewinding
 from stepwell.recovery.settings import changes, data_settings_of, settings_of, with_present_lengths
 from stepwell.recovery.unsaved import warn_if_nothing_saves
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event, InexactEvent
+from stepwell_runtime.events import Event, InexactEvent, RestoreEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
 from stepwell_runtime.subscription import Order
@@ -62,6 +63,8 @@ class Recovery:
         self._runtime = runtime
         on = partial(runtime.on, order=Order.PLACE, durable=True)
         self._adjustments.subscribe(runtime)
+        if (checkpoints := runtime.find_plugin(Checkpoints)) is not None:
+            Rewinding(runtime, checkpoints)
         on("checkpoint_search", warn_if_nothing_saves, order=Order.REPORT)
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.ready", self._add_groups)
@@ -133,6 +136,8 @@ class Recovery:
         if not (event.resuming and self._runtime.running):
             return
         checkpoint, self._path = event.checkpoint, event.path
+        if event.rewinding:
+            self._awaited, self._reasons = None, []
         left_out = self._adjustments.still_needed(event.left_out)
         self._reasons += [files.describe_left_out(left_out)] if left_out else []
         self._reasons += filter(None, [checkpoint.get(files.HEADER, {}).get("inexact")])
@@ -145,34 +150,41 @@ class Recovery:
         saved, position = checkpoint[KEY], checkpoint["position"]
         if position["torn"]:
             self._reasons.append(f"it was saved when {position['torn']} (resume from an earlier checkpoint)")
+        self._reasons += filter(None, [position.get("inexact")])
         self._saved_settings, self._saved_groups = saved["settings"], saved["groups"]
         self._awaited = Point(position, saved["generators"], gradients=saved["gradients"], switches=saved["switches"])
         states = checkpoint.get("callbacks") or {}
         keys = users_callbacks(self._runtime) & states.keys()
         self._awaited.callbacks = {key: snapshot(self._runtime, states[key]) for key in keys}
 
-    def _add_groups(self, event: Event) -> None:
-        if self._runtime.state.fn is TrainerFn.FITTING:
+    def _add_groups(self, event: RestoreEvent) -> None:
+        if event.point is not None:
+            unfreezing.drop_groups(self._runtime, self._made_with)
+            unfreezing.add_groups(self._runtime, self._saved_groups)
+            self._saved_groups = []
+        elif self._runtime.state.fn is TrainerFn.FITTING:
             self._made_with = [len(each.param_groups) for each in self._runtime.optimizers]
             self._adjustments.note_settings()
             unfreezing.add_groups(self._runtime, self._saved_groups)
             self._saved_groups = []
             self._reasons += self._adjustments.before_loading(self._saved_settings)
 
-    def _begin_fit(self, event: Event) -> None:
+    def _begin_fit(self, event: RestoreEvent) -> None:
         runtime = self._runtime
         if runtime.state.fn is not TrainerFn.FITTING:
             return
-        self._settings, self._last = settings_of(runtime), None
-        saved = self._adjustments.after_loading(self._saved_settings)
-        heard = dict.fromkeys(self._reasons if self._adjustments.resumes else ())
-        reasons = [*heard, *changes(saved, self._settings)]
+        rewinding, self._last = event.point is not None, None
+        reasons = list(dict.fromkeys(self._reasons if rewinding or self._adjustments.resumes else ()))
+        if not rewinding:  # What a handler has changed before a rewind, it means to keep.
+            self._settings = settings_of(runtime)
+            reasons += changes(self._adjustments.after_loading(self._saved_settings), self._settings)
         if self._awaited is not None:
             reasons += dict.fromkeys([*runtime.data.obstacles(), *unsaved_kernel_states(runtime.module)])
         self._may_complain = self._awaited is not None or bool(reasons)
         if reasons:
             self._complain("; ".join(reasons))
-        self._points = points = Points(runtime, {} if self._awaited is None else self._awaited.switches)
+        self._points = points = self._points or Points(runtime)
+        points.begin({} if self._awaited is None else self._awaited.switches)
         if self._awaited is not None:
             Reentry(runtime, self._awaited.position, self._awaited.callbacks)
             # The start hooks on the way in may change these, so they are put back once more on arrival.
@@ -181,7 +193,8 @@ class Recovery:
             self._awaited.plugins = {key: partial(snapshot, runtime, state) for key, state in states.items()}
 
     def _hear_reason(self, event: InexactEvent) -> None:
-        if self._points is None and self._runtime.state.fn is TrainerFn.FITTING:
+        loading = self._points is None or self._runtime.machine("restore").is_open
+        if loading and self._runtime.state.fn is TrainerFn.FITTING:
             self._reasons.append(event.reason)  # The checkpoint is still being loaded.
         else:
             self._complain(event.reason)

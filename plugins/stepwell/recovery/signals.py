@@ -32,6 +32,8 @@ TRAINERS_GRACE_PERIOD = 20.0
 _LAST = Order.REPORT + 1000
 _REQUEUE = getattr(signal, "SIGUSR1", None)
 _REQUEUE_TIMEOUT_SECONDS = 60
+#: How long a second Ctrl-C waits, if it comes at a moment from which no resume could be exact.
+_PATIENCE_SECONDS = 1.0
 
 
 class Signals:
@@ -52,7 +54,7 @@ class Signals:
         self._exception: BaseException | None = None
         self._deadline: Deadline | None = None
         self._shield: Shield | None = None
-        self._overdue = self._tearing_down = self._trained = False
+        self._overdue = self._put_off = self._tearing_down = self._trained = False
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -71,7 +73,7 @@ class Signals:
 
     def _install(self, event: Event) -> None:
         self._received = self._exception = None
-        self._overdue = self._tearing_down = self._trained = False
+        self._overdue = self._put_off = self._tearing_down = self._trained = False
         if threading.current_thread() is not threading.main_thread():
             return
         self._pid = os.getpid()
@@ -131,6 +133,11 @@ class Signals:
             self._overdue = False
             if not self._tearing_down and self._exception is not None:
                 raise self._exception
+        elif number == signal.SIGINT and not self._put_off and self._is_a_bad_moment(frame):
+            # The batch most likely ends by itself meanwhile, and the run then leaves in order.
+            self._put_off = True
+            self._cancel_deadline()
+            self._deadline = Deadline(_PATIENCE_SECONDS, self._would_tear, partial(self._run_out, number))
         elif number == signal.SIGINT:
             self._exception = KeyboardInterrupt()
             raise self._exception
@@ -140,7 +147,16 @@ class Signals:
             self._shield.overlook_deaths()
 
     def _would_tear(self) -> bool:
-        return self._runtime.tracker.torn is not None
+        return self._runtime.bus.resume_state.torn is not None
+
+    def _is_a_bad_moment(self, frame: FrameType | None) -> bool:
+        """Whether an exception now would cut an update short, or our own record of the run's progress."""
+        bus = self._runtime.bus
+        if self._tearing_down or not any(machine.resumable for machine in bus.open_machines):
+            return False
+        ours = frame is not None and str(frame.f_globals.get("__name__")).startswith(("stepwell.", "stepwell_runtime."))
+        between_units = bus.resume_state.unit is None if bus.current is None else bus.current.durable
+        return ours or between_units or self._would_tear()
 
     def _run_out(self, number: int) -> None:
         self._overdue = True

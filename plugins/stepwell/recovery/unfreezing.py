@@ -22,14 +22,20 @@ Groups = list[list[list[str | None] | None]]
 class Switches:
     """The `requires_grad` and `training` flags that training has changed. The others are left to the script."""
 
-    def __init__(self, runtime: Runtime, loaded: dict[str, bool]) -> None:
-        self._module, self._loaded = runtime.module, loaded
+    def __init__(self, runtime: Runtime) -> None:
+        self._module = runtime.module
+        self._loaded: dict[str, bool] = {}
+        self._due = False
         self._initial: dict[str, bool] = {}
         self._settled: dict[str, bool] = {}
         on = partial(runtime.on, order=Order.PLACE - 40, durable=True, this_run=True)
-        on("train.started", self._begin, once=True)
+        on("train.started", self._begin)
         on("train_epoch.started", self._settle)
         on("train_epoch.completed", self._settle)
+
+    def load(self, switches: dict[str, bool]) -> None:
+        """Sets the flags when training starts: these as given, and the others as they first were."""
+        self._loaded, self._due = switches, True
 
     @fixed_name("Switches._settle")
     def _settle(self, event: Event) -> None:
@@ -37,7 +43,7 @@ class Switches:
         self._settled = self._read()
 
     def changed(self, position: Position) -> dict[str, bool]:
-        if not self._initial:
+        if self._due:
             return self._loaded
         now = self._read()
         if not _between_batches(position):
@@ -47,13 +53,15 @@ class Switches:
 
     @fixed_name("Switches._begin")
     def _begin(self, event: Event) -> None:
-        self._initial = self._read()
-        modes = {}
+        if not self._due:
+            return
+        self._initial, self._due = self._initial or self._read(), False
+        wanted, modes = {**self._initial, **self._loaded}, {}
         for key, (owner, flag) in self._slots().items():
             if flag == "training":
-                modes[owner] = self._loaded.get(key, owner.training)
-            elif key in self._loaded:
-                setattr(owner, flag, self._loaded[key])
+                modes[owner] = wanted.get(key, owner.training)
+            elif wanted.get(key, owner.requires_grad) != owner.requires_grad:
+                owner.requires_grad = wanted[key]
         set_modes(modes)
         self._settle(event)
 
@@ -85,6 +93,12 @@ def added_groups(module: nn.Module, optimizers: list[Any], made_with: list[int])
         ]
         for optimizer, count in zip(optimizers, made_with, strict=False)
     ]
+
+
+def drop_groups(runtime: Runtime, made_with: list[int]) -> None:
+    """Takes from the optimizers the groups that training has added."""
+    for optimizer, count in zip(runtime.optimizers, made_with, strict=False):
+        del optimizer.param_groups[count:]
 
 
 def add_groups(runtime: Runtime, saved: Groups) -> None:

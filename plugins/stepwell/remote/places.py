@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 #: The machines that only lead from a batch to its work. A path names one only if it's the innermost.
+_BATCHES = ("train_batch", "validation_batch", "test_batch", "predict_batch")
 _PLUMBING = ("training_batch_loop", "optimizer_loop", "manual_optimization", "optimizer_step", "closure")
 
 
@@ -17,7 +18,7 @@ def path(snapshot: dict[str, Any]) -> list[str]:
 
 def short_path(snapshot: dict[str, Any]) -> str:
     """The batch and the innermost machine, which is where ranks differ."""
-    batches = [label(snapshot, name) for name in snapshot["active"][:-1] if name.endswith("_batch")]
+    batches = [label(snapshot, name) for name in snapshot["active"][:-1] if name in _BATCHES]
     return " › ".join([*batches, path(snapshot)[-1]])
 
 
@@ -25,6 +26,6 @@ def label(snapshot: dict[str, Any], name: str) -> str:
     """A machine's name, with the index that the user's code sees for its open pass."""
     if name == "train_epoch":
         return f"{name} {snapshot['epoch']}"
-    if name.endswith("_batch"):
+    if name in _BATCHES:
         return f"{name} {max(snapshot['machines'][name]['current']['ready'] - 1, 0)}"
     return name

@@ -78,8 +78,9 @@ class LossScaling:
         on("closure.processed", self._decide)
         on("zero_grad.processed", self._forget)
         on("optimizer_step.processed", self._forget)
-        on("train_batch.processed", self._update_scale)
-        on("train_epoch.processed", self._update_scale)  # An update may follow the last batch.
+        # An update may also come without a batch, or after the last.
+        for machine in ("train_batch", "skip", "update", "train_epoch"):
+            on(f"{machine}.processed", self._update_scale)
         on("teardown.completed", self._release)
 
     def state_dict(self) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Habits:
     def usual(self, place: Place, active: list[Machine]) -> float | None:
         """The longest that `place` ordinarily lasts, or `None` during its first pass."""
         machines, passes = self._runtime.bus.machines, self._passes(active[-1])
-        batches = [machine for machine in active if machine.name.endswith("_batch")]
+        batches = [machine for machine in active if machine.kind == "batch"]
         if place.machine == "fetch":
             batches.append(machines.get(f"{active[-1].fields.stage}_batch", active[-1]))
         for batch in batches:

@@ -17,9 +17,9 @@ def _describe(machine: Machine) -> str:
     name, number = machine.name, None
     if name == "train_epoch":
         number = machine.bus.runtime.current_epoch
-    elif name == "fetch" or name.endswith("_batch"):
+    elif name == "fetch" or machine.kind == "batch":
         number = machine.fields.batch_idx
-    elif name.endswith("_loader"):
+    elif machine.kind == "loader":
         number = machine.fields.dataloader_idx
     state = machine.reached if machine.state == "failed" else machine.state
     return f"{name} {state}" if number is None else f"{name} {number} {state}"

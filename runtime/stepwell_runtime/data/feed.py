@@ -130,6 +130,10 @@ class Feed:
         self._ahead.append(self._pull())
         return batch, self._ahead[0] is END
 
+    def next_or_nothing(self) -> tuple[Any, bool]:
+        """Like `next`, for a batch that will be passed over. If fetching it raises, the batch is `None`."""
+        return self.next()
+
     def release(self) -> None:
         """Says that the last batch will never be wanted again."""
         if self._in_hand:

@@ -136,12 +136,16 @@ class RunData:
                     "and it has only one iterator. Give validation a DataLoader of its own."
                 )
 
-    def close(self) -> None:
-        self._given = {}
-        self._loaded.clear()
+    def rewind(self) -> None:
+        """Ends every pass, before a `seek` to an earlier position."""
         for feeds in self.feeds.values():
             for feed in feeds:
                 feed.close()
+
+    def close(self) -> None:
+        self._given = {}
+        self._loaded.clear()
+        self.rewind()
 
     def position(self, batch_done: bool) -> dict[str, Any]:
         feeds = {stage: [feed.position(batch_done) for feed in feeds] for stage, feeds in self.feeds.items()}

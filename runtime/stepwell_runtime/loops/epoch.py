@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from stepwell_runtime import limits
+from stepwell_runtime.data.feed import Feed
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.generators import GeneratorStates
 from stepwell_runtime.loops.batch import TrainingBatchLoop
@@ -13,7 +15,8 @@ from stepwell_runtime.loops.evaluation import EvaluationLoop
 from stepwell_runtime.loops.loader import LoaderLoop
 from stepwell_runtime.loops.optimizer import OptimizerLoop
 from stepwell_runtime.optim.schedulers import step_schedulers
-from stepwell_runtime.progress import ShortProgress
+from stepwell_runtime.passes import InterruptedPass
+from stepwell_runtime.progress import COUNTED, ShortProgress
 from stepwell_runtime.visibility import internal
 
 
@@ -22,6 +25,7 @@ class TrainingEpochLoop(LoaderLoop):
 
     name = "train_epoch"
     stage = "train"
+    _SAVED = ("cut_short", "_optimized", "_stepped_at", "_reopened_with", "_ended_without_batch")
 
     def __init__(self, min_steps: int | None = None, max_steps: int | None = None) -> None:
         super().__init__()
@@ -50,11 +54,8 @@ class TrainingEpochLoop(LoaderLoop):
 
     def reset(self) -> None:
         super().reset()
-        schedulers = self.machine.bus.machines["scheduler_step"]
-        schedulers.count_in(self.scheduler_progress)
-        if self.restarting:
-            schedulers.forget_attempt(self.scheduler_progress)
-        else:
+        self.machine.bus.machines["scheduler_step"].count_in(self.scheduler_progress, self.restarting)
+        if not self.restarting:
             self.scheduler_progress.restart()
             self._optimized, self._ended_without_batch, self._stepped_at = False, False, {}
             self._runtime.optimization.accumulating.clear()
@@ -67,7 +68,7 @@ class TrainingEpochLoop(LoaderLoop):
         """Makes the next `run` take up the epoch that was cut short, as if it had been interrupted there."""
         self.cut_short, self.restarting = False, True
         self._reopened_with = self._runtime.generators.read()
-        self.machine.seek(None, {"machine": self.machine.name, "reached": "started", "missed": None, "durable": True})
+        self.machine.await_pass(InterruptedPass())
 
     def on_run_start(self) -> None:
         super().on_run_start()
@@ -81,44 +82,104 @@ class TrainingEpochLoop(LoaderLoop):
         every = runtime.check_val_every_n_epoch
         self._validating = (every is None or (runtime.current_epoch + 1) % every == 0) and any(runtime.num_val_batches)
 
-    def _work_on(self, batch: Any, batch_idx: int) -> Any:
+    def _run_batch(self, feed: Feed) -> None:
         runtime = self._runtime
-        fields, optimization, count = runtime.fields, runtime.optimization, batch_idx + 1
+        if not (runtime.skips and (runtime.current_epoch, runtime.fields.batch_idx) in runtime.skips):
+            super()._run_batch(feed)
+        elif self._batch_machine.interrupted_pass is None or runtime.bus.resume_state.target is None:
+            self._skip_batch(feed)
+        else:
+            self._skip_the_rest(feed)
+
+    def _work_on(self, batch: Any, batch_idx: int) -> Any:
+        self._runtime.fields.updating = self._ends_window(batch_idx + 1)
+        return self._optimize(self.batch_loop.run, batch, batch_idx)
+
+    def _ends_window(self, count: int) -> bool:
+        runtime = self._runtime
+        return count % runtime.optimization.window == 0 or runtime.fields.is_last_batch or count >= self._size
+
+    def _optimize(self, run_optimizers: Callable[[Any, int], Any], batch: Any, batch_idx: int) -> Any:
+        optimization = self._runtime.optimization
         if not self._optimized:
-            fields.updating = count % optimization.window == 0 or fields.is_last_batch or count >= self._size
-            if not self.batch_loop.restarting:
+            if not (self.batch_loop.restarting or optimization.closing_window):
                 optimization.stepped.clear()
-            self._outputs = self.batch_loop.run(batch, batch_idx)
+            self._outputs = run_optimizers(batch, batch_idx)
             self._optimized = True
         if optimization.schedulers:
-            step_schedulers(runtime, "step", count, self._stepped_at)
+            step_schedulers(self._runtime, "step", batch_idx + 1, self._stepped_at)
         self._optimized = False
         return self._outputs
 
+    def _close_window(self, batch_idx: int) -> None:
+        """Makes the update of a window that has no last batch to train on."""
+        runtime, loop = self._runtime, getattr(self.batch_loop, "optimizer_loop", None)
+        optimization, under_way = runtime.optimization, self._optimized or (loop is not None and loop.restarting)
+        if not under_way:
+            optimization.stepped.clear()
+        if isinstance(loop, OptimizerLoop) and (under_way or optimization.accumulating):
+            runtime.fields.batch_idx, runtime.fields.updating, optimization.closing_window = batch_idx, True, True
+            try:
+                self._optimize(loop.run, None, batch_idx)
+            finally:
+                optimization.closing_window = False
+
     def _end_without_batch(self) -> None:
         """Makes the update that the last batch would have made, had it been known to be the last."""
-        runtime, count = self._runtime, self.batch_progress.current.completed
-        fields, loop = runtime.fields, getattr(self.batch_loop, "optimizer_loop", None)
         self._ended_without_batch = True
-        if count % runtime.optimization.window == 0 or not isinstance(loop, OptimizerLoop):
+        if (count := self.batch_progress.current.completed) % self._runtime.optimization.window:
+            self._close_window(count - 1)
+
+    # Skipping.
+
+    def _skip_the_rest(self, feed: Feed) -> None:
+        """For a batch that was interrupted after some of its work had been committed."""
+        runtime = self._runtime
+        warnings.warn(
+            f"Batch {runtime.fields.batch_idx} of epoch {runtime.current_epoch} can be skipped only in part, since an "
+            "optimizer has already learnt from it. To skip all of it, rewind to a point before it.",
+            stacklevel=1,
+        )
+        runtime.optimization.closing_window = True
+        try:
+            super()._run_batch(feed)
+        finally:
+            runtime.optimization.closing_window = False
+
+    def _skip_batch(self, feed: Feed) -> None:
+        fields, skip = self._runtime.fields, self._runtime.bus.machines["skip"]
+        if self._batch_machine.interrupted_pass is not None:
+            self._runtime.bus.resume_state.forget_interrupted_passes()
+            for _, loop in self.batch_loop.walk():
+                loop.restarting = False
+        if not self._fetch(feed.next_or_nothing):
+            self._end_without_batch()
             return
-        fields.batch_idx, fields.updating = count - 1, True
-        if not self._optimized:
-            if not loop.restarting:
-                runtime.optimization.stepped.clear()
-            loop.close_window(count - 1)
-            self._optimized = True
-        step_schedulers(runtime, "step", count, self._stepped_at)
-        self._optimized = False
+        fields.batch = None
+        skip.begin(self._end_window_if_due, fields.batch_idx)
+        skip.commit()
+        feed.release()
+        self.batch_progress.count(*COUNTED)
+        self._batch_over = True
+        skip.finish()
+
+    def _end_window_if_due(self, batch_idx: int) -> None:
+        if self._ends_window(batch_idx + 1):
+            self._close_window(batch_idx)
+        else:
+            self._runtime.optimization.stepped.clear()
 
     def on_advance_end(self) -> None:
-        runtime = self._runtime
-        runtime.tracker.unit = None  # Even if this advance had no batch to train on.
-        if runtime.suspension is not None:
+        runtime, bus = self._runtime, self._runtime.bus
+        if self.restarting:
+            runtime.fields.batch_idx = self.batch_progress.current.completed - 1
+            runtime.fields.is_last_batch = self.batch_progress.is_last_batch
+            bus.machines["skip"].resume()
+        if runtime.suspension is not None or bus.resume_state.rewind is not None:
             runtime.honour_suspension()
         if runtime.optimization.schedulers and self.ended and self.batch_progress.current.completed:
             step_schedulers(runtime, "epoch", runtime.current_epoch + 1, self._stepped_at, plateau=False)
-        interrupted = self.restarting and self.val_loop.machine.cut is not None
+        interrupted = self.restarting and self.val_loop.machine.interrupted_pass is not None
         if interrupted or (self._validating and self._validation_due(self.ended)):
             self.val_loop.run()
         self._batch_over = False
@@ -166,15 +227,3 @@ class TrainingEpochLoop(LoaderLoop):
             counted = progress.total if self._runtime.check_val_every_n_epoch is None else progress.current
             due = counted.completed % self._validate_every == 0 and not self._ended_without_batch
         return due or (not ended and self.stop_granted())
-
-    def position(self) -> dict[str, Any]:
-        own = {"cut_short": self.cut_short, "optimized": self._optimized, "stepped_at": dict(self._stepped_at)}
-        own["ended_without_batch"] = self._ended_without_batch
-        return {**super().position(), **own, "reopened_with": self._reopened_with}
-
-    def seek(self, position: dict[str, Any]) -> None:
-        super().seek(position)
-        self.cut_short, self._optimized = position["cut_short"], position["optimized"]
-        self._stepped_at = dict(position["stepped_at"])
-        self._reopened_with = position["reopened_with"]
-        self._ended_without_batch = position.get("ended_without_batch", False)

@@ -75,6 +75,7 @@ class EvaluationLoop(Loop):
 
     #: "validation", "test" or "predict". A runtime sets it on the loop that it's given for a stage.
     stage = "validation"
+    _SAVED = ("_outer_generators",)
 
     def __init__(self) -> None:
         super().__init__()
@@ -99,8 +100,8 @@ class EvaluationLoop(Loop):
         return not any(feed.size for feed in self._runtime.data.load(self.stage))
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        cut, runtime = self.machine.cut, self._runtime
-        if cut is None:
+        interrupted, runtime = self.machine.interrupted_pass, self._runtime
+        if interrupted is None:
             if self.skip:
                 return super().run(*args, **kwargs)
             # Counters alone don't hold the partial results, so only a position lets a pass go on.
@@ -109,27 +110,22 @@ class EvaluationLoop(Loop):
         stage = RunningStage.SANITY_CHECKING if runtime.sanity_checking else _RUNNING_STAGE[self.stage]
         try:
             with runtime.state.during(stage), ExitStack() as self._modes:
-                if cut is None or cut["reached"] != "completed":
+                if interrupted is None or interrupted.reached != "completed":
                     self._modes.enter_context(self._evaluating())
                 return super().run(*args, **kwargs)
         finally:
             self._modes = None
 
     def reset(self) -> None:
-        loaders = self.epoch_loop.machine
-        loaders.count_in(self.dataloader_progress)
-        if self.restarting:
-            loaders.forget_attempt(self.dataloader_progress)
-        else:
+        self.epoch_loop.machine.count_in(self.dataloader_progress, self.restarting)
+        if not self.restarting:
             self.dataloader_progress.restart()
             if self.stage == "validation":
                 generators = self._runtime.generators
                 self._outer_generators = generators.read_except(generators.found())
 
     def advance(self) -> None:
-        cut = self.epoch_loop.machine.cut
-        counted = cut is not None and cut["reached"] == "completed"
-        self.epoch_loop.dataloader_idx = self.dataloader_progress.current.completed - counted
+        self.epoch_loop.dataloader_idx = self.epoch_loop.machine.index
         self.epoch_loop.run()
 
     def _conclude(self) -> None:
@@ -154,10 +150,3 @@ class EvaluationLoop(Loop):
                 yield
             if overridden(module, f"on_{self.stage}_model_train"):
                 getattr(module, f"on_{self.stage}_model_train")()
-
-    def position(self) -> dict[str, Any]:
-        return {**super().position(), "outer_generators": self._outer_generators}
-
-    def seek(self, position: dict[str, Any]) -> None:
-        super().seek(position)
-        self._outer_generators = position["outer_generators"]

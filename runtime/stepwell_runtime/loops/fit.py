@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from stepwell_runtime import limits
+from stepwell_runtime.loops.counters import resume_from_counters
 from stepwell_runtime.loops.epoch import TrainingEpochLoop
 from stepwell_runtime.loops.loop import COUNTERS, Loop
-from stepwell_runtime.loops.optimizer import OptimizerLoop
-from stepwell_runtime.progress import Progress, Tally
+from stepwell_runtime.progress import Progress
 from stepwell_runtime.state import RunningStage
 from stepwell_runtime.visibility import internal
 
@@ -23,6 +23,7 @@ class FitLoop(Loop):
     """One `advance` is one epoch."""
 
     name = "train"
+    _SAVED = ("_stop_waiting",)
 
     def __init__(self, min_epochs: int | None = None, max_epochs: int | None = None) -> None:
         super().__init__()
@@ -148,22 +149,19 @@ class FitLoop(Loop):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         runtime, self._ran_dry, self._stop_allowed = self.trainer, False, False
-        if self.restarting and runtime.tracker.target is None:
-            self._resume_from_counters()
-        if self.machine.worked and not (self._at_limit or runtime.should_stop):
+        if self.restarting and runtime.bus.resume_state.target is None:
+            resume_from_counters(self)
+        if self.machine.work_was_done and not (self._at_limit or runtime.should_stop):
             # It had ended, but now there is more to train.
-            self.machine.cut = None
+            self.machine.await_pass(None)
         if not (self.restarting or self.skip):
             self._check_sanity()
         with runtime.state.during(RunningStage.TRAINING), torch.enable_grad():
             return super().run(*args, **kwargs)
 
     def reset(self) -> None:
-        epochs = self.epoch_loop.machine
-        epochs.count_in(self.epoch_progress)
+        self.epoch_loop.machine.count_in(self.epoch_progress, self.restarting)
         self.epoch_loop.stop_granted = self.stop_granted
-        if self.restarting:
-            epochs.forget_attempt(self.epoch_progress)
 
     def on_run_start(self) -> None:
         if not any(each.training for each in self.trainer.module.modules()):
@@ -173,14 +171,15 @@ class FitLoop(Loop):
                 stacklevel=1,
             )
         epochs = self.epoch_loop.machine
-        if epochs.cut is not None and not epochs.worked and limits.reached(self.epochs_done, self.max_epochs):
+        repeating = epochs.interrupted_pass is not None and not epochs.work_was_done
+        if repeating and limits.reached(self.epochs_done, self.max_epochs):
             self._advancing = False  # The interrupted epoch lies beyond the present limit.
 
     def advance(self) -> None:
         runtime, epochs = self.trainer, self.epoch_loop.machine
-        if epochs.cut is None and self._cut_short:
+        if epochs.interrupted_pass is None and self._cut_short:
             self._reopen_epoch()
-        if not epochs.worked:
+        if not epochs.work_was_done:
             runtime.current_epoch = self.epoch_progress.current.completed
         runtime.data.begin_epoch(runtime.current_epoch)
         self.epoch_loop.run()
@@ -202,7 +201,7 @@ class FitLoop(Loop):
         runtime, val_loop = self.trainer, getattr(self.epoch_loop, "val_loop", None)
         if val_loop is not None and runtime.num_sanity_val_steps and any(runtime.num_val_batches):
             with (
-                runtime.tracker.aside(runtime.root_loop),
+                runtime.bus.resume_state.aside(runtime.root_loop),
                 runtime.generators.untouched(but=runtime.generators.found()),
                 runtime.state.during(RunningStage.SANITY_CHECKING),
             ):
@@ -212,33 +211,3 @@ class FitLoop(Loop):
         for tally in (self.epoch_progress.total, self.epoch_progress.current):
             tally.load_state_dict({name: count - 1 for name, count in tally.state_dict().items()})
         self.epoch_loop.reopen()
-
-    def _resume_from_counters(self) -> None:
-        """Without a position, goes on from what the counters prove: whole epochs, and whole batches of the next."""
-        runtime, epochs = self.trainer, self.epoch_progress.current
-        progress = getattr(self.epoch_loop, "batch_progress", None)
-        for _, loop in self.epoch_loop.walk():
-            loop.restarting = loop._advancing = False
-        self._advancing = self.epoch_loop.cut_short = False
-        unfinished = epochs.ready > max(epochs.processed, epochs.completed)
-        runtime.current_epoch = max(epochs.ready - 1, 0)
-        if progress is not None and unfinished:
-            batches: Tally = progress.current
-            done, in_a_batch = batches.processed, batches.ready > batches.processed
-            unfinished = in_a_batch or not (progress.is_last_batch or done >= runtime.num_training_batches)
-            if unfinished:
-                progress.total.completed += done - batches.completed
-                batches.set(done)
-                self.epoch_loop.restarting, progress.is_last_batch = True, False
-                for _, loop in self.epoch_loop.walk():
-                    if isinstance(loop, OptimizerLoop) and in_a_batch:
-                        loop.restarting = loop.optim_progress.optimizer_position < len(runtime.optimizers)
-        self.epoch_progress.total.completed += epochs.ready - unfinished - epochs.completed
-        epochs.set(epochs.ready - unfinished)
-
-    def position(self) -> dict[str, Any]:
-        return {**super().position(), "stop_waiting": self._stop_waiting}
-
-    def seek(self, position: dict[str, Any]) -> None:
-        super().seek(position)
-        self._stop_waiting = position["stop_waiting"]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from stepwell_runtime.data.feed import Feed
 from stepwell_runtime.data.source import END
 from stepwell_runtime.loops.loop import Loop
-from stepwell_runtime.machine import Machine
 from stepwell_runtime.progress import BatchProgress
 from stepwell_runtime.subscription import Order
 from stepwell_runtime.visibility import internal
@@ -19,6 +19,7 @@ class LoaderLoop(Loop):
 
     #: "train", "validation", "test" or "predict".
     stage: str
+    _SAVED = ("_batch_over", "_outputs")
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,10 +44,8 @@ class LoaderLoop(Loop):
     def reset(self) -> None:
         self._batch_machine = self.machine.bus.machines[self.stage + "_batch"]
         self._fetch_machine = self.machine.bus.machines["fetch"]
-        self._batch_machine.count_in(self.batch_progress)
-        if self.restarting:
-            self._batch_machine.forget_attempt(self.batch_progress)
-        else:
+        self._batch_machine.count_in(self.batch_progress, self.restarting)
+        if not self.restarting:
             self.batch_progress.restart()
             self._batch_over = False
         fields = self.machine.fields
@@ -55,33 +54,39 @@ class LoaderLoop(Loop):
             fields.loader = self._runtime.data.loader(self.stage, self.dataloader_idx)
 
     def on_run_start(self) -> None:
-        runtime, cut = self._runtime, self._batch_machine.cut
+        runtime, machine = self._runtime, self._batch_machine
         feed = runtime.data.substitute(self.stage, self.dataloader_idx, self.machine.fields.loader)
-        wanted_again = cut is not None and cut["reached"] == "completed" and not cut["durable"]
-        feed.start(runtime.current_epoch, self.batch_progress.current.completed - wanted_again, runtime.tracker.watched)
+        taken = machine.index if self._batch_is_wanted else self.batch_progress.current.completed
+        feed.start(runtime.current_epoch, taken, runtime.bus.resume_state.keeps_restore_points)
         self._size = feed.limit
 
     def advance(self) -> None:
         if self._batch_over:
             return
-        runtime, progress = self._runtime, self.batch_progress
-        fields, machine = runtime.fields, self._batch_machine
+        runtime, machine = self._runtime, self._batch_machine
+        fields = runtime.fields
         stage = fields.stage = self.stage
         index = fields.dataloader_idx = self.dataloader_idx
         feed = runtime.data.feeds[stage][index]
-        if machine.cut is not None and machine.worked:
-            self._go_on(machine, feed)
+        if machine.work_was_done:
+            self._finish_interrupted_batch(feed)
         else:
-            fields.batch_idx = progress.current.completed
-            if self._fetch(feed):
-                self._outputs = fields.outputs = machine.begin(self._take_batch)
-                runtime.tracker.unit = None
-                machine.finish()
-            else:
-                self._end_without_batch()
+            fields.batch_idx = self.batch_progress.current.completed
+            self._run_batch(feed)
+        machine.commit()
         feed.release()
         self._batch_over = True
         self._outputs = fields.batch = fields.outputs = fields.loss = None
+
+    def _run_batch(self, feed: Feed) -> None:
+        if not self._fetch(feed.next):
+            self._end_without_batch()
+            return
+        machine = self._batch_machine
+        outputs = machine.begin(self._take_batch)
+        machine.commit()
+        self._outputs = self._runtime.fields.outputs = outputs
+        machine.finish()
 
     def on_advance_end(self) -> None:
         self._batch_over = False
@@ -98,31 +103,28 @@ class LoaderLoop(Loop):
         self.batch_progress.is_last_batch = fields.is_last_batch
         return self._work_on(fields.batch, fields.batch_idx)
 
-    def _fetch(self, feed: Feed) -> bool:
+    def _fetch(self, take: Callable[[], tuple[Any, bool]]) -> bool:
         fields, fetch = self._runtime.fields, self._fetch_machine
         fields.is_last_batch = False
-        batch, fields.is_last_batch = fetch.begin(feed.next)
+        batch, fields.is_last_batch = fetch.begin(take)
         fields.batch = None if batch is END else batch
         fetch.finish()
         self.batch_progress.is_last_batch = fields.is_last_batch
         return batch is not END and not (fields.batch is None and batch is not None and fields.is_last_batch)
 
-    def _go_on(self, machine: Machine, feed: Feed) -> None:
-        """Finishes a batch whose work was done. It is fetched and placed again for those yet to hear of it."""
-        assert machine.cut is not None
-        runtime, completed = self._runtime, machine.cut["reached"] == "completed"
-        fields, is_last_batch = runtime.fields, self.batch_progress.is_last_batch
-        fields.batch_idx = self.batch_progress.current.completed - completed
-        if not (completed and machine.cut["durable"]):
-            self._fetch(feed)
+    @property
+    def _batch_is_wanted(self) -> bool:
+        """False if the interrupted batch was completed, and only durable handlers have yet to hear of that."""
+        interrupted = self._batch_machine.interrupted_pass
+        return interrupted is None or not (interrupted.reached == "completed" and interrupted.durable)
+
+    def _finish_interrupted_batch(self, feed: Feed) -> None:
+        """Its work was done. It is fetched and placed again for those who have yet to hear of it."""
+        fields, machine, is_last_batch = self._runtime.fields, self._batch_machine, self.batch_progress.is_last_batch
+        fields.batch_idx = machine.index
+        if self._batch_is_wanted:
+            self._fetch(feed.next)
             machine.repeat_ready(before_order=Order.USER)
         fields.outputs = self._outputs
         fields.is_last_batch = self.batch_progress.is_last_batch = is_last_batch
-        machine.go_on(runtime.tracker.reentered)
-
-    def position(self) -> dict[str, Any]:
-        return {**super().position(), "batch_over": self._batch_over, "outputs": self._outputs}
-
-    def seek(self, position: dict[str, Any]) -> None:
-        super().seek(position)
-        self._batch_over, self._outputs = position["batch_over"], position["outputs"]
+        machine.resume()

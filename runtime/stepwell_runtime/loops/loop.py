@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepwell_runtime.errors import MisconfigurationException, nearest
 from stepwell_runtime.machine import Machine
 from stepwell_runtime.progress import BaseProgress, OptimizationProgress, Progress
 from stepwell_runtime.signatures import overridden, placeholder
+from stepwell_runtime.visibility import internal
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime
@@ -48,6 +49,10 @@ class Loop(ABC):
     #: True from loading a state until the first `advance` is over.
     restarting: bool
 
+    #: The attributes that a resume needs beyond `state_dict`. Those of the base classes count too.
+    _SAVED: ClassVar[tuple[str, ...]] = ("_advancing", "_result")
+    _saved: ClassVar[tuple[str, ...]] = _SAVED
+
     _trainer: Runtime | None
     _runtime: Runtime
     _machine: Machine | None
@@ -62,8 +67,7 @@ class Loop(ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Python tunes a function to the one class that it keeps seeing, so each class gets its own copy of this.
-        cls._work = FunctionType(Loop._work.__code__.replace(), globals())  # type: ignore[method-assign]
+        cls._saved = tuple(name for base in cls.__mro__ for name in vars(base).get("_SAVED", ()))
         # The built-in loops assign no child during a run, and would pay for this on every batch.
         if not cls.__module__.startswith("stepwell_runtime.") and cls.__setattr__ is object.__setattr__:
             cls.__setattr__ = _set_and_attach  # type: ignore[method-assign, assignment]
@@ -124,59 +128,72 @@ class Loop(ABC):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Resets, advances until done, and returns what `on_run_end` does."""
         machine = self._machine or self.machine
-        tracker, cut = self._runtime.tracker, machine.cut
-        if cut is not None and machine.worked:
+        if machine.work_was_done:
             self.reset()
             self.restarting = False
-            machine.go_on(tracker.reentered, self._conclude)
-        elif cut is None and self.skip:
+            machine.resume(self._conclude)
+        elif machine.interrupted_pass is None and self.skip:
             for _, loop in self.walk():
                 loop.restarting = False
             return self.on_skip()
         else:
-            if tracker.unit is None:
-                tracker.begin(machine.name)
+            if (resume := machine.bus.resume_state).unit is None:
+                resume.begin_unit(machine.name)
             self.reset()
-            self._result = machine.begin(self._work, args, kwargs)
-            tracker.unit = None
+            result = machine.begin(self._work, machine, args, kwargs)
+            machine.commit()
+            self._result = result
             machine.finish(self._conclude)
         result, self._result = self._result, None
         return result
 
-    def _work(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runtime = self._runtime
-        tracker = runtime.tracker
+    def _work(self, machine: Machine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        runtime, resume = self._runtime, machine.bus.resume_state
         self.on_run_start(*args, **kwargs)
-        if self.restarting:
-            tracker.reentered(self.machine)
-        else:
+        if not self.restarting:
             self._advancing = False
+        else:
+            resume.reentered(machine)
+            update = machine.bus.machines["update"]
+            if not self._advancing and update.interrupted_pass is not None and not update.resume():
+                self._report_update()
         while True:
-            if runtime.suspension is not None:
+            if runtime.suspension is not None or resume.rewind is not None:
                 runtime.honour_suspension()
             # An advance that was interrupted is seen to its end, even if it has made the loop done.
             if not self._advancing and self.done:
                 break
-            if tracker.unit is None:
-                tracker.begin(self._advance_unit)
+            if resume.unit is None:
+                resume.begin_unit(self._advance_unit)
             self._advancing = True
             if self._hears_start:
                 self.on_advance_start(*args, **kwargs)
-            if kwargs:
-                self.advance(*args, **kwargs)
-            elif args:
-                self.advance(*args)
-            else:
-                self.advance()  # A call with stars takes several times as long.
+            self.advance(*args, **kwargs)
             if self._hears_end:
                 self.on_advance_end()
-            self._advancing, tracker.unit = False, None
+            machine.commit()
+            self._advancing = False
             if self.restarting:
                 self.restarting = False
-                # By now, unless the saved place doesn't exist under the present settings.
-                tracker.arrive()
+                resume.arrive()  # By now, unless the saved place doesn't exist under the present settings.
+            if runtime.optimization.stepped_outside_a_batch:
+                self._report_update()
         self.restarting = False
         return self.on_run_end()
+
+    def _report_update(self) -> None:
+        """Gives checkpoints and loggers their moment, in a loop that steps the optimizers without a `train_batch`."""
+        update = self._runtime.bus.machines["update"]
+        self._runtime.optimization.stepped_outside_a_batch = False
+        self._runtime.bus.resume_state.begin_unit(update.name)
+        update.begin(_nothing)
+        update.commit()
+        update.finish()
+
+    @property
+    @internal
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("stepwell_runtime.")
 
     # The tree.
 
@@ -217,7 +234,9 @@ class Loop(ABC):
             around = [name for outer, name in names.items() if path.startswith(outer)]
             names[path] = f"{loop.name}_{len(around) + 1}" if loop.name in around else loop.name
             loop._runtime, loop._machine = runtime, runtime.bus.machine(names[path])
-            loop._machine.resumable, loop._advance_unit = True, f"{names[path]}.advance"
+            loop._advance_unit = f"{names[path]}.advance"
+            if loop._machine.kind == "custom":
+                loop._machine.kind = "loop"
 
     def _before_attaching(self) -> None:
         """A chance to tell the children what their names depend on."""
@@ -317,13 +336,23 @@ class Loop(ABC):
     def position(self) -> dict[str, Any]:
         """What a resume needs beyond `state_dict` in order to be exact."""
         counters = {name: dataclasses.asdict(each) for name, each in self._progress(COUNTERS).items()}
-        return {"advancing": self._advancing, "result": self._result, "counters": counters}
+        return {**{name.lstrip("_"): _own_copy(getattr(self, name)) for name in self._saved}, "counters": counters}
 
     def seek(self, position: dict[str, Any]) -> None:
-        """The inverse of `position`."""
-        self._advancing, self._result = position["advancing"], position["result"]
+        """The inverse of `position`. What an earlier release didn't save is `None`."""
+        for name in self._saved:
+            setattr(self, name, _own_copy(position.get(name.lstrip("_"))))
         for name, progress in self._progress(COUNTERS).items():
             progress.load_state_dict(position["counters"].get(name, {}))
 
     def _progress(self, kind: Any) -> dict[str, BaseProgress]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
+
+
+def _own_copy(value: Any) -> Any:
+    """The loops change their lists and dicts in place, and nothing that is deeper."""
+    return copy.copy(value) if type(value) in (list, dict) else value
+
+
+def _nothing() -> None:
+    pass

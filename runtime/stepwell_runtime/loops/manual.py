@@ -16,6 +16,7 @@ class ManualOptimization(Loop):
     """Calls `training_step` once. Its optimizers and `manual_backward` send the usual signals from inside."""
 
     name = "manual_optimization"
+    _SAVED = ("_output",)
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,27 +33,21 @@ class ManualOptimization(Loop):
     def advance(self, batch: Any, batch_idx: int) -> None:
         runtime = self._runtime
         forward = runtime.bus.machines["forward"]
-        if forward.worked:
+        if forward.work_was_done:
             runtime.fields.outputs, self._done = self._output, True
-            forward.go_on(runtime.tracker.reentered)
+            forward.resume()
             return
         output = forward.begin(runtime.optimization.calls.training_step, batch, batch_idx, 0)
         if not (output is None or isinstance(output, Tensor | Mapping)):
             raise MisconfigurationException(f"training_step returned {output!r}. Return a tensor, a dict or None.")
         if isinstance(output, Tensor):
             output = {"loss": output}
-        self._output = runtime.fields.outputs = None if output is None else detached(dict(output))
         # The step's updates can't be repeated, so its work counts as done before anybody hears of it.
-        self._done, runtime.tracker.unit, runtime.tracker.torn = True, None, None
+        forward.commit()
+        self._output = runtime.fields.outputs = None if output is None else detached(dict(output))
+        self._done = True
         forward.finish()
 
     def on_run_end(self) -> Any:
         output, self._output = self._output, None
         return output
-
-    def position(self) -> dict[str, Any]:
-        return {**super().position(), "output": self._output}
-
-    def seek(self, position: dict[str, Any]) -> None:
-        super().seek(position)
-        self._output = position["output"]

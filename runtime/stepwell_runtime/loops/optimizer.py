@@ -19,6 +19,7 @@ class OptimizerLoop(Loop):
     """One `advance` is one optimizer's turn: its closure, inside its step if the accumulation window ends here."""
 
     name = "optimizer_loop"
+    _SAVED = ("_outputs", "_output", "_skip_update")
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,9 +28,7 @@ class OptimizerLoop(Loop):
         self._outputs: list[dict[str, Any]] = []
         #: What this turn's `training_step` returned, the last time that it ran.
         self._output: Any = None
-        #: Whether this turn has added to the gradients of earlier batches, after which it can't be repeated.
-        self._accumulated = False
-        self._closure_ran = self._closing = False
+        self._closure_ran = False
 
     @property
     def done(self) -> bool:
@@ -44,23 +43,23 @@ class OptimizerLoop(Loop):
             counters.step.restart()
             counters.zero_grad.restart()
 
-    @internal
-    def close_window(self, batch_idx: int) -> None:
-        """Updates from the gradients so far. The step is one that returns no loss, so that ranks still average."""
-        self._closing = True
-        try:
-            self.run(None, batch_idx)
-        finally:
-            self._closing = False
+    @property
+    def _skip_update(self) -> bool:
+        return bool(self._runtime.fields.skip_update)
+
+    @_skip_update.setter
+    def _skip_update(self, skip: bool) -> None:
+        self._runtime.fields.skip_update = skip
 
     def reset(self) -> None:
         if self.restarting:
             counters = self.optim_progress.optimizer
-            self.machine.bus.machines["optimizer_step"].forget_attempt(counters.step)
+            self.machine.bus.machines["optimizer_step"].count_in(counters.step, restarting=True)
             counters.zero_grad.current.set(counters.zero_grad.current.completed)
+            self._runtime.fields.loss = (self._output or (self._outputs or [{}])[-1]).get("loss")
         else:
             self.optim_progress.optimizer_position = 0
-            self._outputs, self._accumulated = [], False
+            self._outputs = []
 
     def on_run_start(self, batch: Any, batch_idx: int) -> None:
         self._turns = self._runtime.optimization.turns(batch_idx)
@@ -68,24 +67,25 @@ class OptimizerLoop(Loop):
     def advance(self, batch: Any, batch_idx: int) -> None:
         runtime = self._runtime
         fields, optimizers = runtime.fields, runtime.optimization.optimizers
-        machine = runtime.bus.machines["optimizer_step" if fields.updating else "closure"]
-        cut_when_done = machine.cut is not None and machine.worked
-        index = self._turns[self.optim_progress.optimizer_position - cut_when_done]
+        turn = runtime.bus.machines["optimizer_step" if fields.updating else "closure"]
+        # A turn whose work was done has been counted.
+        index = self._turns[self.optim_progress.optimizer_position - turn.work_was_done]
         fields.optimizer_idx, fields.optimizer = index, optimizers[index] if optimizers else None
-        if cut_when_done:
-            machine.go_on(runtime.tracker.reentered)
-            return
-        if not self._accumulated:
-            self._output, fields.loss, fields.skip_update = None, None, False
-        if several := len(optimizers) > 1:
-            runtime.module.toggle_optimizer(optimizers[index])
-        try:
-            machine.begin(self._step if fields.updating else self._compute_gradients)
-            self._end_turn(index)
-            machine.finish()
-        finally:
-            if several:
-                runtime.module.untoggle_optimizer(optimizers[index])
+        if turn.work_was_done:
+            turn.resume()
+        else:
+            if several := len(optimizers) > 1:
+                runtime.module.toggle_optimizer(optimizers[index])
+            try:
+                self._closure_ran = False
+                turn.begin(self._step if fields.updating else self._compute_gradients)
+                turn.commit()
+                self._end_turn(index)
+                turn.finish()
+            finally:
+                if several:
+                    runtime.module.untoggle_optimizer(optimizers[index])
+        fields.loss, fields.skip_update = None, False
 
     def on_run_end(self) -> Any:
         runtime = self._runtime
@@ -97,7 +97,6 @@ class OptimizerLoop(Loop):
     def _step(self) -> None:
         runtime = self._runtime
         fields, optimization = runtime.fields, runtime.optimization
-        self._closure_ran = False
         try:
             if fields.optimizer is None:
                 self._closure()
@@ -123,32 +122,35 @@ class OptimizerLoop(Loop):
                 return self._closure()
         runtime = self._runtime
         closure = runtime.bus.machines["closure"]
-        if self._accumulated and closure.worked:
-            closure.go_on(runtime.tracker.reentered)
+        if closure.work_was_done:
+            closure.resume()
         else:
             closure.begin(self._compute_gradients)
             closure.finish()
         self._closure_ran = True
         if runtime.fields.skip_update:
             raise Veto
-        runtime.tracker.torn = TORN_UPDATE
+        runtime.bus.resume_state.torn = TORN_UPDATE
         if self._output is None:
-            return torch.zeros(()) if self._closing else None  # LBFGS needs a loss.
+            return torch.zeros(()) if runtime.optimization.closing_window else None  # LBFGS needs a loss.
         loss: Tensor | None = self._output["loss"]
         return loss
 
     def _compute_gradients(self) -> None:
         runtime = self._runtime
         fields, machines, optimization = runtime.fields, runtime.bus.machines, runtime.optimization
-        backward = machines["backward"]
-        if self._accumulated and backward.worked:
-            backward.go_on(runtime.tracker.reentered)
+        backward, forward = machines["backward"], machines["forward"]
+        if backward.work_was_done:
+            backward.resume()
             return
-        calls, optimizer, index = optimization.calls, fields.optimizer, fields.optimizer_idx
-        forward = machines["forward"]
-        step = _no_step if self._closing else calls.training_step
-        fields.outputs = forward.begin(step, fields.batch, fields.batch_idx, index)
-        forward.finish()
+        optimizer, index = fields.optimizer, fields.optimizer_idx
+        self._output, fields.skip_update = None, False
+        if optimization.closing_window:
+            # Nobody hears of this step, but a strategy's wrappers still average the ranks' gradients.
+            fields.outputs = forward.call_within_wrappers(_no_step, ())
+        else:
+            fields.outputs = forward.begin(optimization.calls.training_step, fields.batch, fields.batch_idx, index)
+            forward.finish()
         attached, self._output = read_loss(fields.outputs, optimization.window)
         fields.loss = loss = None if attached is None else self._output["loss"]
         fields.outputs = None
@@ -163,8 +165,8 @@ class OptimizerLoop(Loop):
             fields.loss = attached
             backward.begin(self._backward)
             fields.loss = loss
-        if within_window:
-            self._accumulated, runtime.tracker.unit = True, None
+        if within_window and not self._closure_ran:
+            backward.commit()  # It has added to the gradients of earlier batches, which no repeat could undo.
         if attached is not None:
             backward.finish()
 
@@ -195,21 +197,8 @@ class OptimizerLoop(Loop):
         if self._output is not None:
             self._outputs.append(self._output)
         self.optim_progress.optimizer_position += 1
-        self._output, self._accumulated = None, False
-        runtime.tracker.unit = runtime.tracker.torn = None
-
-    def position(self) -> dict[str, Any]:
-        turn = {"outputs": list(self._outputs), "output": self._output, "accumulated": self._accumulated}
-        return {**super().position(), **turn, "skip_update": bool(self._runtime.fields.skip_update)}
-
-    def seek(self, position: dict[str, Any]) -> None:
-        super().seek(position)
-        self._outputs, self._output = list(position["outputs"]), position["output"]
-        self._accumulated = position["accumulated"]
-        fields = self._runtime.fields
-        fields.skip_update = position["skip_update"]
-        fields.loss = ((self._output or (self._outputs or [{}])[-1]) or {}).get("loss")
+        self._output = None
 
 
-def _no_step(batch: Any, batch_idx: int, optimizer_idx: int) -> None:
+def _no_step() -> None:
     pass

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 #: Further parameters of Lightning 1.5's `optimizer_step`, which an override may still require.
 _OLD_FLAGS = ("on_tpu", "using_native_amp", "using_lbfgs")
 _ONE_TURN = range(1)
+_TORN_MANUAL_STEP = "a manual step was cut short after one of its optimizers had stepped"
 
 
 class Optimization:
@@ -40,7 +41,12 @@ class Optimization:
         self.stepped: list[int] = []
         #: Set while a manual step only accumulates, so that several processes needn't share its gradients yet.
         self.local_gradients = False
+        #: Set during the update of a window whose last batch was skipped, or never came.
+        self.closing_window = False
+        #: Set when a user's own loop has stepped an optimizer, until the machine "update" has said so.
+        self.stepped_outside_a_batch = False
         self._tracked: dict[int, TrackedOptimizer] = {}
+        self._step_hooks: list[Any] = []
         #: The module's methods, during a `fit`.
         self.calls: Any = None
 
@@ -59,6 +65,22 @@ class Optimization:
         if self.frequencies:
             self._check_frequencies()
         self.calls = ModuleCalls(module, len(self.optimizers))
+        if not all(loop.is_built_in for _, loop in self._runtime.fit_loop.walk()):
+            # A user's loop may step the optimizers themselves, and not their wrappers.
+            hooked = [each for each in self.optimizers if hasattr(each, "_optimizer_step_pre_hooks")]
+            self._step_hooks += [each.register_step_pre_hook(self._before_step) for each in hooked]
+
+    def _before_step(self, *_: Any) -> None:
+        if not self._runtime.bus.machines["optimizer_step"].is_open:
+            self.note_own_step()
+
+    def note_own_step(self) -> None:
+        """User code has stepped an optimizer. No repeat could undo that, so the state is torn until the next commit."""
+        bus = self._runtime.bus
+        handler_between_units = bus.current is not None and bus.resume_state.unit is None
+        bus.resume_state.torn = None if handler_between_units else _TORN_MANUAL_STEP
+        if bus.current is None and not any(machine.kind == "batch" for machine in bus.open_machines):
+            self.stepped_outside_a_batch = True
 
     def _check_frequencies(self) -> None:
         schedule = self._runtime.accumulate_grad_batches
@@ -103,18 +125,21 @@ class Optimization:
         guards.clip(optimizer, value, algorithm)
 
     def end_run(self) -> None:
-        self.calls = None
+        self.calls, self.stepped_outside_a_batch = None, False
         self._tracked.clear()
+        while self._step_hooks:
+            self._step_hooks.pop().remove()
 
     def position(self) -> dict[str, Any]:
         return {"accumulating": sorted(self.accumulating), "stepped": list(self.stepped)}
 
     def seek(self, position: dict[str, Any]) -> None:
         self.accumulating, self.stepped = set(position["accumulating"]), list(position["stepped"])
+        self.stepped_outside_a_batch = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler may hold a lambda, and the next `fit` makes all of them anew.
-        return {**self.__dict__, "schedulers": [], "_tracked": {}, "calls": None}
+        return {**self.__dict__, "schedulers": [], "_tracked": {}, "_step_hooks": [], "calls": None}
 
 
 class ModuleCalls:

@@ -21,7 +21,7 @@ def step_schedulers(
     """
     if not runtime.module.automatic_optimization:
         return
-    optimization, tracker = runtime.optimization, runtime.tracker
+    optimization = runtime.optimization
     machine = runtime.bus.machines["scheduler_step"]
     for index, config in enumerate(optimization.schedulers):
         if config.interval != interval or count % config.frequency or plateau not in (None, config.reduce_on_plateau):
@@ -32,14 +32,14 @@ def step_schedulers(
         fields.scheduler, fields.monitor, fields.metric = config.scheduler, config.monitor, None
         fields.skip_step = False
         if stepped_at.get(index) == count:
-            if machine.worked and stepped_at.get(-1) == index:
-                machine.go_on(tracker.reentered)
+            if stepped_at.get(-1) == index:
+                machine.resume()
             continue
-        if tracker.unit is None:
-            tracker.begin("scheduler_step")
+        runtime.bus.resume_state.begin_unit("scheduler_step")
         machine.begin(_step, runtime, config)
-        # The key -1 names the one that stepped last, which is the one that a cut signal was about.
-        stepped_at[index], stepped_at[-1], tracker.unit = count, index, None
+        machine.commit()
+        # The key -1 names the one that stepped last, which is the one that an interrupted signal was about.
+        stepped_at[index], stepped_at[-1] = count, index
         machine.finish()
 
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 _TORCHS_ZERO_GRAD = Optimizer.zero_grad
 
 TORN_UPDATE = "an optimizer was in the middle of its update"
-_TORN_MANUAL_STEP = "a manual step was cut short after one of its optimizers had stepped"
 
 
 class Veto(BaseException):
@@ -55,7 +54,7 @@ class TrackedOptimizer(Optimizer):
         result = machine.begin(self._step_manually, runtime, closure, kwargs)
         if not runtime.fields.skip_update:
             runtime.global_step += 1
-            runtime.tracker.torn = _TORN_MANUAL_STEP if runtime.bus.machines["forward"].is_open else None
+            runtime.optimization.note_own_step()
         machine.finish()
         return result
 
@@ -104,7 +103,7 @@ class TrackedOptimizer(Optimizer):
             machine.finish()
             if fields.skip_update:
                 raise Veto
-            runtime.tracker.torn = TORN_UPDATE
+            runtime.bus.resume_state.torn = TORN_UPDATE
             return loss
 
         try:
