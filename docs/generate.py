@@ -13,7 +13,8 @@ from pathlib import Path
 
 import stepwell as sw
 from stepwell.hooks.table import HOOKS
-from stepwell_runtime import vocabulary
+from stepwell_runtime.fsm import specs
+from stepwell_runtime.fsm.table import new_table
 
 DOCS = Path(__file__).parent
 MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -76,7 +77,7 @@ def plugin_machines():
     bus, core = trainer_bus(), sw.Runtime().bus
     names = [name for name in bus.machines if name not in core.machines]
     return machines(
-        vocabulary.MachineSpec(name, "custom", bus.signal(f"{name}.ready").event_type, PLUGIN_MACHINES[name])
+        specs.MachineSpec(name, "custom", bus.signal(f"{name}.ready").event_type, PLUGIN_MACHINES[name])
         for name in names
     )
 
@@ -214,8 +215,8 @@ def api():
 PARTS = {
     "api": api,
     "diagram": diagram,
-    "phases": lambda: machines(vocabulary.PHASES),
-    "steps": lambda: machines(vocabulary.STEPS),
+    "phases": lambda: machines(specs.PHASES),
+    "steps": lambda: machines(specs.STEPS),
     "plugin_machines": plugin_machines,
     "plain_signals": plain_signals,
     "events": events,

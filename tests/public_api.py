@@ -16,8 +16,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import stepwell as sw
-from stepwell.cli import layers
 from stepwell.cli.main import make_parser
+from stepwell.cli.train import layers
 from stepwell.events import Event
 from stepwell.inspector.commands import Commands
 from stepwell.ui.server import make_app

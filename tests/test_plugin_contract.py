@@ -12,7 +12,7 @@ import torch
 
 import stepwell as sw
 from stepwell import callbacks
-from stepwell.cli.keeping import KeepConfig, KeepPredictions, KeepRecord
+from stepwell.cli.train.run_plugins import KeepConfig, KeepPredictions, KeepRecord
 from stepwell.journal import Journal
 from stepwell.loggers import CSVLogger
 from stepwell.strategies import LossScaling

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from stepwell.model import DataModule, Module, wrap
     from stepwell.strategies import rank_zero_only, seed_everything
     from stepwell.trainer import Trainer
+    from stepwell_runtime.bus.subscription import Order
     from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
     from stepwell_runtime.optim.tracked import TrackedOptimizer
     from stepwell_runtime.runtime import Runtime
     from stepwell_runtime.state import TrainerFn
-    from stepwell_runtime.subscription import Order
 
 _HOMES = {
     "Callback": "stepwell.hooks",
@@ -27,7 +27,7 @@ _HOMES = {
     "DeadlockDetectedException": "stepwell_runtime.errors",
     "MisconfigurationException": "stepwell_runtime.errors",
     "Module": "stepwell.model",
-    "Order": "stepwell_runtime.subscription",
+    "Order": "stepwell_runtime.bus.subscription",
     "RunHandle": "stepwell.control",
     "Runtime": "stepwell_runtime.runtime",
     "TrackedOptimizer": "stepwell_runtime.optim.tracked",

@@ -1,7 +1,7 @@
 """The types of `trainer.bus`, of its machines, and of what `on` returns."""
 
-from stepwell_runtime.bus import Bus
-from stepwell_runtime.machine import Machine
-from stepwell_runtime.subscription import Subscription
+from stepwell_runtime.bus.bus import Bus
+from stepwell_runtime.bus.subscription import Subscription
+from stepwell_runtime.fsm.machine import Machine
 
 __all__ = ["Bus", "Machine", "Subscription"]

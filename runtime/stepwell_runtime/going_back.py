@@ -6,11 +6,11 @@ from typing import Any
 
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException, Rewind, Suspension
-from stepwell_runtime.facts import Facts
+from stepwell_runtime.properties import RuntimeProperties
 from stepwell_runtime.state import TrainerFn
 
 
-class GoingBack(Facts):
+class GoingBack(RuntimeProperties):
     """The part of `Runtime` that captures, rewinds and skips."""
 
     #: `skipped_batches`, as the training loop looks them up.

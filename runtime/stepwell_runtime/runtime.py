@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar, overload
 
-from stepwell_runtime import vocabulary
-from stepwell_runtime.bus import Bus
+from stepwell_runtime.bus.bus import Bus
+from stepwell_runtime.bus.events import Event, Fields
+from stepwell_runtime.bus.subscription import Subscription
 from stepwell_runtime.data.run_data import RunData
 from stepwell_runtime.datamodule import DataModule
 from stepwell_runtime.errors import MisconfigurationException, Suspension, nearest
-from stepwell_runtime.events import Event, Fields
-from stepwell_runtime.generators import Generators
+from stepwell_runtime.fsm import specs
+from stepwell_runtime.fsm.machine import Machine
 from stepwell_runtime.going_back import GoingBack
 from stepwell_runtime.loops import EvaluationLoop, FitLoop, Loop, PredictionLoop
-from stepwell_runtime.machine import Machine
 from stepwell_runtime.module import Module
 from stepwell_runtime.optim.optimization import Optimization
-from stepwell_runtime.position import Position
+from stepwell_runtime.resume.generators import Generators
+from stepwell_runtime.resume.state import Position
 from stepwell_runtime.run import Run
 from stepwell_runtime.signatures import step_caller
 from stepwell_runtime.state import RunOptions, TrainerFn, TrainerState
-from stepwell_runtime.subscription import Subscription
 from stepwell_runtime.visibility import internal
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
@@ -95,7 +95,7 @@ class Runtime(GoingBack):
         self.bus = Bus(self)
         #: The batch in hand, and all else that the events about it carry.
         self.fields = Fields()
-        vocabulary.declare(self.bus, self.fields)
+        specs.declare(self.bus, self.fields)
         self.generators = Generators()
         self.data = RunData(self)
         self.optimization = Optimization(self)

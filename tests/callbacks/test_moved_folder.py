@@ -8,7 +8,7 @@ import pytest
 
 import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint
-from stepwell.cli import record
+from stepwell.cli.train import record
 from stepwell.loggers import CSVLogger
 from tests.callbacks.helpers import Scored, names, trainer
 

@@ -3,7 +3,7 @@
 import torch
 
 import stepwell as sw
-from stepwell.checkpoints import files
+from stepwell.checkpoints.format import files
 
 
 def test_large_tensors_are_saved_as_they_were_when_copied(tmp_path):

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
 import stepwell as sw
 from stepwell.data import SeededLoader
-from stepwell_runtime.data import source
+from stepwell_runtime.data import resumable_loader
 from tests.models import Boom, Regressor, fail_at, loader, quiet_trainer
 from tests.recovery.runs import Samples, Stream, noise
 
@@ -82,7 +82,7 @@ def test_what_has_no_indices_is_refused(wrapped):
 
 
 def test_a_long_replay_shows_its_progress(monkeypatch, caplog):
-    monkeypatch.setattr(source, "_REPORT_SECONDS", -1)
+    monkeypatch.setattr(resumable_loader, "_REPORT_SECONDS", -1)
     with pytest.raises(Boom):
         fail_at(quiet_trainer(), 3).fit(Regressor(), list(loader()))
     with caplog.at_level(logging.INFO, "stepwell"):

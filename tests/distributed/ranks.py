@@ -116,7 +116,8 @@ def ddp_flags(**flags):
 
 def be_impatient():
     """Shortens the waits in which a rank sees whether the others fail or save too, for tests in which they don't."""
-    from stepwell.distributed import failures, meetings, parts
+    from stepwell.distributed import rank_checkpoints
+    from stepwell.distributed.sync import consensus, failure_detector
 
-    failures.ALIKE_SECONDS, failures.GRACE_SECONDS = 0.02, 0.5
-    meetings.ASK_AFTER_SECONDS, parts.CONVENE_SECONDS = 0.3, 0.3
+    failure_detector.ALIKE_SECONDS, failure_detector.GRACE_SECONDS = 0.02, 0.5
+    consensus.ASK_AFTER_SECONDS, rank_checkpoints.CONVENE_SECONDS = 0.3, 0.3

@@ -8,7 +8,8 @@ from datetime import timedelta
 import pytest
 
 import stepwell as sw
-from stepwell.distributed import DDP, slurm
+from stepwell.distributed import DDP
+from stepwell.distributed.launching import slurm
 from tests.models import Regressor, quiet_trainer
 
 TORCHRUN = {

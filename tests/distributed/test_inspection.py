@@ -15,7 +15,7 @@ import torch
 
 import stepwell as sw
 from stepwell.cli.main import main
-from stepwell.distributed.ddp import DDP
+from stepwell.distributed.ddp.strategy import DDP
 from stepwell.journal import Journal, read_journal
 from stepwell.remote import RemoteError, ask
 from tests.distributed.ranks import Ranks

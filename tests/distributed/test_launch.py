@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwell.distributed import processes
+from stepwell.distributed.launching import processes
 
 ROOT = str(Path(__file__).parents[2])
 

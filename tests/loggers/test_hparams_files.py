@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from stepwell import MisconfigurationException
-from stepwell.cli import config_text
+from stepwell.cli.train import config_text
 from stepwell.loggers import (
     load_hparams_from_tags_csv,
     load_hparams_from_yaml,

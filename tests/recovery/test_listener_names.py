@@ -8,7 +8,7 @@ import torch
 import stepwell as sw
 from stepwell import callbacks
 from stepwell.recovery.listeners import BUILT_IN
-from stepwell_runtime.subscription import name_of
+from stepwell_runtime.bus.subscription import name_of
 from tests.models import Boom
 from tests.recovery.runs import Manual, Net, Setup
 

@@ -26,11 +26,11 @@ def at_signal(trainer, place, action):
     heard = []
 
     def count(event):
-        if trainer.machine(event.machine).resumable and event.state not in ("failed", "suspended"):
-            if not trainer.sanity_checking:
-                heard.append(event.name)
-                if len(heard) == place + 1:
-                    action()
+        of_the_loops = trainer.machine(event.machine).resumable and not trainer.sanity_checking
+        if of_the_loops and event.state not in ("failed", "suspended"):
+            heard.append(event.name)
+            if len(heard) == place + 1:
+                action()
 
     trainer.on("*", count, durable=True, order=sw.Order.USER + (1 if place % 2 else -1))
     return heard

@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, Timer
 from stepwell.loggers import CSVLogger
-from stepwell.trainer.spellings import UNSUPPORTED
+from stepwell.trainer.legacy_flags import UNSUPPORTED
 from tests.models import Boom, Regressor, boom, loader
 
 FLAGS = [name for name in inspect.signature(sw.Trainer).parameters if name != "unsupported"]

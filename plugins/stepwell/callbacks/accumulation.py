@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from stepwell.callbacks import moments
 from stepwell.hooks import Callback
+from stepwell.metrics import moments
 from stepwell_runtime import limits
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Order, fixed_name
 
 
 class GradientAccumulationScheduler(Callback):

@@ -10,13 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.callbacks import moments, scores
-from stepwell.callbacks.gated import Gated, deciding_hook
-from stepwell.metrics import Metrics
+from stepwell.callbacks.hook_override import Gated, deciding_hook
+from stepwell.metrics import Metrics, moments, scores
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
 from stepwell_runtime.limits import whole_number
-from stepwell_runtime.subscription import Order, fixed_name
 
 log = logging.getLogger("stepwell")
 

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stepwell.callbacks import moments
-from stepwell.callbacks.scores import check_choice
 from stepwell.hooks import Callback
 from stepwell.loggers.plugin import Logging, steps_done
+from stepwell.metrics import moments
+from stepwell.metrics.scores import check_choice
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Order, fixed_name
 
 
 class LearningRateMonitor(Callback):

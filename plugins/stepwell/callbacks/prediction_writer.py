@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell.callbacks.batch_indices import recording
-from stepwell.callbacks.scores import check_choice
 from stepwell.hooks import Callback
+from stepwell.metrics.scores import check_choice
+from stepwell_runtime.bus.events import BatchEvent, Event, LoaderEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import BatchEvent, Event, LoaderEvent
 from stepwell_runtime.signatures import overridden, placeholder
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order, fixed_name
 
 
 class BasePredictionWriter(Callback):

@@ -9,13 +9,13 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-from stepwell.callbacks import moments
-from stepwell.callbacks.scores import check_choice
 from stepwell.hooks import Callback
+from stepwell.metrics import moments
+from stepwell.metrics.scores import check_choice
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import Order, fixed_name
-from stepwell_runtime.vocabulary import STEP_ENDS
+from stepwell_runtime.fsm.specs import STEP_ENDS
 
 log = logging.getLogger("stepwell")
 

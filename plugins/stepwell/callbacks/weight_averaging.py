@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 
-from stepwell.callbacks import moments
-from stepwell.callbacks.scores import check_choice
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.checkpoints.names import uncompiled
 from stepwell.hooks import Callback
+from stepwell.metrics import moments
 from stepwell.metrics.ranks import several_ranks
+from stepwell.metrics.scores import check_choice
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
+from stepwell_runtime.fsm.specs import STEP_ENDS
 from stepwell_runtime.limits import whole_number
-from stepwell_runtime.subscription import Order, fixed_name
-from stepwell_runtime.vocabulary import STEP_ENDS
 
 #: Where a checkpoint whose "state_dict" is the average keeps the weights that training goes on from.
 TRAINED_KEY = "unaveraged_state_dict"

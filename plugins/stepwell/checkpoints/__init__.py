@@ -2,8 +2,8 @@
 
 from stepwell.checkpoints.connector import Checkpoints
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
-from stepwell.checkpoints.files import CheckpointError, load_checkpoint, merge_checkpoint
-from stepwell.checkpoints.plain import storable
+from stepwell.checkpoints.format.codec import storable
+from stepwell.checkpoints.format.files import CheckpointError, load_checkpoint, merge_checkpoint
 from stepwell.checkpoints.point import Point
 
 __all__ = [

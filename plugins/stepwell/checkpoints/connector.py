@@ -13,24 +13,25 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from stepwell.checkpoints import cluster, contents, files, search, sharded, storage
+from stepwell.checkpoints import cluster, contents, search, storage
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.experiment import Experiment, shapes_of
+from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.lease import KEY as WRITER
 from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.point import Point
 from stepwell.checkpoints.soundness import sparing_sound_file
-from stepwell.checkpoints.team import Team
 from stepwell.checkpoints.writer import Writer
+from stepwell.checkpoints.writers import Team
+from stepwell_runtime.bus.events import Event, RestoreEvent, RunEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event, RestoreEvent, RunEvent
+from stepwell_runtime.fsm.specs import BATCH_ENDS
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import RunOptions, TrainerFn, TrainerStatus
-from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.version import __version__
 from stepwell_runtime.visibility import internal
-from stepwell_runtime.vocabulary import BATCH_ENDS
 
 log = logging.getLogger("stepwell")
 

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from stepwell.checkpoints import lightning, optimizers, sharded
-from stepwell.checkpoints.files import CheckpointError
+from stepwell.checkpoints import optimizers
+from stepwell.checkpoints.format import lightning, sharded
+from stepwell.checkpoints.format.codec import storable
+from stepwell.checkpoints.format.files import CheckpointError
+from stepwell.checkpoints.format.pickled import unwrap
 from stepwell.checkpoints.live import Ties
 from stepwell.checkpoints.names import named_for, uncompiled
-from stepwell.checkpoints.pickled import unwrap
-from stepwell.checkpoints.plain import storable
-from stepwell_runtime.data.place import Place
+from stepwell_runtime.data.position import LoaderPosition
 from stepwell_runtime.runtime import LOOPS, Runtime
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import TrainerFn
@@ -215,7 +216,9 @@ def _loaders_states(runtime: Runtime) -> dict[str, Any]:
 
     def places(feed: Any) -> dict[str, Any]:
         states = [each.state_dict() if hasattr(each, "state_dict") else None for each in feed.loaders]
-        found = (Place(state=each, resting_state=each, last=(each, {}, 0), notes={"state": each}) for each in states)
+        found = (
+            LoaderPosition(state=each, resting_state=each, last=(each, {}, 0), notes={"state": each}) for each in states
+        )
         return dict.fromkeys(("places", "latest"), tuple(found))
 
     return {"data": {"feeds": {stage: list(map(places, feeds)) for stage, feeds in runtime.data.feeds.items()}}}

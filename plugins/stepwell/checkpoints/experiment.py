@@ -12,9 +12,9 @@ import torch
 
 from stepwell.checkpoints import objects, training_data
 from stepwell.checkpoints.contents import shape_of
+from stepwell.checkpoints.format.codec import Encoder, storable
 from stepwell.checkpoints.names import uncompiled
 from stepwell.checkpoints.objects import LOADER_SETTINGS
-from stepwell.checkpoints.plain import Encoder, storable
 from stepwell_runtime import limits
 from stepwell_runtime.data.structure import flatten
 from stepwell_runtime.runtime import Runtime

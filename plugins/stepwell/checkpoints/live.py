@@ -18,8 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwell.checkpoints.names import uncompiled
-from stepwell.checkpoints.pickled import (
+from stepwell.checkpoints.format.pickled import (
     ABSENT,
     Held,
     Pickled,
@@ -33,6 +32,7 @@ from stepwell.checkpoints.pickled import (
     replace_in,
     unwrap,
 )
+from stepwell.checkpoints.names import uncompiled
 from stepwell_runtime.errors import add_note
 from stepwell_runtime.state import TrainerFn
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.checkpoints import sharded
+from stepwell.checkpoints.format import sharded
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stepwell.checkpoints import live
-from stepwell.checkpoints.plain import Decoder, Encoder
+from stepwell.checkpoints.format.codec import Decoder, Encoder
 from stepwell.checkpoints.search import Loaded
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.tensors import map_tensors

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from stepwell.checkpoints import cluster, files, parts, sharded, storage
+from stepwell.checkpoints import cluster, storage
 from stepwell.checkpoints.experiment import Experiment
+from stepwell.checkpoints.format import files, parts, sharded
 from stepwell.checkpoints.soundness import non_finite_in, non_finite_weights
 
 log = logging.getLogger("stepwell")

@@ -8,7 +8,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stepwell.cli import checkpoint, journal, look, runs, steer, ui
+from stepwell.cli.checkpoint import command as checkpoint
+from stepwell.cli.history import journal
+from stepwell.cli.live import inspect, steer, ui
+from stepwell.cli.train import commands as train
 from stepwell.remote import NoAnswer, RemoteError
 from stepwell.remote.text import printable
 from stepwell_runtime.errors import MisconfigurationException
@@ -21,7 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"stepwell {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (runs, checkpoint, look, steer, ui, journal):
+    for module in (train, checkpoint, inspect, steer, ui, journal):
         module.add_parser(subparsers)
     return parser
 

@@ -8,7 +8,7 @@ from time import perf_counter
 from stepwell.control.commands import Commands
 from stepwell.control.session import GATE, Session
 from stepwell.strategies.votes import declare_votes
-from stepwell_runtime.events import Event
+from stepwell_runtime.bus.events import Event
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.visibility import internal
 

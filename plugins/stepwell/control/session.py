@@ -16,15 +16,15 @@ from time import perf_counter
 from typing import Any
 
 from stepwell.control.calls import serve
-from stepwell.control.team import Team, Wish, only_waits, strategy_of
+from stepwell.control.rank_sync import Team, Wish, only_waits, strategy_of
 from stepwell_runtime import limits
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import Subscription, check_callable, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
+from stepwell_runtime.fsm.specs import BATCH_ENDS
 from stepwell_runtime.run import STAGES
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Subscription, check_callable, fixed_name
-from stepwell_runtime.vocabulary import BATCH_ENDS
 
 log = logging.getLogger("stepwell")
 

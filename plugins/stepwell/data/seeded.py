@@ -15,8 +15,8 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 from stepwell_runtime.data import lengths, workers
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.generators import Generators
 from stepwell_runtime.limits import whole_number
+from stepwell_runtime.resume.generators import Generators
 from stepwell_runtime.visibility import internal
 
 _PASSED_ON = (

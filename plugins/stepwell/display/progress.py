@@ -12,8 +12,8 @@ from stepwell.display.notebook import Cell, kernel_shell
 from stepwell.display.screens import Bars, Lines, Progress, open_screen
 from stepwell.hooks import Callback
 from stepwell_runtime import limits
-from stepwell_runtime.events import LoaderEvent
-from stepwell_runtime.subscription import Order, fixed_name
+from stepwell_runtime.bus.events import LoaderEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 
 _TITLES = {"validation": "Validation", "test": "Testing", "predict": "Predicting"}
 

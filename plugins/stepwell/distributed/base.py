@@ -12,21 +12,21 @@ from typing import Any, TypeVar
 import torch
 
 from stepwell.checkpoints import Checkpoints
-from stepwell.distributed import collectives
 from stepwell.distributed.data import Sharding
-from stepwell.distributed.environment import Placement, find_placement, unplaced
-from stepwell.distributed.exchange import exchange
-from stepwell.distributed.failures import Failures
-from stepwell.distributed.group import Group, join
-from stepwell.distributed.meetings import Meetings
-from stepwell.distributed.parts import Ranks
-from stepwell.distributed.preparing import prepare_once
+from stepwell.distributed.launching.environment import Placement, find_placement, unplaced
+from stepwell.distributed.launching.group import Group, join
+from stepwell.distributed.rank_checkpoints import Ranks
+from stepwell.distributed.sync import collectives
+from stepwell.distributed.sync.consensus import Meetings
+from stepwell.distributed.sync.exchange import exchange
+from stepwell.distributed.sync.failure_detector import Failures
+from stepwell.distributed.sync.prepare_data import prepare_once
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.single import OnDevice
+from stepwell_runtime.bus.events import Event, RunEvent
+from stepwell_runtime.bus.subscription import Order
 from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
-from stepwell_runtime.events import Event, RunEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order
 from stepwell_runtime.visibility import internal
 
 _Value = TypeVar("_Value")

@@ -15,10 +15,10 @@ from stepwell.hooks.outputs import EvaluationOutputs, TrainingOutputs
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.hooks.skipping import EpochSkipper
 from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook, raising
+from stepwell_runtime.bus.events import Event, ForwardEvent, RunEvent
+from stepwell_runtime.bus.subscription import Order, Subscription
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event, ForwardEvent, RunEvent
 from stepwell_runtime.signatures import overridden, positional_names
-from stepwell_runtime.subscription import Order, Subscription
 from stepwell_runtime.visibility import internal
 
 log = logging.getLogger("stepwell")

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from stepwell.checkpoints import storable
-from stepwell_runtime.events import BatchEvent, Event, ForwardEvent
-from stepwell_runtime.subscription import Order, fixed_name
+from stepwell_runtime.bus.events import BatchEvent, Event, ForwardEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.tensors import map_tensors
 
 _FORMAT = 1

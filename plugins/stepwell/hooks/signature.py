@@ -8,8 +8,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from stepwell_runtime.bus.events import Event
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
 from stepwell_runtime.signatures import positional_names
 
 #: Where an event holds the arguments that aren't fields of the same name.

@@ -18,7 +18,7 @@ from typing import Any
 
 from stepwell.checkpoints import Checkpoints
 from stepwell.control import Control, RunEnded
-from stepwell.control.team import only_waits
+from stepwell.control.rank_sync import only_waits
 from stepwell.inspector import rates, view
 from stepwell.inspector.server import Answer
 from stepwell.recovery import AutoSave

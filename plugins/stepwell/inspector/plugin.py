@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 from stepwell.control import control_of
-from stepwell.control.team import only_waits, strategy_of
+from stepwell.control.rank_sync import only_waits, strategy_of
 from stepwell.inspector.commands import Commands
 from stepwell.inspector.server import Server
 from stepwell.remote import RunAddress, folder
 from stepwell.remote.jobs import Member, announce
-from stepwell_runtime.events import Event
+from stepwell_runtime.bus.events import Event
 from stepwell_runtime.runtime import Runtime
 
 log = logging.getLogger("stepwell")

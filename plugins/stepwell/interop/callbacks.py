@@ -6,12 +6,12 @@ from functools import cache
 
 from stepwell.hooks import Callback
 from stepwell.hooks.table import REFUSED as REFUSED_HOOKS
-from stepwell.interop import mended, translated
+from stepwell.interop import callback_patches, translated
 from stepwell.interop.classes import Insertion, visiting_class
 from stepwell.interop.kinds import lightning_bases
+from stepwell_runtime.bus.subscription import Order
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.signatures import overridden
-from stepwell_runtime.subscription import Order
 
 _REFUSED = {
     "LearningRateFinder": "Call stepwell.tuning.Tuner(trainer).lr_find(module) instead",
@@ -27,10 +27,10 @@ _TRANSLATED: dict[str, type] = {
 }
 #: Lightning's does the work, with a correction.
 _MENDED: dict[str, type] = {
-    "EarlyStopping": mended.Stopping,
-    "LearningRateMonitor": mended.RateMonitor,
-    "ModelPruning": mended.Pruning,
-    "StochasticWeightAveraging": mended.StochasticAveraging,
+    "EarlyStopping": callback_patches.Stopping,
+    "LearningRateMonitor": callback_patches.RateMonitor,
+    "ModelPruning": callback_patches.Pruning,
+    "StochasticWeightAveraging": callback_patches.StochasticAveraging,
 }
 
 

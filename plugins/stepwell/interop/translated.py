@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from stepwell.callbacks import BasePredictionWriter, ModelCheckpoint, WeightAveraging, moments
+from stepwell.callbacks import BasePredictionWriter, ModelCheckpoint, WeightAveraging
 from stepwell.callbacks.weight_averaging import TRAINED_KEY
 from stepwell.checkpoints import LoadEvent
-from stepwell_runtime.events import Event
-from stepwell_runtime.subscription import fixed_name
+from stepwell.metrics import moments
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import fixed_name
 
 _RESULTS = (
     "best_k_models",

@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.journal.format import BLOCK_BYTES
 from stepwell.journal.ring import Ring, Template, template
+from stepwell_runtime.bus.subscription import Order
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.limits import int_if_whole
-from stepwell_runtime.subscription import Order
 
 if TYPE_CHECKING:
-    from stepwell_runtime.events import Event
-    from stepwell_runtime.machine import Machine
+    from stepwell_runtime.bus.events import Event
+    from stepwell_runtime.fsm.machine import Machine
     from stepwell_runtime.runtime import Runtime
 
 log = logging.getLogger("stepwell")
@@ -78,7 +78,7 @@ class _Recorder:
         self._cut: tuple[BaseException | None, str, list[Any]] | None = None
 
     def open(self, event: Event) -> None:
-        from stepwell.control.team import only_waits, strategy_of  # It imports torch, which readers must not.
+        from stepwell.control.rank_sync import only_waits, strategy_of
 
         run = {
             "pid": os.getpid(),
@@ -122,9 +122,9 @@ class _Recorder:
         if self._ring is None or runtime.bus.machines["teardown"].is_open:
             return
         exception = event.exception
-        if self._cut is not None and self._cut[1] == event.state:
-            if self._cut[0] is exception or self._cut[0] is getattr(exception, "__context__", None):
-                return  # It is on its way out.
+        known, state, _ = self._cut or (None, None, None)
+        if state == event.state and (known is exception or (known and known is getattr(exception, "__context__", 0))):
+            return  # It is on its way out.
         self._cut = exception, event.state, [*self._open_passes(), self._describe(runtime.bus.machines[event.machine])]
         if event.state == "failed":
             self._append("error", self._cut[2], *_texts(exception))

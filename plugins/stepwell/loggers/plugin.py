@@ -21,12 +21,12 @@ from stepwell.loggers.tensorboard_logger import TensorBoardLogger
 from stepwell.metrics import Metrics
 from stepwell.metrics.ranks import several_ranks
 from stepwell_runtime import limits
+from stepwell_runtime.bus.events import Event, RunEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event, RunEvent
+from stepwell_runtime.fsm.specs import STEP_ENDS
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.visibility import internal
-from stepwell_runtime.vocabulary import STEP_ENDS
 
 log = logging.getLogger("stepwell")
 

@@ -13,16 +13,16 @@ from torch import Tensor
 from stepwell.metrics import ranks, torchmetric
 from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, reduced, sums_from
 from stepwell.metrics.options import LogOptions
-from stepwell.metrics.places import TRAINING_BATCH, place_of
 from stepwell.metrics.routes import BAR, LOGGER, Place, Route, route
+from stepwell.metrics.scopes import TRAINING_BATCH, place_of
 from stepwell.metrics.sizes import batch_size, doubt_about_size
 from stepwell.metrics.steps import SyncedSteps
 from stepwell.metrics.torchmetric import MetricObjects, Snapshot
 from stepwell.metrics.values import Scalar, scalar
+from stepwell_runtime.bus.events import Event, LogEvent, RunEvent, SchedulerEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event, LogEvent, RunEvent, SchedulerEvent
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.visibility import internal
 
 _VERSION = 1

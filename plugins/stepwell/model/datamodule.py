@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwell.checkpoints import contents, files
+from stepwell.checkpoints import contents
+from stepwell.checkpoints.format import files
 from stepwell.checkpoints.live import Ties
 from stepwell.hooks.signature import fit_hook
 from stepwell.model.hook_methods import DataHooks

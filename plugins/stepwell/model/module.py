@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from stepwell.checkpoints import contents, files
+from stepwell.checkpoints import contents
+from stepwell.checkpoints.format import files
 from stepwell.checkpoints.live import Ties
 from stepwell.checkpoints.names import named_for
 from stepwell.hooks.signature import fit_hook

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 from stepwell.checkpoints import CheckpointEvent, storable
 from stepwell.checkpoints.contents import unwrap_hyperparameters
-from stepwell.checkpoints.plain import is_allowed
+from stepwell.checkpoints.format.codec import is_allowed
 from stepwell.loggers import load_hparams_from_tags_csv, load_hparams_from_yaml
 from stepwell.model import recipes
 from stepwell.model.hyperparameters import AttributeDict, HasHyperparameters, is_omegaconf
+from stepwell_runtime.bus.subscription import Order
 from stepwell_runtime.errors import MisconfigurationException, add_note, nearest
-from stepwell_runtime.subscription import Order
 
 _Built = TypeVar("_Built")
 

@@ -12,10 +12,10 @@ from stepwell.recovery import optimizer_settings, reset
 from stepwell.recovery.optimizer_settings import Settings
 from stepwell.recovery.rescheduling import Rescheduling
 from stepwell.recovery.settings import OPTIMIZERS, SCHEDULERS, data_settings_of
-from stepwell_runtime.events import Event, RunEvent
+from stepwell_runtime.bus.events import Event, RunEvent
+from stepwell_runtime.bus.subscription import Order
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order
 
 log = logging.getLogger("stepwell")
 

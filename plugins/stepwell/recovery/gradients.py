@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.checkpoints import sharded
-from stepwell_runtime.events import Event, OptimizerEvent
+from stepwell.checkpoints.format import sharded
+from stepwell_runtime.bus.events import Event, OptimizerEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order, fixed_name
 
 #: For each optimizer, by index, the gradient of each of its parameters.
 Gradients = dict[int, list[Tensor | None]]

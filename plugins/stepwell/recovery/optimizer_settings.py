@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from stepwell.checkpoints.pickled import Pickled, is_function, is_scheduler
+from stepwell.checkpoints.format.pickled import Pickled, is_function, is_scheduler
 from stepwell_runtime.runtime import Runtime
 
 #: One optimizer's settings as text, by `("group", index, option)` or `("scheduler", index, class, *keys)`.

@@ -11,24 +11,25 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stepwell.checkpoints import CheckpointEvent, Checkpoints, LoadEvent, files
+from stepwell.checkpoints import CheckpointEvent, Checkpoints, LoadEvent
 from stepwell.checkpoints.contents import storable_position
+from stepwell.checkpoints.format import files
 from stepwell.checkpoints.live import restored, snapshot
 from stepwell.recovery import gradients, unfreezing
 from stepwell.recovery.adjustments import Adjustments
 from stepwell.recovery.kernels import unsaved_kernel_states
 from stepwell.recovery.listeners import unknown_listeners
-from stepwell.recovery.points import Point, Points
 from stepwell.recovery.reentry import Reentry, users_callbacks
 from stepwell.recovery.reset import Option
+from stepwell.recovery.restore_points import Point, Points
 from stepwell.recovery.rewinding import Rewinding
 from stepwell.recovery.settings import changes, data_settings_of, settings_of, with_present_lengths
 from stepwell.recovery.unsaved import warn_if_nothing_saves
+from stepwell_runtime.bus.events import Event, InexactEvent, RestoreEvent
+from stepwell_runtime.bus.subscription import Order
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event, InexactEvent, RestoreEvent
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order
 
 KEY = "recovery"
 

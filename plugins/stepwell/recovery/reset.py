@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stepwell.checkpoints import files
+from stepwell.checkpoints.format import files
 from stepwell.hooks.saving import by_key
-from stepwell_runtime.data.place import Place
+from stepwell_runtime.data.position import LoaderPosition
 from stepwell_runtime.errors import MisconfigurationException, nearest
 from stepwell_runtime.runtime import Runtime
 
@@ -79,5 +79,5 @@ def drop(runtime: Runtime, checkpoint: dict[str, Any], parts: set[str]) -> tuple
 def _rewind_loaders(feeds: list[dict[str, Any]]) -> None:
     """Each loader begins a new pass, while the epoch's batches count on, so that `"auto"` sees the run advance."""
     for feed in feeds:
-        beginnings = [tuple(Place()) for _ in feed["places"]]
+        beginnings = [tuple(LoaderPosition()) for _ in feed["places"]]
         feed.update(places=beginnings, latest=beginnings, generators=[])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stepwell_runtime.events import Event
+from stepwell_runtime.bus.events import Event
 from stepwell_runtime.module import Module
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.signatures import overridden

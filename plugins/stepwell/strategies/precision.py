@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from stepwell.strategies.single import BATCHES_READY
+from stepwell_runtime.bus.events import BatchEvent, Event
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import BatchEvent, Event
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order, fixed_name
 from stepwell_runtime.tensors import map_tensors
 
 

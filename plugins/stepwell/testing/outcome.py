@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from stepwell.callbacks import ModelCheckpoint, Timer
 from stepwell.checkpoints.contents import stateful_plugins
-from stepwell.checkpoints.plain import Encoder
+from stepwell.checkpoints.format.codec import Encoder
 from stepwell.interop.kinds import stands_for
 from stepwell.trainer import Trainer
 

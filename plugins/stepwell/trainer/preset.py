@@ -17,7 +17,7 @@ from stepwell.recovery import AutoSave
 from stepwell.strategies import LossScaling, MixedPrecision, Precision, SingleDevice, Strategy
 from stepwell.strategies.choice import Choice, choose, ddp_options
 from stepwell.strategies.precision import precision_for
-from stepwell.trainer.spellings import DeviceFlags
+from stepwell.trainer.legacy_flags import DeviceFlags
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException
 
@@ -145,8 +145,8 @@ def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
         return SingleDevice(choice.devices[0], name=choice.name)
     # Imported late, here and below, so that a run on one device doesn't pay for what it never uses.
     from stepwell.distributed import DDP, FSDP
-    from stepwell.distributed.environment import find_launcher
-    from stepwell.distributed.launch import is_interactive
+    from stepwell.distributed.launching.environment import find_launcher
+    from stepwell.distributed.launching.launch import is_interactive
 
     if choice.name == "fsdp":
         return FSDP().on(choice)
@@ -159,7 +159,7 @@ def _choice(flags: DeviceFlags) -> Choice:
     choice = choose(flags.accelerator, flags.devices, flags.strategy, flags.num_nodes or 1)
     if choice.name == "single":
         return choice
-    from stepwell.distributed.environment import fit_to_launcher
+    from stepwell.distributed.launching.environment import fit_to_launcher
 
     return fit_to_launcher(choice, devices_given=flags.devices != "auto", nodes_given=flags.num_nodes is not None)
 
@@ -167,7 +167,7 @@ def _choice(flags: DeviceFlags) -> Choice:
 def auto_save(root: str, world_size: int) -> AutoSave:
     if world_size == 1:
         return AutoSave(root)
-    from stepwell.distributed.parts import RanksAutoSave
+    from stepwell.distributed.rank_checkpoints import RanksAutoSave
 
     return RanksAutoSave(root)
 

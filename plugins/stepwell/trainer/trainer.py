@@ -18,7 +18,7 @@ from stepwell.data.unshuffled import Unshuffled
 from stepwell.display import Console
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
-from stepwell.interop.guests import Guests
+from stepwell.interop.adoption import Guests
 from stepwell.interop.kinds import stands_for
 from stepwell.loggers import Logger, Logging
 from stepwell.metrics import Metrics
@@ -27,7 +27,7 @@ from stepwell.recovery import Recovery, Signals
 from stepwell.recovery.signals import TRAINERS_GRACE_PERIOD
 from stepwell.strategies import Strategy, compiled
 from stepwell.strategies.switches import Algorithms, AnomalyDetection
-from stepwell.trainer import preset, spellings
+from stepwell.trainer import legacy_flags, preset
 from stepwell.trainer.accessors import Accessors
 from stepwell.trainer.preset import switch
 from stepwell.watchdog import FailureNote, Watchdog
@@ -113,14 +113,14 @@ class Trainer(Accessors):
         **unsupported: Any,
     ) -> None:
         if unsupported:
-            spellings.refuse_others(unsupported, inspect.signature(Trainer).parameters)
-        enable_checkpointing = spellings.checkpointing(enable_checkpointing, checkpoint_callback)
-        enable_progress_bar, refresh_rate = spellings.progress_bar(enable_progress_bar, progress_bar_refresh_rate)
-        summary_depth = spellings.summary_depth(weights_summary)
-        device_flags = spellings.device_flags(
-            spellings.DeviceFlags(accelerator, devices, strategy, num_nodes), gpus, num_processes
+            legacy_flags.refuse_others(unsupported, inspect.signature(Trainer).parameters)
+        enable_checkpointing = legacy_flags.checkpointing(enable_checkpointing, checkpoint_callback)
+        enable_progress_bar, refresh_rate = legacy_flags.progress_bar(enable_progress_bar, progress_bar_refresh_rate)
+        summary_depth = legacy_flags.summary_depth(weights_summary)
+        device_flags = legacy_flags.device_flags(
+            legacy_flags.DeviceFlags(accelerator, devices, strategy, num_nodes), gpus, num_processes
         )
-        sharding = spellings.either(
+        sharding = legacy_flags.either(
             "use_distributed_sampler", use_distributed_sampler, "replace_sampler_ddp", replace_sampler_ddp
         )
 
@@ -153,7 +153,7 @@ class Trainer(Accessors):
             val_check_interval=val_check_interval,
             check_val_every_n_epoch=check_val_every_n_epoch,
             num_sanity_val_steps=num_sanity_val_steps if usual else 0,
-            reload_dataloaders_every_n_epochs=spellings.reloading(
+            reload_dataloaders_every_n_epochs=legacy_flags.reloading(
                 reload_dataloaders_every_n_epochs, reload_dataloaders_every_epoch
             ),
             inference_mode=switch("inference_mode", inference_mode, True),
@@ -250,7 +250,7 @@ class Trainer(Accessors):
                 self.add_plugin(plugin)
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
-        spellings.take_loaders(fn.value, loaders, options)
+        legacy_flags.take_loaders(fn.value, loaders, options)
         with self._guests.visit(module, datamodule, *loaders.values()), compiled.unwrapped(module) as plain:
             return super()._run(fn, plain, loaders, datamodule, **options)
 

@@ -10,19 +10,19 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stepwell.hooks import Hooks
-from stepwell.interop.guests import Guests
+from stepwell.interop.adoption import Guests
 from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
 from stepwell.model.wrapped import Wrapped
 from stepwell.strategies import LossScaling
 from stepwell.tuning.snapshot import unchanged
 from stepwell_runtime import limits
+from stepwell_runtime.bus.events import LoaderEvent
 from stepwell_runtime.data import workers
 from stepwell_runtime.datamodule import DataModule
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import LoaderEvent
-from stepwell_runtime.generators import Generators
 from stepwell_runtime.module import Module
+from stepwell_runtime.resume.generators import Generators
 from stepwell_runtime.runtime import Runtime
 
 

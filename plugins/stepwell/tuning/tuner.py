@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from stepwell.interop.guests import Guests
+from stepwell.interop.adoption import Guests
 from stepwell.tuning import attributes, batch_size
 from stepwell.tuning.lr_finder import LRFinder, RangeTest
 from stepwell.tuning.trial import Trial

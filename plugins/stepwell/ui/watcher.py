@@ -13,7 +13,7 @@ from typing import Any
 from stepwell.remote import RemoteError, RunAddress, ask, live_runs
 from stepwell.remote.comparison import compare, is_waiting, still_for
 from stepwell.remote.jobs import Job, jobs_of
-from stepwell.remote.places import short_path
+from stepwell.remote.position_text import short_path
 from stepwell.remote.stack import telling_line
 from stepwell.ui.curves import Curves
 from stepwell.ui.timing import Timing

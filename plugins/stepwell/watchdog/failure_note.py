@@ -6,11 +6,11 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from stepwell.watchdog.path import path_of
+from stepwell_runtime.bus.subscription import Order
 from stepwell_runtime.errors import add_note
-from stepwell_runtime.subscription import Order
 
 if TYPE_CHECKING:
-    from stepwell_runtime.events import Event
+    from stepwell_runtime.bus.events import Event
     from stepwell_runtime.runtime import Runtime
 
 _OPENING = "The run failed at: "

@@ -12,17 +12,17 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from stepwell.control import Control
-from stepwell.control.team import only_waits, strategy_of
-from stepwell.watchdog.habits import Habits, Place
+from stepwell.control.rank_sync import only_waits, strategy_of
+from stepwell.watchdog.baselines import Habits, Place
 from stepwell.watchdog.path import path_of
 from stepwell.watchdog.stall import Stall, all_stacks
-from stepwell.watchdog.witness import Witness
+from stepwell.watchdog.stall_report import Witness
+from stepwell_runtime.bus.subscription import Order, check_callable
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.subscription import Order, check_callable
 
 if TYPE_CHECKING:
-    from stepwell_runtime.events import Event
-    from stepwell_runtime.machine import Machine
+    from stepwell_runtime.bus.events import Event
+    from stepwell_runtime.fsm.machine import Machine
     from stepwell_runtime.runtime import Runtime
 
 log = logging.getLogger("stepwell")

@@ -18,7 +18,7 @@ from stepwell_runtime.data import workers
 from stepwell_runtime.data.digests import digest
 from stepwell_runtime.data.own_generators import is_foreign, own_generators
 from stepwell_runtime.data.structure import is_stateful, length_of
-from stepwell_runtime.generators import Generators
+from stepwell_runtime.resume.generators import Generators
 
 _TRIED_SAMPLES = 64
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from stepwell_runtime.generators import Attribute, is_generator
+from stepwell_runtime.resume.generators import Attribute, is_generator
 
 _LEVELS, _ELEMENTS, _OBJECTS = 7, 32, 2000
 

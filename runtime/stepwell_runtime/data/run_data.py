@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.data import workers
-from stepwell_runtime.data.feed import Feed
 from stepwell_runtime.data.own_generators import own_generators
+from stepwell_runtime.data.stream import BatchStream
 from stepwell_runtime.data.structure import check_loader, flatten, is_collection, length_of, map_loaders
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.signatures import overridden
@@ -32,7 +32,7 @@ class RunData:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self.feeds: dict[str, list[Feed]] = {}
+        self.feeds: dict[str, list[BatchStream]] = {}
         #: Takes a stage and what its provider returned, and turns another library's group of loaders into ours.
         self.convert: Callable[[str, Any], Any] | None = None
         self._given: dict[str, Any] = {}
@@ -58,7 +58,7 @@ class RunData:
         owners = (self._runtime.datamodule, self._runtime.module)
         return next((getattr(owner, name) for owner in owners if overridden(owner, name)), None)
 
-    def load(self, stage: str) -> list[Feed]:
+    def load(self, stage: str) -> list[BatchStream]:
         """The stage's feeds. Its loaders are asked for the first time that this is called in a run."""
         if stage not in self._loaded:
             self._ask(stage)
@@ -80,7 +80,7 @@ class RunData:
         """The number of batches that each loader gives in a pass, in this run or the last."""
         return [feed.size for feed in self.feeds.get(stage, [])]
 
-    def substitute(self, stage: str, index: int, loader: Any) -> Feed:
+    def substitute(self, stage: str, index: int, loader: Any) -> BatchStream:
         """The feed for `loader`, which a subscriber may have put in the place of the stage's own."""
         feeds = self.feeds[stage]
         if loader is not feeds[index].loader:
@@ -211,7 +211,7 @@ class RunData:
             if before is not None and _same_loaders(before.loader, loader):
                 feed = before
             else:
-                feed = Feed(loader, stage, runtime.generators, self._report_inexact)
+                feed = BatchStream(loader, stage, runtime.generators, self._report_inexact)
                 if before is not None:
                     feed.take_over(before.sought, before.resuming)
                     before.close()

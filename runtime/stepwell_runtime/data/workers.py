@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from stepwell_runtime.data.own_generators import own_generators
-from stepwell_runtime.generators import Generators, same_state
+from stepwell_runtime.resume.generators import Generators, same_state
 
 _PROBED_SAMPLES = 8
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from stepwell_runtime.fsm.progress import Tally
 from stepwell_runtime.loops.optimizer import OptimizerLoop
-from stepwell_runtime.progress import Tally
 
 if TYPE_CHECKING:
     from stepwell_runtime.loops.fit import FitLoop

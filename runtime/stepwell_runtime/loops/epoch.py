@@ -7,16 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell_runtime import limits
-from stepwell_runtime.data.feed import Feed
+from stepwell_runtime.data.stream import BatchStream
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.generators import GeneratorStates
+from stepwell_runtime.fsm.progress import COUNTED, ShortProgress
 from stepwell_runtime.loops.batch import TrainingBatchLoop
 from stepwell_runtime.loops.evaluation import EvaluationLoop
 from stepwell_runtime.loops.loader import LoaderLoop
 from stepwell_runtime.loops.optimizer import OptimizerLoop
 from stepwell_runtime.optim.schedulers import step_schedulers
-from stepwell_runtime.passes import InterruptedPass
-from stepwell_runtime.progress import COUNTED, ShortProgress
+from stepwell_runtime.resume.generators import GeneratorStates
+from stepwell_runtime.resume.passes import InterruptedPass
 from stepwell_runtime.visibility import internal
 
 
@@ -82,7 +82,7 @@ class TrainingEpochLoop(LoaderLoop):
         every = runtime.check_val_every_n_epoch
         self._validating = (every is None or (runtime.current_epoch + 1) % every == 0) and any(runtime.num_val_batches)
 
-    def _run_batch(self, feed: Feed) -> None:
+    def _run_batch(self, feed: BatchStream) -> None:
         runtime = self._runtime
         if not (runtime.skips and (runtime.current_epoch, runtime.fields.batch_idx) in runtime.skips):
             super()._run_batch(feed)
@@ -132,7 +132,7 @@ class TrainingEpochLoop(LoaderLoop):
 
     # Skipping.
 
-    def _skip_the_rest(self, feed: Feed) -> None:
+    def _skip_the_rest(self, feed: BatchStream) -> None:
         """For a batch that was interrupted after some of its work had been committed."""
         runtime = self._runtime
         warnings.warn(
@@ -146,7 +146,7 @@ class TrainingEpochLoop(LoaderLoop):
         finally:
             runtime.optimization.closing_window = False
 
-    def _skip_batch(self, feed: Feed) -> None:
+    def _skip_batch(self, feed: BatchStream) -> None:
         fields, skip = self._runtime.fields, self._runtime.bus.machines["skip"]
         if self._batch_machine.interrupted_pass is not None:
             self._runtime.bus.resume_state.forget_interrupted_passes()

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from stepwell_runtime.generators import GeneratorStates
+from stepwell_runtime.fsm.progress import ShortProgress
 from stepwell_runtime.loops.loader import LoaderLoop
 from stepwell_runtime.loops.loop import Loop
 from stepwell_runtime.modes import modes_kept
-from stepwell_runtime.progress import ShortProgress
+from stepwell_runtime.resume.generators import GeneratorStates
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import RunningStage, TrainerFn
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from stepwell_runtime import limits
+from stepwell_runtime.fsm.progress import Progress
 from stepwell_runtime.loops.counters import resume_from_counters
 from stepwell_runtime.loops.epoch import TrainingEpochLoop
 from stepwell_runtime.loops.loop import COUNTERS, Loop
-from stepwell_runtime.progress import Progress
 from stepwell_runtime.state import RunningStage
 from stepwell_runtime.visibility import internal
 

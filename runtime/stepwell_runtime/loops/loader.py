@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-from stepwell_runtime.data.feed import Feed
-from stepwell_runtime.data.source import END
+from stepwell_runtime.bus.subscription import Order
+from stepwell_runtime.data.resumable_loader import END
+from stepwell_runtime.data.stream import BatchStream
+from stepwell_runtime.fsm.progress import BatchProgress
 from stepwell_runtime.loops.loop import Loop
-from stepwell_runtime.progress import BatchProgress
-from stepwell_runtime.subscription import Order
 from stepwell_runtime.visibility import internal
 
 
@@ -19,7 +19,7 @@ class LoaderLoop(Loop):
 
     #: "train", "validation", "test" or "predict".
     stage: str
-    _SAVED = ("_batch_over", "_outputs")
+    _SAVED: ClassVar[tuple[str, ...]] = ("_batch_over", "_outputs")
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class LoaderLoop(Loop):
 
     @property
     @internal
-    def feed(self) -> Feed:
+    def feed(self) -> BatchStream:
         return self._runtime.data.feeds[self.stage][self.dataloader_idx]
 
     def reset(self) -> None:
@@ -78,7 +78,7 @@ class LoaderLoop(Loop):
         self._batch_over = True
         self._outputs = fields.batch = fields.outputs = fields.loss = None
 
-    def _run_batch(self, feed: Feed) -> None:
+    def _run_batch(self, feed: BatchStream) -> None:
         if not self._fetch(feed.next):
             self._end_without_batch()
             return
@@ -118,7 +118,7 @@ class LoaderLoop(Loop):
         interrupted = self._batch_machine.interrupted_pass
         return interrupted is None or not (interrupted.reached == "completed" and interrupted.durable)
 
-    def _finish_interrupted_batch(self, feed: Feed) -> None:
+    def _finish_interrupted_batch(self, feed: BatchStream) -> None:
         """Its work was done. It is fetched and placed again for those who have yet to hear of it."""
         fields, machine, is_last_batch = self._runtime.fields, self._batch_machine, self.batch_progress.is_last_batch
         fields.batch_idx = machine.index

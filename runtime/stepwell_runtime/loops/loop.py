@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepwell_runtime.errors import MisconfigurationException, nearest
-from stepwell_runtime.machine import Machine
-from stepwell_runtime.progress import BaseProgress, OptimizationProgress, Progress
+from stepwell_runtime.fsm.machine import Machine
+from stepwell_runtime.fsm.progress import BaseProgress, OptimizationProgress, Progress
 from stepwell_runtime.signatures import overridden, placeholder
 from stepwell_runtime.visibility import internal
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.fsm.progress import OptimizationProgress
 from stepwell_runtime.loops.loop import Loop
 from stepwell_runtime.loops.result import read_loss
 from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto, clear_gradients
-from stepwell_runtime.progress import OptimizationProgress
 from stepwell_runtime.visibility import internal
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
+from stepwell_runtime.bus.events import BackwardEvent, BatchEvent, ClosureEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import BackwardEvent, BatchEvent, ClosureEvent
 from stepwell_runtime.optim.gradients import stored_values, with_dense_gradient, with_real_gradient
 from stepwell_runtime.signatures import overridden, positional_names
-from stepwell_runtime.subscription import Order, fixed_name
 
 if TYPE_CHECKING:
     from stepwell_runtime.runtime import Runtime

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.distributed.tensor import DTensor
 
 from stepwell.distributed.fsdp import units
-from stepwell.distributed.lockstep import broadcast, prepare
+from stepwell.distributed.sync.lockstep import broadcast, prepare
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.tensors import map_tensors
 

@@ -16,11 +16,12 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Shard
 
-from stepwell.checkpoints import CheckpointError, files, search, sharded, soundness, storage
+from stepwell.checkpoints import CheckpointError, search, soundness, storage
+from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.search import Loaded
-from stepwell.checkpoints.team import Write
-from stepwell.distributed.parts import Ranks
+from stepwell.checkpoints.writers import Write
+from stepwell.distributed.rank_checkpoints import Ranks
 from stepwell.recovery.auto_save import connector_of
 from stepwell_runtime.errors import MisconfigurationException
 

@@ -11,12 +11,12 @@ import torch
 
 from stepwell.distributed.base import Distributed
 from stepwell.distributed.fsdp import units
-from stepwell.distributed.parts import Ranks
+from stepwell.distributed.rank_checkpoints import Ranks
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import Order
 from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.events import Event
 from stepwell_runtime.runtime import Runtime
 from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.subscription import Order
 
 
 class FSDP(Distributed):

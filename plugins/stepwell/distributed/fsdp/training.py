@@ -8,11 +8,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stepwell.distributed.fsdp.model import ShardedModel
-from stepwell.distributed.lockstep import update_together
+from stepwell.distributed.sync.lockstep import update_together
+from stepwell_runtime.bus.events import BackwardEvent, ClosureEvent, Event, ForwardEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
 from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
-from stepwell_runtime.events import BackwardEvent, ClosureEvent, Event, ForwardEvent
 from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.subscription import Order, fixed_name
 
 if TYPE_CHECKING:
     from stepwell.distributed.fsdp.strategy import FSDP

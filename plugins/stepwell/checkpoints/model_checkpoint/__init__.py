@@ -1,0 +1,1 @@
+"""`ModelCheckpoint`: when to save, and which files to keep."""

@@ -1,0 +1,249 @@
+"""The side of `ModelCheckpoint` that names, ranks and writes files."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+import math
+import warnings
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from stepwell.checkpoints import soundness, storage
+from stepwell.checkpoints.model_checkpoint import folders, scored_weights
+from stepwell.checkpoints.model_checkpoint.settings import CheckpointFolder
+from stepwell.checkpoints.model_checkpoint.top_k import Shelf
+from stepwell.metrics import Metrics, moments, scores
+from stepwell.metrics.ranks import agreed
+from stepwell_runtime.bus.subscription import Order
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.signatures import overridden
+
+log = logging.getLogger("stepwell")
+
+_UNSOUND = "unsound"
+
+
+class CheckpointFiles(CheckpointFolder):
+    """Keeps the best checkpoints and the last. It knows nothing of when to save."""
+
+    def _save(self, trainer: Any, judge: bool = True) -> bool:
+        """Writes the files that this step is owed. False if it has had its turn already."""
+        shelf, step, before = self._shelf, trainer.global_step, copy.copy(self._shelf)
+        judge = judge and self.save_top_k != 0 and shelf.judged_at != step
+        last = bool(self.save_last) and shelf.last_at != step
+        if not (judge or last):
+            return False
+        found = trainer.checkpoint_connector.lease.held(), _flaw_in(trainer)
+        said = moments.ask_all_ranks(trainer, found, "whether to save")
+        if not all(held for held, _ in said):
+            return True
+        metrics, flaw = self._metrics(trainer), next((each for _, each in said if each), None)
+        # Without the version counter, the file at stake may be another run's.
+        aside = flaw is not None and (shelf.has_sound or not self.enable_version_counter)
+        if flaw is not None:
+            self._warn(trainer, flaw, aside)
+        if aside:
+            self._save_aside(trainer, metrics, judge, last)
+            return True
+        source = self._score_source(trainer) if judge else None
+        early = judge and not self._is_scored(trainer, source)
+        earlier_last = shelf.last_model_path, shelf.last_at
+        # A run that resumes from the first file won't hear this signal again, so that file must know of both.
+        try:
+            if flaw is None and not shelf.has_sound and shelf.best_k_models:
+                # The run has recovered, and any sound file is worth more than those that it has.
+                worst = scores.worst_score(self.mode)
+                shelf.rank(dict.fromkeys(shelf.best_k_models, worst), self.mode, self.save_top_k)
+            path = (self._await_score if early else self._admit)(trainer, metrics) if judge else None
+            if flaw is None and (last or path is not None):
+                shelf.has_sound = True
+            if last:
+                name, own = self.CHECKPOINT_NAME_LAST, shelf.last_model_path
+                if "{" in name or not folders.holds(self.dirpath, own):
+                    shelf.last_model_path = self._free_path(trainer, metrics, name, own, taken=path)
+                shelf.last_at = step
+        except BaseException:
+            self._shelf = before
+            raise
+        without_last = dataclasses.replace(shelf, last_model_path=earlier_last[0], last_at=earlier_last[1])
+        validated: dict[str, Tensor] = {}
+        if source == "validation" and not early:
+            validated, self._scored = self._scored, {}
+        if path is not None:
+            self._write(trainer, path, before, without_last, validated)
+            if shelf.displaced is not None:
+                self._prune(trainer, shelf.displaced[0])
+        if last and shelf.last_model_path != path:
+            self._write(trainer, shelf.last_model_path, without_last, shelf, {})
+            self._prune(trainer, earlier_last[0])
+        if last or path is not None:
+            self._tell_loggers(trainer)
+        return True
+
+    def _save_aside(self, trainer: Any, metrics: dict[str, Any], judge: bool, last: bool) -> None:
+        """Saves an unsound state so that it replaces no sound file, and takes no place in the ranking."""
+        shelf, before, wanted = self._shelf, copy.copy(self._shelf), last or self.monitor is None
+        keeps_all = judge and self.save_top_k == -1
+        if judge:
+            shelf.judged_at, shelf.awaits_score = trainer.global_step, False
+        if judge and self.monitor is not None:
+            score = shelf.current_score = scores.read_score(metrics, self.monitor)
+            wanted = wanted or keeps_all or (score is not None and shelf.admits(score, self.mode))
+        if last:
+            shelf.last_at = trainer.global_step
+        if keeps_all and self.enable_version_counter:
+            self._write(trainer, self._free_path(trainer, metrics, None), before, shelf, {})
+        elif wanted:
+            shelf.unsound_path = self._free_path(trainer, metrics, _UNSOUND, shelf.unsound_path)
+            self._write(trainer, shelf.unsound_path, before, shelf, {})
+
+    def _warn(self, trainer: Any, flaw: str, aside: bool) -> None:
+        if trainer.is_global_zero and not self._warned:
+            self._warned = True
+            outcome = (
+                f"The sound checkpoints in {self.dirpath} are kept, and ckpt_path='auto' continues from those"
+                if aside
+                else f"This run has no sound checkpoint in {self.dirpath} to continue from"
+            )
+            warnings.warn(
+                f"The state to be saved at step {trainer.global_step} is unsound: {flaw}. {outcome}. "
+                "To stop at the first non-finite value, pass terminate_on_nan=True.",
+                stacklevel=1,
+            )
+
+    def _score_source(self, trainer: Any) -> str | None:
+        """The machine in whose passes `monitor` is logged, if that is known yet."""
+        if self.monitor is None or self.monitor in ("epoch", "step"):
+            return "train_batch"
+        own = trainer.find_plugin(Metrics).source_of(self.monitor)
+        return next(filter(None, moments.ask_all_ranks(trainer, own, f"where {self.monitor!r} is logged")), None)
+
+    def _is_scored(self, trainer: Any, source: str | None) -> bool:
+        """Whether the present value of `monitor` was earned by the present weights."""
+        if source == "validation":
+            return self._shelf.validated_at == moments.batches_done(trainer)
+        if source == "train_epoch":
+            return bool(trainer.machine("train_epoch").state == "completed")
+        return source is not None or self._shelf.validated_at is not None or not any(trainer.num_val_batches)
+
+    def _await_score(self, trainer: Any, metrics: dict[str, Any]) -> str | None:
+        """Puts off the ranking until there is a new score. If all files are kept, names an unranked one."""
+        shelf = self._shelf
+        shelf.judged_at, shelf.awaits_score, shelf.displaced = trainer.global_step, True, None
+        if self.save_top_k != -1:
+            return None
+        path = self._free_path(trainer, metrics, None)
+        if path in shelf.best_k_models:  # A fixed name, with the version counter off.
+            staying = {each: score for each, score in shelf.best_k_models.items() if each != path}
+            shelf.rank(staying, self.mode, self.save_top_k)
+        shelf.unscored = path, trainer.global_step
+        return path
+
+    def _metrics(self, trainer: Any) -> dict[str, Any]:
+        return agreed(trainer, metrics_of(trainer), self.monitor, self)
+
+    def _write(self, trainer: Any, path: str, without_it: Shelf, with_it: Shelf, validated: dict[str, Tensor]) -> None:
+        """Saves, with any `validated` weights. If that raises, the state becomes the one that matches the disk."""
+        taken = trainer.machine("checkpoint").total
+        completed, swap = taken.completed, None
+        if validated:  # After all others, which put in the state that training goes on from.
+            put = partial(scored_weights.put_into_file, validated)
+            swap = trainer.on("checkpoint.processed", put, order=Order.REPORT + 2, durable=True, this_run=True)
+        try:
+            self._save_checkpoint(trainer, path)
+        except BaseException:
+            self._shelf = without_it if taken.completed == completed else with_it
+            if taken.completed == completed:
+                self._scored = validated or self._scored
+            raise
+        finally:
+            if swap is not None:
+                swap.remove()
+
+    def _admit(self, trainer: Any, metrics: dict[str, Any]) -> str | None:
+        """Enters the present weights in the state, if they are to be kept, and returns their path."""
+        shelf, keeps_all, score = self._shelf, self.save_top_k == -1, None
+        # A file of this very step, from before its validation, gives way to one with the score.
+        unscored = shelf.unscored[0] if shelf.unscored and shelf.unscored[1] == trainer.global_step else ""
+        shelf.judged_at, shelf.awaits_score, shelf.unscored = trainer.global_step, False, None
+        if self.monitor is not None:
+            score = shelf.current_score = self._score(trainer, metrics, self.monitor)
+            if score is None or not shelf.admits(score, self.mode):
+                self._report(trainer, score, None)
+                return self._free_path(trainer, metrics, None) if keeps_all and not unscored else None
+        leaving = shelf.kth_best_model_path if self.monitor else "" if keeps_all else shelf.best_model_path
+        leaving = unscored or leaving
+        path = self._free_path(trainer, metrics, None, own=leaving)
+        if path in shelf.best_k_models:
+            leaving = path
+        shelf.displaced = (leaving, shelf.best_k_models.get(leaving)) if leaving not in ("", path) else None
+        if score is None:
+            shelf.best_model_path = path
+        else:
+            staying = {each: value for each, value in shelf.best_k_models.items() if each != leaving}
+            shelf.rank({**staying, path: score}, self.mode, self.save_top_k)
+        self._report(trainer, score, path)
+        return path
+
+    def _score(self, trainer: Any, metrics: dict[str, Any], monitor: str) -> Tensor | None:
+        score = scores.read_score(metrics, monitor)
+        if score is None:
+            problem = scores.not_logged(self, monitor, metrics)
+            if self.save_top_k != -1:
+                raise MisconfigurationException(problem)
+            warnings.warn(problem, stacklevel=1)
+        return score
+
+    def _free_path(
+        self, trainer: Any, metrics: dict[str, Any], template: str | None, own: str = "", taken: str | None = None
+    ) -> str:
+        """The first version of the name that is nobody's, or that is `own` and may be replaced."""
+        return moments.ask_rank_zero(trainer, partial(self._look_for_path, trainer, metrics, template, own, taken))
+
+    def _look_for_path(
+        self, trainer: Any, metrics: dict[str, Any], template: str | None, own: str, taken: str | None
+    ) -> str:
+        path, version = self.format_checkpoint_name(metrics, template), self.STARTING_VERSION
+        while self.enable_version_counter and path != own:
+            # Pending paths first: a file leaves them only once it is on disk.
+            if not (path == taken or path in trainer.checkpoint_connector.pending_paths or storage.exists(path)):
+                break
+            if template == _UNSOUND and self._shelf.wrote(path):
+                break  # The state that this run resumed from is older than that file, and doesn't know it.
+            path, version = self.format_checkpoint_name(metrics, template, version), version + 1
+        return path
+
+    def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
+        if overridden(trainer, "save_checkpoint"):
+            trainer.save_checkpoint(filepath, self.save_weights_only)
+        else:
+            trainer.checkpoint_connector.save(filepath, self.save_weights_only, background=True, together=True)
+            self._writes.begun(trainer.checkpoint_connector)
+
+    def _tell_loggers(self, trainer: Any) -> None:
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if overridden(logger, "after_save_checkpoint"):
+                trainer.checkpoint_connector.wait()
+                logger.after_save_checkpoint(self)
+
+    def _report(self, trainer: Any, score: Tensor | None, path: str | None) -> None:
+        if self.verbose:
+            scored = "" if score is None else f"{self.monitor!r} is {float(score):.5g}, "
+            outcome = "not among the best" if path is None else f"saving {path!r}"
+            log.info("Epoch %d, global step %d: %s%s.", trainer.current_epoch, trainer.global_step, scored, outcome)
+
+
+def _flaw_in(trainer: Any) -> str | None:
+    """Why training couldn't go on from the present state, if so."""
+    name = soundness.non_finite_now(trainer.module, trainer.optimizers)
+    return trainer.bus.resume_state.torn if name is None else f"{name} holds nan or inf"
+
+
+def metrics_of(trainer: Any) -> dict[str, Any]:
+    """What a name or `monitor` can refer to. Logged values are floats, but these two are counts."""
+    metrics = {"epoch": trainer.current_epoch, "step": max(trainer.global_step - 1, 0), **trainer.callback_metrics}
+    return {**metrics, **{name: int(metrics[name]) for name in ("epoch", "step") if math.isfinite(metrics[name])}}

@@ -1,0 +1,1 @@
+"""The commands that train and evaluate from a config."""

@@ -1,0 +1,211 @@
+"""Keeping the ranks' copies of a model the same, through `DistributedDataParallel`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from stepwell.distributed.sync.lockstep import broadcast, prepare, share_buffers, update_together
+from stepwell_runtime.bus.events import BackwardEvent, Event, ForwardEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
+from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.state import TrainerFn
+
+if TYPE_CHECKING:
+    from stepwell.distributed.ddp.strategy import DDP
+
+_requires_grad = attrgetter("requires_grad")
+
+
+class _Step(nn.Module):
+    """Takes the module's place inside DDP for one call, since DDP calls only `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def __call__(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+class Replicas:
+    """Lives for one run."""
+
+    def __init__(self, runtime: Runtime, strategy: DDP, count_reduction: Callable[[], None]) -> None:
+        self._runtime, self._strategy, self._count_reduction = runtime, strategy, count_reduction
+        self._ddp: Any = None
+        self._parameters: list[Tensor] = []
+        self._trained: list[bool] = []
+        #: What to go backward from in place of a loss, if this rank's step has returned none.
+        self._stand_in: Tensor | None = None
+        self._syncing = False
+        self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.PLACE)
+        on("place.processed", self._prepare)
+        if runtime.state.fn is TrainerFn.FITTING:
+            on("configure_optimizers.completed", self._begin_training)
+            on("teardown.started", self._unwrap)
+            if strategy.options.get("broadcast_buffers", True):
+                on("validation.started", partial(share_buffers, strategy))
+                on("train.processed", partial(share_buffers, strategy))
+
+    def _prepare(self, event: Event) -> None:
+        module = event.module
+        prepare(module, self._strategy)
+        broadcast([*module.parameters(), *module.buffers()])
+
+    def _begin_training(self, event: Event) -> None:
+        runtime, self._step = self._runtime, _Step(event.module)
+        update_together(runtime, self._strategy, Order.REPORT + 200)
+        self._parameters = list(event.module.parameters())
+        self._wrap()
+        around = partial(runtime.bus.around, order=Order.PLACE - 10, this_run=True)
+        self._on("train_epoch.started", self._look_for_new_layers, order=Order.REPORT)
+        self._on("train_batch.started", self._follow_freezing, order=Order.REPORT, name_only=True)
+        if event.module.automatic_optimization:
+            around("forward", self._forward)
+            self._on("closure.processed", self._finish_gradients, order=Order.PLACE - 90, name_only=True)
+        else:
+            around("forward", self._forward_manually)
+            around("backward", self._backward_manually)
+
+    # Wrapping.
+
+    def _wrap(self) -> None:
+        runtime, strategy = self._runtime, self._strategy
+        self._unwrap()
+        self._trained = list(map(_requires_grad, self._parameters))
+        if not any(self._trained):
+            return
+        searching = strategy.find_unused_parameters
+        if searching is None:
+            searching = len(runtime.optimizers) > 1 or not runtime.module.automatic_optimization
+        # Without device_ids, DDP leaves the batch alone.
+        runtime.model = self._ddp = DistributedDataParallel(
+            runtime.module, find_unused_parameters=searching, **strategy.options
+        )
+        self._ddp.training = runtime.module.training
+        if not (searching or strategy.options.get("static_graph")):
+            self._settle_buckets()
+
+    def _settle_buckets(self) -> None:
+        """DDP reorders its buckets after the first step, which changes the sums. So that step is a throwaway."""
+        gradients = [each.grad for each in self._parameters]
+        for each in self._parameters:
+            each.grad = None
+        with torch.enable_grad():
+            self._through_ddp(self._zero, True).backward()
+        for each, gradient in zip(self._parameters, gradients, strict=True):
+            each.grad = gradient
+
+    def _unwrap(self, event: Event | None = None) -> None:
+        ddp, self._ddp, self._runtime.model = self._ddp, None, self._runtime.module
+        if ddp is not None:
+            ddp._remove_autograd_hooks()  # A traceback may keep it alive.
+
+    @fixed_name("Replicas._look_for_new_layers")
+    def _look_for_new_layers(self, event: Event) -> None:
+        now = list(event.module.parameters())
+        if list(map(id, now)) != list(map(id, self._parameters)):
+            self._parameters = now
+            self._wrap()
+
+    @fixed_name("Replicas._follow_freezing")
+    def _follow_freezing(self, event: Event) -> None:
+        """DDP would never average the gradients of a parameter that was frozen when it was built."""
+        if list(map(_requires_grad, self._parameters)) != self._trained:
+            self._wrap()
+
+    # A step.
+
+    def _through_ddp(self, work: Callable[[], Any], sync: bool) -> Any:
+        ddp = self._ddp
+        attributes = vars(ddp)
+
+        def step() -> Any:
+            del attributes["module"]
+            return work()
+
+        before = ddp.require_backward_grad_sync
+        attributes.update(module=self._step, require_backward_grad_sync=sync)
+        try:
+            return ddp(step)
+        finally:
+            attributes.pop("module", None)
+            attributes["require_backward_grad_sync"] = before
+
+    def _zero(self) -> Tensor:
+        """A loss that gives every parameter a gradient of zero, the last parameter first."""
+        sparse = {id(each.weight) for each in self._step.modules() if getattr(each, "sparse", None) is True}
+        total = torch.zeros((), device=self._strategy.root_device)
+        for each in filter(_requires_grad, self._parameters):
+            if id(each) in sparse:
+                each = nn.functional.embedding(each.new_zeros(1, dtype=torch.long), each, sparse=True)
+            total = total + each.flatten()[:0].sum().real
+        return total
+
+    def _forward(self, event: ForwardEvent, work: Callable[[], Any]) -> Any:
+        if self._ddp is None or event.stage != "train" or event.optimizer is None:
+            return work()
+        self._syncing = syncing = event.updating
+        self._count_reduction()  # Even a step that only accumulates may wait for rank 0's buffers.
+        outputs = self._through_ddp(partial(self._or_stand_in, work) if syncing else work, syncing)
+        if self._stand_in is None:
+            return outputs
+        self._stand_in = outputs
+        return None
+
+    def _or_stand_in(self, work: Callable[[], Any]) -> Any:
+        outputs = work()
+        self._stand_in = self._zero() if outputs is None else None
+        return outputs if self._stand_in is None else self._stand_in
+
+    @fixed_name("Replicas._finish_gradients")
+    def _finish_gradients(self, event: Event) -> None:
+        syncing, self._syncing = self._syncing, False
+        if self._stand_in is not None:
+            stand_in, self._stand_in = self._stand_in, None
+            self._skip_along(stand_in, self._runtime.fields.optimizer_idx)
+        if syncing:
+            try:
+                self._ddp._check_reducer_finalized()  # DDP itself would notice only after the update.
+            except RuntimeError as error:
+                raise MisconfigurationException(
+                    "Some parameters had no part in the loss, so DDP is still waiting for their gradients. Give "
+                    "strategy='ddp_find_unused_parameters_true', or freeze them."
+                ) from error
+
+    def _skip_along(self, stand_in: Tensor, optimizer_idx: int) -> None:
+        """Adds zeros to the others' gradients. If all ranks have skipped, there are none, as on one process."""
+        group, empty = self._strategy.group, all(each.grad is None for each in filter(_requires_grad, self._parameters))
+        assert group is not None
+        fields, runtime = self._runtime.fields, self._runtime
+        key = f"{group.runs}/skipped/{runtime.current_epoch}/{runtime.global_step}/{fields.batch_idx}/{optimizer_idx}"
+        group.store.add(key, empty)
+        stand_in.backward()
+        stand_in.item()  # On a GPU the average is only queued, and until it is done not all ranks have been counted.
+        if group.store.add(key, 0) == group.size:
+            for each in filter(_requires_grad, self._parameters):
+                each.grad = None
+
+    def _forward_manually(self, event: ForwardEvent, work: Callable[[], Any]) -> Any:
+        if self._ddp is None or event.stage != "train":
+            return work()
+        # Only the backward passes know whether they sync, so DDP is armed there. Here it shares the buffers.
+        self._ddp.require_forward_param_sync = True
+        return self._through_ddp(work, False)
+
+    def _backward_manually(self, event: BackwardEvent, work: Callable[[], Any]) -> Any:
+        if self._ddp is None or self._runtime.optimization.local_gradients:
+            return work()
+        self._strategy.barrier(f"manual_backward in batch {event.batch_idx}")
+        self._count_reduction()
+        self._ddp.require_forward_param_sync = False  # The graph still needs the buffers as they are.
+        self._runtime.fields.loss = self._through_ddp(lambda: event.loss, True)
+        return work()

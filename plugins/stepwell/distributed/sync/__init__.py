@@ -1,0 +1,1 @@
+"""How the ranks exchange values, agree on decisions, and notice that one has failed."""

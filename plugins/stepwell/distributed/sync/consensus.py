@@ -1,0 +1,170 @@
+"""How the ranks of a run agree on stopping, and on whatever subscribers put to the vote.
+
+*Gates* are places that all ranks pass in the same order. Passing one costs a count. A rank that wants a meeting waits
+at its gate and makes a call; the others reply with the next gate that they will come to, and all meet at the furthest.
+"""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+from typing import Any
+
+from stepwell.distributed.launching.group import Group
+from stepwell.distributed.sync.exchange import exchange
+from stepwell.distributed.sync.failure_detector import PATIENCE_SECONDS, Failures
+from stepwell.distributed.sync.wakeup import Calls
+from stepwell_runtime.bus.events import Event, Fields, LeavingEvent, LoaderEvent
+from stepwell_runtime.bus.subscription import Order, fixed_name
+from stepwell_runtime.errors import DeadlockDetectedException
+from stepwell_runtime.runtime import Runtime
+
+#: A rank that has waited this long for the others asks where they are, and again at such intervals.
+ASK_AFTER_SECONDS = 3.0
+_POLL_SECONDS = 0.1
+_FIRST, _LAST = Order.PLACE - 90, Order.REPORT + 200
+_EVALUATIONS = ("validation", "test", "predict")
+
+
+class Meetings:
+    """Lives for one run."""
+
+    def __init__(self, runtime: Runtime, group: Group, failures: Failures) -> None:
+        self._runtime, self._group, self._failures = runtime, group, failures
+        self.wanted = self.standing_wanted = False
+        #: Whether the run is being suspended by agreement.
+        self.suspended = False
+        #: The collectives on gradients that this rank has begun. The strategy counts them.
+        self.reductions = 0
+        self._exchanges = self._gates = self._asked = 0
+        self._standing = self._deciding = self._stop_agreed = self._suspension_agreed = False
+        self._in_step = False
+        self._due: set[int] = set()
+        self._replies: list[Any] = []
+        self._common_batches: float = 0
+        self._lock = threading.RLock()
+        self._decided = threading.Condition(self._lock)
+        self._calls = Calls(group, self._reply, self._conclude)
+        on = partial(runtime.on, durable=True, this_run=True)
+        on("leaving", self._permit, order=Order.PLACE)
+        on("forward.ready", self._fall_into_step, once=True, order=_FIRST)
+        on("train_batch.processed", self._after_work, order=_FIRST, name_only=True)
+        on("train_batch.completed", self._after_batch, order=_LAST, name_only=True)
+        for name in ("train.started", "train_epoch.started", "train_epoch.completed", "train.completed"):
+            on(name, self._at_a_turn, order=_LAST)
+        for stage in _EVALUATIONS:
+            on(f"{stage}_loader.started", self._count_batches, order=_FIRST)
+            on(f"{stage}_batch.processed", self._after_work, order=_FIRST, name_only=True)
+            on(f"{stage}_batch.completed", self._after_batch, order=_LAST, name_only=True)
+            on(f"{stage}.completed", self._at_a_turn, order=_LAST)
+
+    def exchange(self, value: Any, label: str) -> list[Any]:
+        self._failures.check()
+        self._exchanges, self._asked = self._exchanges + 1, 0
+        return exchange(self._group, value, label, partial(self._while_waiting, label))
+
+    def close(self, orderly: bool) -> None:
+        self._calls.close(None if orderly else PATIENCE_SECONDS)
+
+    # Gates.
+
+    @fixed_name("Meetings._fall_into_step")
+    def _fall_into_step(self, event: Event) -> None:
+        """After a failure, some ranks may have a batch to finish that the others have finished. That has no gates."""
+        self._in_step = True
+
+    @fixed_name("Meetings._count_batches")
+    def _count_batches(self, event: LoaderEvent) -> None:
+        feed = self._runtime.data.feeds[event.stage][event.dataloader_idx]
+        feed.measure()
+        sure = feed.length and feed.length_is_sure
+        self._common_batches = min(self.exchange(feed.size if sure else 0, event.name))
+
+    def _is_gate(self, event: Event) -> bool:
+        self._failures.check()
+        return self._in_step and (
+            event.machine == "train_batch" or self._runtime.fields.batch_idx < self._common_batches
+        )
+
+    @fixed_name("Meetings._after_work")
+    def _after_work(self, event: Event) -> None:
+        if self._is_gate(event):
+            self._pass(event, self._standing)
+
+    @fixed_name("Meetings._after_batch")
+    def _after_batch(self, event: Event) -> None:
+        if self._is_gate(event):
+            self._pass(event, False)
+
+    @fixed_name("Meetings._at_a_turn")
+    def _at_a_turn(self, event: Event) -> None:
+        self._pass(event, True)
+
+    def _pass(self, event: Event, meeting: bool) -> None:
+        runtime = self._runtime
+        wanted = self.wanted or (self.standing_wanted and not self._standing)
+        wanted = wanted or (runtime.suspension is not None and not self._suspension_agreed)
+        wanted = wanted or (runtime.should_stop and not self._stop_agreed and event.machine == "train_batch")
+        with self._lock:
+            if not (meeting or wanted or self._deciding or self._due):
+                self._gates += 1
+                return
+            number, asking = self._calls.count, wanted and not (meeting or self._deciding or self._due)
+        if asking:
+            self._calls.call(number)
+        with self._lock:
+            while self._deciding or (asking and self._calls.count == number):
+                self._failures.check()
+                self._decided.wait(_POLL_SECONDS)
+            self._gates += 1
+            meeting = meeting or self._gates in self._due
+            self._due.discard(self._gates)
+        if meeting:
+            self.meet(event.name)
+
+    def _reply(self) -> list[int]:
+        with self._lock:
+            self._deciding = True
+            return [self._gates + 1, self._exchanges, self.reductions]
+
+    def _conclude(self, replies: list[Any]) -> None:
+        with self._lock:
+            self._due.add(max(gate for gate, *_ in replies))
+            self._deciding, self._replies = False, replies
+            self._decided.notify_all()
+
+    def _while_waiting(self, label: str, seconds: float) -> None:
+        self._failures.check()
+        for rank, (_, exchanges, reductions) in enumerate(self._replies):
+            if exchanges < self._exchanges and reductions > self.reductions:
+                raise DeadlockDetectedException(
+                    f"Rank {self._group.rank} waits at {label!r} while rank {rank} waits for its gradients. "
+                    "All ranks must call all_gather, broadcast and barrier, and cut an epoch short, not only some."
+                )
+        if seconds > (self._asked + 1) * ASK_AFTER_SECONDS:
+            self._asked += 1
+            self._calls.call(self._calls.count)
+
+    # A meeting.
+
+    def meet(self, where: str) -> None:
+        runtime, fields = self._runtime, Fields()
+        self.wanted, fields.ballot = False, {}
+        runtime.bus.signal("vote").announce(fields)
+        suspension = runtime.suspension
+        own = {"stop": runtime.should_stop, "standing": self.standing_wanted, "suspend": suspension is not None}
+        fields.ballots = ballots = self.exchange({**fields.ballot, **own}, where)
+        stop, self._standing, suspend = (any(ballot[key] for ballot in ballots) for key in own)
+        if stop:
+            runtime.should_stop = True
+        self._stop_agreed = stop
+        runtime.bus.signal("voted").announce(fields)
+        if suspend:
+            runtime.suspend()
+            self._suspension_agreed = True
+
+    def _permit(self, event: LeavingEvent) -> None:
+        if event.suspending:
+            event.granted = self.suspended = event.granted and self._suspension_agreed
+        else:
+            event.granted = event.granted and self._stop_agreed

@@ -1,0 +1,115 @@
+"""Corrections to those of Lightning's callbacks that count on Lightning's loops."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from stepwell.callbacks.lr_monitor import on_the_way_back
+from stepwell_runtime.bus.events import Event
+from stepwell_runtime.bus.subscription import fixed_name
+from stepwell_runtime.errors import MisconfigurationException
+
+if TYPE_CHECKING:
+    _Theirs = Any
+else:
+    _Theirs = object
+
+log = logging.getLogger("stepwell")
+
+
+class Stopping(_Theirs):  # type: ignore[misc]
+    """An `EarlyStopping` that had ended its run ends the resumed one too, unless it has been given more patience."""
+
+    patience: int
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({**state_dict, "patience": self.patience})
+
+    def subscribe(self, trainer: Any) -> None:
+        trainer.on("train.started", self._stop_again, durable=True, this_run=True)
+
+    @fixed_name("{cls}._stop_again")
+    def _stop_again(self, event: Event) -> None:
+        reason = getattr(getattr(self, "stopping_reason", None), "name", "NOT_STOPPED")
+        ended = self.wait_count >= max(self.patience, 1) or reason not in ("NOT_STOPPED", "PATIENCE_EXHAUSTED")
+        if ended and event.trainer.ckpt_path is not None:
+            log.info("This checkpoint's training had been stopped early. Change EarlyStopping to train on.")
+            event.trainer.should_stop = True
+
+
+class StochasticAveraging(_Theirs):  # type: ignore[misc]
+    """`StochasticWeightAveraging` swaps the scheduler, and adds an epoch without gradients for BatchNorm."""
+
+    def subscribe(self, trainer: Any) -> None:
+        if trainer.world_size > 1 and trainer.strategy.name == "fsdp":
+            raise MisconfigurationException(
+                "StochasticWeightAveraging needs the whole weights in each process, and strategy='fsdp' shards them. "
+                "Leave the callback out, or give strategy='ddp'."
+            )
+        trainer.fit_loop._skip_backward, trainer.fit_loop.max_batches = False, 0
+        self._accumulate_grad_batches = getattr(self, "_accumulate_grad_batches", trainer.accumulate_grad_batches)
+        trainer.bus.around("backward", _unless_skipped, this_run=True)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._scheduler_state is not None and trainer.state.fn == "fit":
+            on = partial(trainer.on, durable=True, this_run=True)
+            on("restore.ready", partial(_leave_schedulers_as_made, checkpoint))
+            on("restore.completed", self._swap_scheduler_again)
+
+    def _clear_schedulers(self, trainer: Any) -> None:
+        """The module's scheduler stays until all is restored, or the resume would seem to have other settings."""
+
+    def _swap_scheduler_again(self, event: Event) -> None:
+        """Lightning's would wait for an epoch's start, which a resume may be past."""
+        trainer = event.trainer
+        rates = [(group, group["lr"]) for group in trainer.optimizers[0].param_groups]
+        epoch, trainer.current_epoch, self._initialized = trainer.current_epoch, self.swa_start, False
+        self._start_epoch(trainer, event.module)
+        trainer.current_epoch = epoch
+        for group, rate in rates:  # Making a scheduler takes a step.
+            group["lr"] = rate
+
+    def _start_epoch(self, trainer: Any, pl_module: Any) -> None:
+        trainer.fit_loop.max_batches = trainer.num_training_batches
+        super().on_train_epoch_start(trainer, pl_module)
+        for config in trainer.lr_scheduler_configs:
+            vars(config).setdefault("optimizer_idx", 0)
+
+    on_train_epoch_start = _start_epoch
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        trainer.current_epoch += 1  # Lightning has counted on by now.
+        try:
+            super().on_train_end(trainer, pl_module)
+        finally:
+            trainer.current_epoch -= 1
+
+
+def _unless_skipped(event: Event, work: Callable[[], Any]) -> Any:
+    return None if event.trainer.fit_loop._skip_backward else work()
+
+
+def _leave_schedulers_as_made(checkpoint: dict[str, Any], event: Event) -> None:
+    checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in event.trainer.lr_scheduler_configs]
+
+
+class RateMonitor(_Theirs):  # type: ignore[misc]
+    """A `LearningRateMonitor` gives the loggers nothing for the start hooks that a resume calls a second time."""
+
+    def _extract_stats(self, trainer: Any, interval: str) -> Any:
+        stats = super()._extract_stats(trainer, interval)
+        return {} if on_the_way_back(trainer) else stats
+
+
+class Pruning:
+    def subscribe(self, trainer: Any) -> None:
+        trainer.on("train.ready", _say_masks_are_lost, durable=True, this_run=True)
+
+
+@fixed_name("_say_masks_are_lost")
+def _say_masks_are_lost(event: Event) -> None:
+    reason = "ModelPruning leaves its masks out of checkpoints (prune with torch.nn.utils.prune in the module instead)"
+    event.trainer.bus.signal("inexact").announce((reason,))

@@ -1,0 +1,1 @@
+"""The bus: signals, their events, and who hears them."""

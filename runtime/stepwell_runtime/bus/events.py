@@ -1,0 +1,254 @@
+"""What a handler receives: one class for each kind of signal, naming its fields and which of them are open.
+
+Loops build no events. They keep what they are working on in one `Fields` object, and only a signal that has a
+subscriber copies the fields of its event class from there.
+"""
+
+from __future__ import annotations
+
+import inspect
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+    from stepwell_runtime.bus.signal import Signal
+    from stepwell_runtime.state import RunOptions
+
+
+_ALL_FIELDS: dict[str, None] = {}
+
+
+class Fields:
+    """The current values of the events' fields. One that was never set reads as `None`."""
+
+    def __init__(self) -> None:
+        # Defaults on the class would keep Python from speeding up the loops' many assignments.
+        for name in _ALL_FIELDS:
+            setattr(self, name, None)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+def _reader(path: str, meaning: str) -> Any:
+    """A read-only attribute that costs no Python call."""
+    return property(attrgetter(path), doc=meaning)
+
+
+def _field(name: str, index: int) -> property:
+    def read(event: Event) -> Any:
+        return event._values[index]
+
+    def amend(event: Event, value: Any) -> None:
+        states = event.OPEN.get(name)
+        if states is None:
+            raise AttributeError(f"{name!r} can't be assigned at {event.name}. Open here: {event._open_fields()}.")
+        if event._fields is None:
+            raise AttributeError(f"{name!r} can't be assigned any more: the signal {event.name} is over.")
+        if event.state not in states:
+            raise AttributeError(f"{name!r} can't be assigned at {event.name}, only at {' or '.join(states)}.")
+        setattr(event._fields, name, value)
+        event._values = (*event._values[:index], value, *event._values[index + 1 :])
+
+    return property(read, amend)
+
+
+class Event:
+    """A signal's message. A subclass declares its fields as annotations, and in `OPEN` those that can be assigned."""
+
+    if not TYPE_CHECKING:  # mypy would take the open fields for missing slots.
+        __slots__ = ("_fields", "_module", "_signal", "_values", "exception", "resumed")
+
+    #: For each field that a subscriber may assign, the states at which it may.
+    OPEN: ClassVar[dict[str, tuple[str, ...]]] = {}
+    FIELDS: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        declared = [name for name in inspect.get_annotations(cls) if name.islower() and name not in cls.FIELDS]
+        cls.FIELDS = (*cls.FIELDS, *declared)
+        for index, name in enumerate(cls.FIELDS):
+            setattr(cls, name, _field(name, index))
+            _ALL_FIELDS[name] = None
+
+    _signal: Signal
+    _module: Any
+    _fields: Any
+    _values: tuple[Any, ...]
+    #: What is passing through, at `failed` and `suspended` and during teardown. Otherwise `None`.
+    exception: BaseException | None
+    #: Whether this pass was begun before an interruption, so that its start may have been heard already.
+    resumed: bool
+    name: str = _reader("_signal.name", 'The signal, such as "train_batch.completed".')
+    machine: str = _reader("_signal.machine", "The part of `name` before the dot.")
+    state: str = _reader("_signal.state", "The part of `name` after the dot.")
+    trainer: Any = _reader("_signal.bus.runtime", "The `Trainer` or `Runtime` that sent it.")
+    module: Any = _reader("_module", "The module that is being run.")
+    values: tuple[Any, ...] = _reader("_values", "The fields' values, in their order. It's quicker than reading each.")
+
+    def _open_fields(self) -> str:
+        return ", ".join(name for name, states in self.OPEN.items() if self.state in states) or "nothing"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+
+class RunEvent(Event):
+    """A whole run. Setting `reraise` to false at `failed` makes the call return instead of raising."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"options": ("ready",), "result": ("processed",), "reraise": ("failed",)}
+    options: RunOptions
+    result: Any
+    reraise: bool
+
+
+class RestoreEvent(Event):
+    """Putting back a saved state. `point` is what a rewind goes back to, and `None` at the start of a run."""
+
+    __slots__ = ()
+    point: Any
+
+
+class RewindEvent(Event):
+    """A point to go back to. At "capture" and "rewind", the plugin that keeps such points assigns one of its own."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"point": ("",)}
+    point: Any
+
+
+class LoaderEvent(Event):
+    """A loader, or for training the list or dict of them. `stage` is "train", "validation", "test" or "predict"."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"loader": ("ready",)}
+    loader: Any
+    dataloader_idx: int
+    stage: str
+
+
+class FetchEvent(Event):
+    """Waiting for a batch. `batch` is `None` until `processed`, and stays so if the loader had no more.
+
+    Assigning `None` to it and true to `is_last_batch` ends the pass without the batch that was fetched.
+    """
+
+    __slots__ = ()
+    OPEN: ClassVar = {"batch": ("processed",), "is_last_batch": ("processed",)}
+    batch: Any
+    batch_idx: int
+    dataloader_idx: int
+    is_last_batch: bool
+    stage: str
+
+
+class BatchEvent(Event):
+    """A batch of any stage. `outputs` is `None` until `processed`."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"batch": ("ready",), "is_last_batch": ("ready",)}
+    batch: Any
+    batch_idx: int
+    dataloader_idx: int
+    is_last_batch: bool
+    outputs: Any
+    stage: str
+
+
+class SkipEvent(Event):
+    """A training batch that was fetched and is passed over."""
+
+    __slots__ = ()
+    batch_idx: int
+    is_last_batch: bool
+
+
+class OptimizerEvent(Event):
+    """One optimizer's part in a batch. `updating` is false while gradients are only being accumulated."""
+
+    __slots__ = ()
+    batch: Any
+    batch_idx: int
+    optimizer: Optimizer
+    optimizer_idx: int
+    loss: Tensor
+    updating: bool
+
+
+class ForwardEvent(OptimizerEvent):
+    """One call of the module's step, in any stage. `outputs` is what it returned."""
+
+    __slots__ = ()
+    dataloader_idx: int
+    outputs: Any
+    stage: str
+
+
+class ClosureEvent(OptimizerEvent):
+    """Computing one optimizer's gradients. Setting `skip_update` at `processed` vetoes the update."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"skip_update": ("processed",)}
+    skip_update: bool
+
+
+class BackwardEvent(OptimizerEvent):
+    """A backward pass, from `loss`."""
+
+    __slots__ = ()
+    OPEN: ClassVar = {"loss": ("ready",)}
+
+
+class SchedulerEvent(Event):
+    """One scheduler's step. `metric` is the value of `monitor` that a plateau scheduler will be given.
+
+    `skip_step` leaves the scheduler as it is. It's set for a plateau scheduler that has already counted this value.
+    """
+
+    __slots__ = ()
+    OPEN: ClassVar = {"metric": ("ready",), "skip_step": ("ready",)}
+    scheduler: Any
+    monitor: str | None
+    metric: Any
+    skip_step: bool
+
+
+class LogEvent(Event):
+    """One call of `self.log`. `log_options` holds its keyword arguments."""
+
+    __slots__ = ()
+    key: str
+    value: Any
+    log_options: Any
+
+
+class RestorePointEvent(Event):
+    """A place where a repeat would begin, named by `unit`."""
+
+    __slots__ = ()
+    unit: str
+
+
+class InexactEvent(Event):
+    """A resumed run has found that it can't be exact, for this `reason`."""
+
+    __slots__ = ()
+    reason: str
+
+
+class LeavingEvent(Event):
+    """A loop is about to act on `should_stop`, or if `suspending` on `suspend()`. Unless `granted`, it asks again.
+
+    If `rewinding`, it is leaving only to go back.
+    """
+
+    __slots__ = ()
+    OPEN: ClassVar = {"granted": ("",)}
+    suspending: bool
+    granted: bool
+    rewinding: bool
