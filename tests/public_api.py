@@ -94,7 +94,7 @@ def of_a_trainer():
     yield "snapshot", sorted(snapshot := trainer.snapshot())
     yield "snapshot of a machine", sorted(snapshot["machines"]["train_batch"])
     for name, signal in trainer.bus.namespace.items():
-        yield f"signal {name}", [signal.event_type.__name__]
+        yield f"signal {name}", [kind.__name__ for kind in signal.event_type.__mro__ if issubclass(kind, Event)]
 
 
 def commands(parser, name):
@@ -137,8 +137,20 @@ def takes_every_call(old, new):
     return in_place and optional and set(old) - {"*"} <= set(new)
 
 
+def inherited(entries):
+    """The members that each class has from its exported bases, the nearest base last."""
+    for name, bases in entries.items():
+        kind = name.removesuffix(" is a")
+        for base in reversed(bases) if kind != name else ():
+            prefix = f"{kind.rpartition('.')[0]}.{base}."
+            yield from (
+                (f"{kind}.{key[len(prefix) :]}", words) for key, words in entries.items() if key.startswith(prefix)
+            )
+
+
 def broken(old, new):
     """The entries of `old` that a program could no longer rely on."""
+    new = {**dict(inherited(new)), **new}
     return [
         f"{name}: was {words}, is {new.get(name, 'gone')}"
         for name, words in old.items()

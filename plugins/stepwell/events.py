@@ -12,9 +12,12 @@ from stepwell_runtime.bus.events import (
     LoaderEvent,
     LogEvent,
     OptimizerEvent,
+    RestoreEvent,
     RestorePointEvent,
+    RewindEvent,
     RunEvent,
     SchedulerEvent,
+    SkipEvent,
 )
 
 __all__ = [
@@ -29,7 +32,10 @@ __all__ = [
     "LoaderEvent",
     "LogEvent",
     "OptimizerEvent",
+    "RestoreEvent",
     "RestorePointEvent",
+    "RewindEvent",
     "RunEvent",
     "SchedulerEvent",
+    "SkipEvent",
 ]

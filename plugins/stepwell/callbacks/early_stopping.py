@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.callbacks.hook_override import Gated, deciding_hook
+from stepwell.hooks.hook_override import Gated, deciding_hook
 from stepwell.metrics import Metrics, moments, scores
 from stepwell_runtime.bus.events import Event
 from stepwell_runtime.bus.subscription import Order, fixed_name

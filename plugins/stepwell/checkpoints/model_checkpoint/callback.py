@@ -10,10 +10,10 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from stepwell.callbacks.hook_override import deciding_hook
 from stepwell.checkpoints.model_checkpoint import intervals, scored_weights
 from stepwell.checkpoints.model_checkpoint.save_timer import Alarm
 from stepwell.checkpoints.model_checkpoint.saving import CheckpointFiles
+from stepwell.hooks.hook_override import deciding_hook
 from stepwell.metrics import moments, scores
 from stepwell_runtime.bus.events import Event
 from stepwell_runtime.bus.subscription import Order, fixed_name

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.callbacks.hook_override import Gated
 from stepwell.checkpoints import LoadEvent, SearchEvent, storage
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.model_checkpoint import filenames, folders, reconcile
 from stepwell.checkpoints.model_checkpoint.top_k import OnDisk, OnShelf, Shelf, Writes
+from stepwell.hooks.hook_override import Gated
 from stepwell.loggers import save_hparams_to_yaml
 from stepwell.metrics import moments, scores
 from stepwell.metrics.ranks import several_ranks

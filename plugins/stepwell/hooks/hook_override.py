@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from stepwell.hooks import Callback
-from stepwell.metrics.ranks import several_ranks
 from stepwell_runtime.signatures import overridden, placeholder
 
 
@@ -33,7 +32,8 @@ class Gated(Callback):
         if not overridden(self, hook):
             return True
         passed = self._passed.get(hook) == _batches(trainer)
-        return any(trainer.strategy.exchange(passed, f"{hook}'s super()")) if several_ranks(trainer) else passed
+        alone = getattr(trainer, "world_size", 1) == 1
+        return passed if alone else any(trainer.strategy.exchange(passed, f"{hook}'s super()"))
 
 
 def deciding_hook(trainer: Any, on_train_epoch_end: bool | None) -> str:
