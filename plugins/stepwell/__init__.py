@@ -15,24 +15,27 @@ if TYPE_CHECKING:
     from stepwell.model import DataModule, Module, wrap
     from stepwell.strategies import rank_zero_only, seed_everything
     from stepwell.trainer import Trainer
-    from stepwell_runtime.bus.subscription import Order
-    from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
-    from stepwell_runtime.optim.tracked import TrackedOptimizer
-    from stepwell_runtime.runtime import Runtime
-    from stepwell_runtime.state import TrainerFn
+    from stepwell_runtime.api import (
+        DeadlockDetectedException,
+        MisconfigurationException,
+        Order,
+        Runtime,
+        TrackedOptimizer,
+        TrainerFn,
+    )
 
 _HOMES = {
     "Callback": "stepwell.hooks",
     "DataModule": "stepwell.model",
-    "DeadlockDetectedException": "stepwell_runtime.errors",
-    "MisconfigurationException": "stepwell_runtime.errors",
+    "DeadlockDetectedException": "stepwell_runtime.api",
+    "MisconfigurationException": "stepwell_runtime.api",
     "Module": "stepwell.model",
-    "Order": "stepwell_runtime.bus.subscription",
+    "Order": "stepwell_runtime.api",
     "RunHandle": "stepwell.control",
-    "Runtime": "stepwell_runtime.runtime",
-    "TrackedOptimizer": "stepwell_runtime.optim.tracked",
+    "Runtime": "stepwell_runtime.api",
+    "TrackedOptimizer": "stepwell_runtime.api",
     "Trainer": "stepwell.trainer",
-    "TrainerFn": "stepwell_runtime.state",
+    "TrainerFn": "stepwell_runtime.api",
     "load_checkpoint": "stepwell.checkpoints",
     "rank_zero_only": "stepwell.strategies",
     "seed_everything": "stepwell.strategies",

@@ -1,7 +1,5 @@
 """The types of `trainer.bus`, of its machines, and of what `on` returns."""
 
-from stepwell_runtime.bus.bus import Bus
-from stepwell_runtime.bus.subscription import Subscription
-from stepwell_runtime.fsm.machine import Machine
+from stepwell_runtime.api import Bus, Machine, Subscription
 
 __all__ = ["Bus", "Machine", "Subscription"]

@@ -1,6 +1,6 @@
 """The types of the events that handlers receive."""
 
-from stepwell_runtime.bus.events import (
+from stepwell_runtime.api import (
     BackwardEvent,
     BatchEvent,
     ClosureEvent,

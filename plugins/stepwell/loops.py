@@ -1,6 +1,6 @@
 """The loops, for replacing, subclassing or writing your own."""
 
-from stepwell_runtime.loops import (
+from stepwell_runtime.api import (
     BaseProgress,
     ClosureResult,
     EvaluationEpochLoop,

@@ -7,10 +7,7 @@ from typing import Any
 
 from stepwell.hooks import Callback
 from stepwell.metrics import moments
-from stepwell_runtime import limits
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import Event, MisconfigurationException, Order, fixed_name, limits
 
 
 class GradientAccumulationScheduler(Callback):

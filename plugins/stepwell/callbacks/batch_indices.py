@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwell_runtime.data import workers
+from stepwell_runtime.api import workers
 
 
 class _Recorder:

@@ -12,10 +12,7 @@ from torch import Tensor
 
 from stepwell.hooks.hook_override import Gated, deciding_hook
 from stepwell.metrics import Metrics, moments, scores
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.limits import whole_number
+from stepwell_runtime.api import Event, MisconfigurationException, Order, fixed_name, whole_number
 
 log = logging.getLogger("stepwell")
 

@@ -10,9 +10,7 @@ from stepwell.hooks import Callback
 from stepwell.loggers.plugin import Logging, steps_done
 from stepwell.metrics import moments
 from stepwell.metrics.scores import check_choice
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import Event, MisconfigurationException, Order, fixed_name
 
 
 class LearningRateMonitor(Callback):

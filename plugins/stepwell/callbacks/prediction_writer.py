@@ -9,11 +9,17 @@ from typing import Any
 from stepwell.callbacks.batch_indices import recording
 from stepwell.hooks import Callback
 from stepwell.metrics.scores import check_choice
-from stepwell_runtime.bus.events import BatchEvent, Event, LoaderEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.signatures import overridden, placeholder
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import (
+    BatchEvent,
+    Event,
+    LoaderEvent,
+    MisconfigurationException,
+    Order,
+    TrainerFn,
+    fixed_name,
+    overridden,
+    placeholder,
+)
 
 
 class BasePredictionWriter(Callback):

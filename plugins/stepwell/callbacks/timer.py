@@ -12,10 +12,7 @@ from typing import Any
 from stepwell.hooks import Callback
 from stepwell.metrics import moments
 from stepwell.metrics.scores import check_choice
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.fsm.specs import STEP_ENDS
+from stepwell_runtime.api import STEP_ENDS, Event, MisconfigurationException, Order, fixed_name
 
 log = logging.getLogger("stepwell")
 

@@ -16,11 +16,7 @@ from stepwell.hooks import Callback
 from stepwell.metrics import moments
 from stepwell.metrics.ranks import several_ranks
 from stepwell.metrics.scores import check_choice
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.fsm.specs import STEP_ENDS
-from stepwell_runtime.limits import whole_number
+from stepwell_runtime.api import STEP_ENDS, Event, MisconfigurationException, Order, fixed_name, whole_number
 
 #: Where a checkpoint whose "state_dict" is the average keeps the weights that training goes on from.
 TRAINED_KEY = "unaveraged_state_dict"

@@ -23,15 +23,22 @@ from stepwell.checkpoints.point import Point
 from stepwell.checkpoints.soundness import sparing_sound_file
 from stepwell.checkpoints.writer import Writer
 from stepwell.checkpoints.writers import Team
-from stepwell_runtime.bus.events import Event, RestoreEvent, RunEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.fsm.specs import BATCH_ENDS
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import overridden
-from stepwell_runtime.state import RunOptions, TrainerFn, TrainerStatus
-from stepwell_runtime.version import __version__
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import (
+    BATCH_ENDS,
+    Event,
+    MisconfigurationException,
+    Order,
+    RestoreEvent,
+    RunEvent,
+    RunOptions,
+    Runtime,
+    TrainerFn,
+    TrainerStatus,
+    __version__,
+    fixed_name,
+    internal,
+    overridden,
+)
 
 log = logging.getLogger("stepwell")
 

@@ -17,10 +17,7 @@ from stepwell.checkpoints.format.files import CheckpointError
 from stepwell.checkpoints.format.pickled import unwrap
 from stepwell.checkpoints.live import Ties
 from stepwell.checkpoints.names import named_for, uncompiled
-from stepwell_runtime.data.position import LoaderPosition
-from stepwell_runtime.runtime import LOOPS, Runtime
-from stepwell_runtime.signatures import overridden
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import LOOPS, LoaderPosition, Runtime, TrainerFn, overridden
 
 _NAMED_IN_ERRORS = 3
 

@@ -15,9 +15,7 @@ from stepwell.checkpoints.contents import shape_of
 from stepwell.checkpoints.format.codec import Encoder, storable
 from stepwell.checkpoints.names import uncompiled
 from stepwell.checkpoints.objects import LOADER_SETTINGS
-from stepwell_runtime import limits
-from stepwell_runtime.data.structure import flatten
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime, flatten, limits
 
 log = logging.getLogger("stepwell")
 

@@ -33,8 +33,7 @@ from stepwell.checkpoints.format.pickled import (
     unwrap,
 )
 from stepwell.checkpoints.names import uncompiled
-from stepwell_runtime.errors import add_note
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import TrainerFn, add_note
 
 #: A container with more items is taken for data, and isn't searched for objects.
 _MOST_SEARCHED = 1000

@@ -10,9 +10,7 @@ import torch
 from stepwell.checkpoints import live
 from stepwell.checkpoints.format.codec import Decoder, Encoder
 from stepwell.checkpoints.search import Loaded
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.tensors import map_tensors
-from stepwell_runtime.visibility import handed_out, internal
+from stepwell_runtime.api import Runtime, handed_out, internal, map_tensors
 
 
 @handed_out

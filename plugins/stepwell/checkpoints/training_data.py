@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from stepwell.checkpoints.objects import LOADER_SETTINGS, attributes_of, bytes_of, is_array, is_dense, short_hash
-from stepwell_runtime.data.structure import length_of
+from stepwell_runtime.api import length_of
 
 # Every save takes these digests, so of large data only some is looked at.
 _MOST_BYTES = 1 << 20

@@ -14,8 +14,7 @@ from stepwell.cli.live import inspect, steer, ui
 from stepwell.cli.train import commands as train
 from stepwell.remote import NoAnswer, RemoteError
 from stepwell.remote.text import printable
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.version import __version__
+from stepwell_runtime.api import MisconfigurationException, __version__
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from stepwell_runtime.modes import modes_kept
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime, modes_kept
 
 
 def serve(runtime: Runtime, fn: Callable[[Any], Any], future: Future[Any]) -> None:

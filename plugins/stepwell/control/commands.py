@@ -9,8 +9,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from stepwell.control.session import Session
-from stepwell_runtime.bus.subscription import Subscription
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException, Subscription
 
 _Result = TypeVar("_Result")
 

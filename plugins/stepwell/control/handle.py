@@ -20,11 +20,7 @@ from stepwell.control.commands import Commands, seconds
 from stepwell.control.plugin import control_of
 from stepwell.control.session import Session
 from stepwell.control.stream import EventStream
-from stepwell_runtime import limits
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn, TrainerStatus
-from stepwell_runtime.visibility import handed_out
+from stepwell_runtime.api import MisconfigurationException, Runtime, TrainerFn, TrainerStatus, handed_out, limits
 
 log = logging.getLogger("stepwell")
 

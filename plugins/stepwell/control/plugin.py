@@ -8,9 +8,7 @@ from time import perf_counter
 from stepwell.control.commands import Commands
 from stepwell.control.session import GATE, Session
 from stepwell.strategies.votes import declare_votes
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import Event, Runtime, internal
 
 _adding = threading.Lock()
 

@@ -12,9 +12,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
 from stepwell.strategies import Strategy
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Event, MisconfigurationException, Runtime
 
 _KEY = "control"
 

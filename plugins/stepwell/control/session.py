@@ -17,14 +17,18 @@ from typing import Any
 
 from stepwell.control.calls import serve
 from stepwell.control.rank_sync import Team, Wish, only_waits, strategy_of
-from stepwell_runtime import limits
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Subscription, check_callable, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.fsm.specs import BATCH_ENDS
-from stepwell_runtime.run import STAGES
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import (
+    BATCH_ENDS,
+    STAGES,
+    Event,
+    MisconfigurationException,
+    Runtime,
+    Subscription,
+    TrainerFn,
+    check_callable,
+    fixed_name,
+    limits,
+)
 
 log = logging.getLogger("stepwell")
 

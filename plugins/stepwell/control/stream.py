@@ -15,11 +15,7 @@ from typing import Any
 
 from stepwell.control.session import GATE, Session, promise
 from stepwell.metrics import Metrics
-from stepwell_runtime import limits
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Subscription, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.visibility import handed_out
+from stepwell_runtime.api import Event, MisconfigurationException, Subscription, fixed_name, handed_out, limits
 
 #: What a host that shows progress needs.
 USUAL = (

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
-from stepwell_runtime.data import lengths, workers
-from stepwell_runtime.data.own_generators import own_generators
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.limits import whole_number
-from stepwell_runtime.resume.generators import Generators
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import (
+    Generators,
+    MisconfigurationException,
+    internal,
+    lengths,
+    own_generators,
+    whole_number,
+    workers,
+)
 
 _PASSED_ON = (
     "num_workers",

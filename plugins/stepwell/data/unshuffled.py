@@ -9,10 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, SubsetRandomSampler
 
-from stepwell_runtime.bus.events import LoaderEvent
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.data.workers import with_sampler
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import LoaderEvent, Order, Runtime, with_sampler
 
 
 class Unshuffled:

@@ -9,9 +9,7 @@ import threading
 from typing import Any
 
 from stepwell.display.text import table, write
-from stepwell_runtime.bus.events import Event, RunEvent
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import Event, Order, RunEvent, TrainerFn
 
 log = logging.getLogger("stepwell")
 

@@ -11,9 +11,7 @@ from typing import Any
 from stepwell.display.notebook import Cell, kernel_shell
 from stepwell.display.screens import Bars, Lines, Progress, open_screen
 from stepwell.hooks import Callback
-from stepwell_runtime import limits
-from stepwell_runtime.bus.events import LoaderEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
+from stepwell_runtime.api import LoaderEvent, Order, fixed_name, limits
 
 _TITLES = {"validation": "Validation", "test": "Testing", "predict": "Predicting"}
 

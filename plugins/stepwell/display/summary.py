@@ -14,11 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from stepwell.display.text import table, write
 from stepwell.hooks import Callback
-from stepwell_runtime import limits
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.modes import modes_kept
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import Event, Order, TrainerFn, limits, modes_kept
 
 
 class ModelSummary(Callback):

@@ -23,11 +23,16 @@ from stepwell.distributed.sync.failure_detector import Failures
 from stepwell.distributed.sync.prepare_data import prepare_once
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.single import OnDevice
-from stepwell_runtime.bus.events import Event, RunEvent
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import (
+    DeadlockDetectedException,
+    Event,
+    MisconfigurationException,
+    Order,
+    RunEvent,
+    Runtime,
+    Suspension,
+    internal,
+)
 
 _Value = TypeVar("_Value")
 _Self = TypeVar("_Self", bound="Distributed")

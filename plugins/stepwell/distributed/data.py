@@ -12,11 +12,17 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from stepwell.data import SeededLoader
 from stepwell.data.seeded import mix, seed_all, seeded
 from stepwell.strategies import Strategy
-from stepwell_runtime.bus.events import Event, FetchEvent, LoaderEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.data import lengths, workers
-from stepwell_runtime.resume.generators import Generators
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import (
+    Event,
+    FetchEvent,
+    Generators,
+    LoaderEvent,
+    Order,
+    Runtime,
+    fixed_name,
+    lengths,
+    workers,
+)
 
 
 class Share(Sampler[Any]):

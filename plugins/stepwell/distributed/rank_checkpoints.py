@@ -21,9 +21,7 @@ from stepwell.checkpoints.search import AUTO_SAVE, Loaded
 from stepwell.checkpoints.writers import Team, Write
 from stepwell.recovery import AutoSave, memory
 from stepwell.recovery.auto_save import PRUNED, numbered
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Event, Order, Runtime
 
 if TYPE_CHECKING:
     from stepwell.distributed.base import Distributed

@@ -15,11 +15,17 @@ from stepwell.hooks.outputs import EvaluationOutputs, TrainingOutputs
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.hooks.skipping import EpochSkipper
 from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook, raising
-from stepwell_runtime.bus.events import Event, ForwardEvent, RunEvent
-from stepwell_runtime.bus.subscription import Order, Subscription
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.signatures import overridden, positional_names
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import (
+    Event,
+    ForwardEvent,
+    MisconfigurationException,
+    Order,
+    RunEvent,
+    Subscription,
+    internal,
+    overridden,
+    positional_names,
+)
 
 log = logging.getLogger("stepwell")
 

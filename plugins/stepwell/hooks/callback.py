@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.signatures import placeholder
+from stepwell_runtime.api import MisconfigurationException, placeholder
 
 
 class Callback:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepwell.hooks import Callback
-from stepwell_runtime.signatures import overridden, placeholder
+from stepwell_runtime.api import overridden, placeholder
 
 
 class Gated(Callback):

@@ -10,9 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from stepwell.checkpoints import storable
-from stepwell_runtime.bus.events import BatchEvent, Event, ForwardEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.tensors import map_tensors
+from stepwell_runtime.api import BatchEvent, Event, ForwardEvent, Order, fixed_name, map_tensors
 
 _FORMAT = 1
 

@@ -12,9 +12,7 @@ from stepwell.checkpoints.format.pickled import holds, is_pickled, replace_in, u
 from stepwell.checkpoints.live import Ties, restored, snapshot
 from stepwell.hooks.callback import Callback
 from stepwell.hooks.signature import Fitted, fit_hook
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.signatures import overridden, positional_names
+from stepwell_runtime.api import Event, Order, overridden, positional_names
 
 #: Added to the key of what `on_save_checkpoint` returns, if the callback's `state_dict` has the plain key.
 _RETURNED = ".on_save_checkpoint"

@@ -8,9 +8,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.signatures import positional_names
+from stepwell_runtime.api import Event, MisconfigurationException, positional_names
 
 #: Where an event holds the arguments that aren't fields of the same name.
 _PATHS = {"stage": "trainer.state.fn"}

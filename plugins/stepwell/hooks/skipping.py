@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from stepwell_runtime.bus.events import BatchEvent, Event
-from stepwell_runtime.bus.subscription import Order, Subscription
+from stepwell_runtime.api import BatchEvent, Event, Order, Subscription
 
 
 class EpochSkipper:

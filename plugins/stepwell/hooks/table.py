@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stepwell_runtime.bus.events import ClosureEvent, Event, RestoreEvent
-from stepwell_runtime.state import TrainerStatus
+from stepwell_runtime.api import ClosureEvent, Event, RestoreEvent, TrainerStatus
 
 
 class Hook(NamedTuple):

@@ -26,8 +26,7 @@ from stepwell.recovery.auto_save import connector_of
 from stepwell.remote import RemoteError, RunAddress
 from stepwell.remote.jobs import Member
 from stepwell.remote.text import printable
-from stepwell_runtime.errors import Suspension
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime, Suspension
 
 log = logging.getLogger("stepwell")
 

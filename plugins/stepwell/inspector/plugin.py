@@ -14,8 +14,7 @@ from stepwell.inspector.commands import Commands
 from stepwell.inspector.server import Server
 from stepwell.remote import RunAddress, folder
 from stepwell.remote.jobs import Member, announce
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Event, Runtime
 
 log = logging.getLogger("stepwell")
 

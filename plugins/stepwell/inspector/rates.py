@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from stepwell.remote import RemoteError
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime
 
 #: Where torch's schedulers keep the rates that they compute from: in a group, and in lists with an entry per group.
 _GROUP_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")

@@ -10,7 +10,7 @@ from typing import Any
 from stepwell.inspector import rates
 from stepwell.metrics import Metrics
 from stepwell.remote.stack import describe_thread
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime
 
 # These keep a reply within a message's limit.
 _MAX_METRICS, _MAX_TEXT = 2000, 200

@@ -10,8 +10,7 @@ from torch import nn
 
 from stepwell.interop import classes
 from stepwell.interop.kinds import in_use, is_a
-from stepwell_runtime.bus.events import Event, RunEvent
-from stepwell_runtime.bus.subscription import Order
+from stepwell_runtime.api import Event, Order, RunEvent
 
 
 class Guests:

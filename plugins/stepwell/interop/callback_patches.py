@@ -8,9 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stepwell.callbacks.lr_monitor import on_the_way_back
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import fixed_name
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import Event, MisconfigurationException, fixed_name
 
 if TYPE_CHECKING:
     _Theirs = Any

@@ -9,9 +9,7 @@ from stepwell.hooks.table import REFUSED as REFUSED_HOOKS
 from stepwell.interop import callback_patches, translated
 from stepwell.interop.classes import Insertion, visiting_class
 from stepwell.interop.kinds import lightning_bases
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.signatures import overridden
+from stepwell_runtime.api import MisconfigurationException, Order, overridden
 
 _REFUSED = {
     "LearningRateFinder": "Call stepwell.tuning.Tuner(trainer).lr_find(module) instead",

@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from stepwell.interop.kinds import lightning_bases
-from stepwell_runtime.signatures import overridden, placeholder, positional_names
+from stepwell_runtime.api import overridden, placeholder, positional_names
 
 _BORROWED = "_borrowed_names"
 #: Lightning 2 refuses a module that has one of these hooks of 1.5, so they can't be meant as anything else.

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell.interop.kinds import is_a, lightning_bases
 from stepwell.strategies import SingleDevice
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 _NOT_IN_DDP = (
     "accelerator",

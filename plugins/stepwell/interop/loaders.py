@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepwell.interop.kinds import is_a
-from stepwell_runtime.data import workers
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException, workers
 
 
 class Uncombined:

@@ -17,9 +17,7 @@ from stepwell.interop.kinds import is_a
 from stepwell.loggers.plugin import steps_done
 from stepwell.metrics.methods import LogMethods
 from stepwell.strategies import move_to_device
-from stepwell_runtime.bus.events import Event, LoaderEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.signatures import overridden
+from stepwell_runtime.api import Event, LoaderEvent, Order, fixed_name, overridden
 
 
 class Insides:

@@ -6,10 +6,7 @@ from typing import Any
 
 from stepwell.interop.kinds import is_a
 from stepwell.strategies.precision import full_name
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.state import RunningStage, TrainerFn
+from stepwell_runtime.api import Event, MisconfigurationException, Order, RunningStage, TrainerFn, fixed_name
 
 _STAGES = {
     TrainerFn.FITTING: RunningStage.TRAINING,

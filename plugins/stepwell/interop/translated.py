@@ -11,8 +11,7 @@ from stepwell.callbacks import BasePredictionWriter, ModelCheckpoint, WeightAver
 from stepwell.callbacks.weight_averaging import TRAINED_KEY
 from stepwell.checkpoints import LoadEvent
 from stepwell.metrics import moments
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import fixed_name
+from stepwell_runtime.api import Event, fixed_name
 
 _RESULTS = (
     "best_k_models",

@@ -16,14 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.journal.format import BLOCK_BYTES
 from stepwell.journal.ring import Ring, Template, template
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.limits import int_if_whole
+from stepwell_runtime.api import MisconfigurationException, Order, int_if_whole
 
 if TYPE_CHECKING:
-    from stepwell_runtime.bus.events import Event
-    from stepwell_runtime.fsm.machine import Machine
-    from stepwell_runtime.runtime import Runtime
+    from stepwell_runtime.api import Event, Machine, Runtime
 
 log = logging.getLogger("stepwell")
 

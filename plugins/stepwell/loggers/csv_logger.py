@@ -12,7 +12,7 @@ from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.silent import Silent
 from stepwell.loggers.table import START, Mark, Table, first_row
-from stepwell_runtime import limits
+from stepwell_runtime.api import limits
 
 _FLUSH_SECONDS = 30.0
 

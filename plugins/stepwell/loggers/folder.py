@@ -19,8 +19,7 @@ from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.hparams_yaml import save_hparams_to_yaml
 from stepwell.loggers.logger import Logger
 from stepwell.strategies.process import rank_zero_only
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import MisconfigurationException, internal
 
 _NO_HPARAMS = b"{}\n"
 

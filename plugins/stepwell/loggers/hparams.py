@@ -12,7 +12,7 @@ from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 _LARGEST_ARRAY = 1000
 _SCALARS: Any = ((str, str), (numbers.Integral, int), (numbers.Real, float), (os.PathLike, os.fspath))

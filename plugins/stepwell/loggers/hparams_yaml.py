@@ -10,7 +10,7 @@ from typing import Any
 
 from stepwell.loggers.files import PathLike, read_text, replacing
 from stepwell.loggers.hparams import as_dict
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 
 def save_hparams_to_yaml(path: PathLike, hparams: Any) -> None:

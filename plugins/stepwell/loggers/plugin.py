@@ -20,13 +20,17 @@ from stepwell.loggers.logger import Logger
 from stepwell.loggers.tensorboard_logger import TensorBoardLogger
 from stepwell.metrics import Metrics
 from stepwell.metrics.ranks import several_ranks
-from stepwell_runtime import limits
-from stepwell_runtime.bus.events import Event, RunEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.fsm.specs import STEP_ENDS
-from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import (
+    STEP_ENDS,
+    Event,
+    MisconfigurationException,
+    Order,
+    RunEvent,
+    TrainerFn,
+    fixed_name,
+    internal,
+    limits,
+)
 
 log = logging.getLogger("stepwell")
 

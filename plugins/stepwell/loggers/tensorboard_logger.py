@@ -15,8 +15,7 @@ from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.silent import Silent
-from stepwell_runtime.modes import modes_kept
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import internal, modes_kept
 
 
 class TensorBoardLogger(FolderLogger):

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import yaml
 
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 MOST_BYTES = 1 << 20
 _MOST_VALUES = 100_000

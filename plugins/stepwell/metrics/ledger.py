@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepwell.metrics.routes import LOGGER, Route
 from stepwell.metrics.values import Scalar, extreme
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 #: The route, the total so far, its weight, and the name of the `Metric` that stands in for those two, if any.
 Sum = tuple[Route, Scalar, float, str | None]

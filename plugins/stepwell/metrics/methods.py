@@ -8,8 +8,7 @@ from typing import Any
 
 from stepwell.metrics.options import checked_batch_size, log_options
 from stepwell.metrics.torchmetric import is_collection
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.signatures import never_compiled
+from stepwell_runtime.api import MisconfigurationException, never_compiled
 
 #: Lightning's options that we lack. Each is accepted at its default, which asks for nothing.
 _UNSUPPORTED = {

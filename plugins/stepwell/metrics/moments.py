@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from stepwell.metrics.ranks import several_ranks
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import TrainerFn
 
 _Answer = TypeVar("_Answer")
 

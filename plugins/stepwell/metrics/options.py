@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 _REDUCTIONS = {
     "mean": ("mean", "avg", "default", torch.mean),

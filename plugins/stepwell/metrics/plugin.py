@@ -19,11 +19,17 @@ from stepwell.metrics.sizes import batch_size, doubt_about_size
 from stepwell.metrics.steps import SyncedSteps
 from stepwell.metrics.torchmetric import MetricObjects, Snapshot
 from stepwell.metrics.values import Scalar, scalar
-from stepwell_runtime.bus.events import Event, LogEvent, RunEvent, SchedulerEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.state import TrainerFn
-from stepwell_runtime.visibility import internal
+from stepwell_runtime.api import (
+    Event,
+    LogEvent,
+    MisconfigurationException,
+    Order,
+    RunEvent,
+    SchedulerEvent,
+    TrainerFn,
+    fixed_name,
+    internal,
+)
 
 _VERSION = 1
 _FIRST = Order.PLACE - 1

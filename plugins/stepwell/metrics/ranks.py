@@ -12,7 +12,7 @@ from torch import Tensor
 from stepwell.metrics import torchmetric
 from stepwell.metrics.ledger import Sum, plain_sums, sums_from
 from stepwell.metrics.values import Scalar, extreme, scalar
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 
 def several_ranks(trainer: Any) -> bool:

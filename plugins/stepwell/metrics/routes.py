@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stepwell.metrics.options import LogOptions
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 #: Who is shown a value, besides `callback_metrics`.
 LOGGER, BAR = 1, 2

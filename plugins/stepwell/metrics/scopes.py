@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import MisconfigurationException, TrainerFn
 
 TRAINING_BATCH = ("train_epoch", "batch", None, False)
 

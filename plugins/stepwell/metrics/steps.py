@@ -10,8 +10,7 @@ from stepwell.metrics import ranks
 from stepwell.metrics.ledger import Sum, plain_sums, reduced, weighted
 from stepwell.metrics.routes import Route
 from stepwell.metrics.values import Scalar
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
+from stepwell_runtime.api import Event, Order, fixed_name
 
 _BALLOT = "step values"
 

@@ -16,8 +16,8 @@ from stepwell.hooks.signature import fit_hook
 from stepwell.model.hook_methods import DataHooks
 from stepwell.model.hyperparameters import HasHyperparameters
 from stepwell.model.stored import build
-from stepwell_runtime import datamodule as core
-from stepwell_runtime.signatures import overridden
+from stepwell_runtime import api as core
+from stepwell_runtime.api import overridden
 
 _DataModule = TypeVar("_DataModule", bound="DataModule")
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwell.strategies import move_to_device
-from stepwell_runtime.signatures import placeholder
+from stepwell_runtime.api import placeholder
 
 
 class DataHooks:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from stepwell.checkpoints import storable
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, nearest
 
 
 class AttributeDict(dict[str, Any]):

@@ -19,9 +19,8 @@ from stepwell.model.hook_methods import ModuleHooks
 from stepwell.model.hyperparameters import HasHyperparameters
 from stepwell.model.stored import build
 from stepwell.strategies.tensors import move_to_device
-from stepwell_runtime import module as core
-from stepwell_runtime.signatures import overridden
-from stepwell_runtime.tensors import map_tensors
+from stepwell_runtime import api as core
+from stepwell_runtime.api import map_tensors, overridden
 
 _Module = TypeVar("_Module", bound="Module")
 

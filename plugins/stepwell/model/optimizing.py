@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stepwell.checkpoints.optimizers import load_state
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 _SETTINGS = (bool, int, float, str, tuple)
 

@@ -21,7 +21,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 import torch
 from torch import nn
 
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 #: The keys that `LightningCLI` adds to the hyperparameters. No constructor takes them.
 MARK, OWN_CLASS = "_instantiator", "_class_path"

@@ -15,8 +15,7 @@ from stepwell.checkpoints.format.codec import is_allowed
 from stepwell.loggers import load_hparams_from_tags_csv, load_hparams_from_yaml
 from stepwell.model import recipes
 from stepwell.model.hyperparameters import AttributeDict, HasHyperparameters, is_omegaconf
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException, add_note, nearest
+from stepwell_runtime.api import MisconfigurationException, Order, add_note, nearest
 
 _Built = TypeVar("_Built")
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from stepwell.metrics.sizes import batch_size
 from stepwell.model.module import Module
 from stepwell.model.optimizing import Optimizing
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 _Step = Callable[[Any, Any], Any]
 

@@ -5,7 +5,7 @@ from typing import Any
 from stepwell.profilers.advanced import AdvancedProfiler
 from stepwell.profilers.pytorch import PyTorchProfiler
 from stepwell.profilers.simple import SimpleProfiler, Timing
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, nearest
 
 __all__ = ["AdvancedProfiler", "PyTorchProfiler", "SimpleProfiler", "Timing"]
 

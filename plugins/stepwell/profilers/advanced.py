@@ -10,7 +10,7 @@ from typing import Any
 from stepwell.display.text import printable
 from stepwell.loggers.files import PathLike
 from stepwell.profilers.simple import SimpleProfiler
-from stepwell_runtime import limits
+from stepwell_runtime.api import limits
 
 _MOST_SECTIONS = 8
 

@@ -11,8 +11,7 @@ import torch
 
 from stepwell.loggers.files import PathLike, replacing
 from stepwell.profilers.simple import SimpleProfiler
-from stepwell_runtime import limits
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException, limits
 
 
 class PyTorchProfiler(SimpleProfiler):

@@ -11,9 +11,7 @@ from typing import Any
 
 from stepwell.display.text import table, write
 from stepwell.loggers.files import PathLike, replacing
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import fixed_name
-from stepwell_runtime.visibility import handed_out
+from stepwell_runtime.api import Event, fixed_name, handed_out
 
 _OUTERMOST = 10**6
 _MOST_HANDLERS = 20

@@ -12,10 +12,7 @@ from stepwell.recovery import optimizer_settings, reset
 from stepwell.recovery.optimizer_settings import Settings
 from stepwell.recovery.rescheduling import Rescheduling
 from stepwell.recovery.settings import OPTIMIZERS, SCHEDULERS, data_settings_of
-from stepwell_runtime.bus.events import Event, RunEvent
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import Event, Order, RunEvent, Runtime, TrainerFn
 
 log = logging.getLogger("stepwell")
 

@@ -14,11 +14,7 @@ from stepwell.checkpoints import CheckpointError, Checkpoints, storage
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
 from stepwell.recovery import memory
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException, add_note
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn, TrainerStatus
+from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, TrainerFn, TrainerStatus, add_note
 
 log = logging.getLogger("stepwell")
 

@@ -9,9 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from stepwell.checkpoints.format import sharded
-from stepwell_runtime.bus.events import Event, OptimizerEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Event, OptimizerEvent, Order, Runtime, fixed_name
 
 #: For each optimizer, by index, the gradient of each of its parameters.
 Gradients = dict[int, list[Tensor | None]]

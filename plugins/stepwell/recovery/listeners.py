@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from stepwell_runtime.resume.state import Position
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Position, Runtime
 
 _SAVING = "_after_batch _after_epoch _after_training _after_validation _copy_scored _narrow_scored _wait"
 _METHODS = {

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from stepwell.checkpoints import soundness
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime
 
 #: torch raises a plain RuntimeError for the host and for MPS.
 _SAYINGS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")

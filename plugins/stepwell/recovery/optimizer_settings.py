@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from stepwell.checkpoints.format.pickled import Pickled, is_function, is_scheduler
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime
 
 #: One optimizer's settings as text, by `("group", index, option)` or `("scheduler", index, class, *keys)`.
 Settings = dict[tuple[Any, ...], str]

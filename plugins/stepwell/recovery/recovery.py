@@ -25,11 +25,7 @@ from stepwell.recovery.restore_points import Point, Points
 from stepwell.recovery.rewinding import Rewinding
 from stepwell.recovery.settings import changes, data_settings_of, settings_of, with_present_lengths
 from stepwell.recovery.unsaved import warn_if_nothing_saves
-from stepwell_runtime.bus.events import Event, InexactEvent, RestoreEvent
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import Event, InexactEvent, MisconfigurationException, Order, RestoreEvent, Runtime, TrainerFn
 
 KEY = "recovery"
 

@@ -13,11 +13,7 @@ from torch import Tensor
 from stepwell.checkpoints.live import restored, snapshot
 from stepwell.hooks import Callback, Hooks
 from stepwell.hooks.saving import by_key
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.resume.state import Position
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import overridden
+from stepwell_runtime.api import Event, Order, Position, Runtime, fixed_name, overridden
 
 _HEARD_BY_ALL: dict[str, Any] = {"reached": "started"}
 

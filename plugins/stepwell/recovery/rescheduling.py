@@ -7,9 +7,7 @@ import warnings
 from typing import Any
 
 from stepwell.recovery.optimizer_settings import Settings, changed
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.optim.config import SchedulerConfig
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import MisconfigurationException, Runtime, SchedulerConfig
 
 _PARAMETERS = ("params", "param_names")
 #: The options that schedulers set.

@@ -12,9 +12,7 @@ from typing import Any
 
 from stepwell.checkpoints.format import files
 from stepwell.hooks.saving import by_key
-from stepwell_runtime.data.position import LoaderPosition
-from stepwell_runtime.errors import MisconfigurationException, nearest
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import LoaderPosition, MisconfigurationException, Runtime, nearest
 
 OPTIMIZATION = ("optimizer_settings", "lr_schedulers", "optimizers")
 PARTS = (*OPTIMIZATION, "data", "callbacks")

@@ -18,12 +18,19 @@ from stepwell.recovery.buffers import Buffers
 from stepwell.recovery.gradients import Gradients, ManualGradients, gradients_of
 from stepwell.recovery.reentry import stateful_callbacks
 from stepwell.recovery.unfreezing import Switches
-from stepwell_runtime.bus.events import Event, RestorePointEvent, SchedulerEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.loops import OptimizerLoop, TrainingEpochLoop
-from stepwell_runtime.resume.generators import GeneratorStates
-from stepwell_runtime.resume.state import FIRST_UNIT, Position
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import (
+    FIRST_UNIT,
+    Event,
+    GeneratorStates,
+    OptimizerLoop,
+    Order,
+    Position,
+    RestorePointEvent,
+    Runtime,
+    SchedulerEvent,
+    TrainingEpochLoop,
+    fixed_name,
+)
 
 _FIRST = Order.PLACE - 50
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES = 16, 8

@@ -8,10 +8,7 @@ from stepwell.checkpoints import Checkpoints, LoadEvent, Point
 from stepwell.checkpoints.contents import stateful_plugins
 from stepwell.checkpoints.format import files
 from stepwell.recovery.reentry import stateful_callbacks
-from stepwell_runtime.bus.events import RewindEvent
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import MisconfigurationException, Order, RewindEvent, Runtime
 
 
 class Rewinding:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from stepwell_runtime.data.structure import length_of
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime, length_of
 
 _CHECKED_INDICES = 256
 _FLAGS = (

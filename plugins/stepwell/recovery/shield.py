@@ -13,8 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from stepwell_runtime.data import workers
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Runtime, workers
 
 #: Behind the property `multiprocessing_context`, which refuses a loader whose `num_workers` has since become 0.
 _CONTEXT = "_DataLoader__multiprocessing_context"

@@ -17,11 +17,7 @@ from stepwell.recovery.auto_save import connector_of
 from stepwell.recovery.deadline import Deadline
 from stepwell.recovery.shield import Shield
 from stepwell.strategies.votes import VoteEvent, declare_votes
-from stepwell_runtime.bus.events import Event, LoaderEvent, RunEvent
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import Event, LoaderEvent, MisconfigurationException, Order, RunEvent, Runtime, TrainerFn
 
 log = logging.getLogger("stepwell")
 

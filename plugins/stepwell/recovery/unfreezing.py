@@ -9,11 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stepwell.checkpoints.names import uncompiled
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.modes import set_modes
-from stepwell_runtime.resume.state import Position
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Event, Order, Position, Runtime, fixed_name, set_modes
 
 #: For each optimizer, the names of the parameters in each group. `None` for a group that it was made with.
 Groups = list[list[list[str | None] | None]]

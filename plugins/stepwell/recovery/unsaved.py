@@ -6,7 +6,7 @@ import warnings
 
 from stepwell.checkpoints import SearchEvent
 from stepwell.recovery.auto_save import AutoSave
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import TrainerFn
 
 
 def warn_if_nothing_saves(event: SearchEvent) -> None:

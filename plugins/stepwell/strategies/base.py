@@ -10,10 +10,7 @@ import torch
 
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.votes import declare_votes
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.tensors import map_tensors
-from stepwell_runtime.visibility import handed_out, internal
+from stepwell_runtime.api import MisconfigurationException, Runtime, handed_out, internal, map_tensors
 
 _Value = TypeVar("_Value")
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from stepwell_runtime import limits
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, limits, nearest
 
 #: The ways to say "ddp", each with the name that it's read back as and the options of `DDP` that it stands for.
 _DDP: dict[str, tuple[str, dict[str, Any]]] = {

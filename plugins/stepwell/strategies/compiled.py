@@ -9,10 +9,7 @@ from typing import Any
 
 import torch
 
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.module import Module
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import overridden
+from stepwell_runtime.api import Event, Module, Runtime, overridden
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _COUNTERS = r".*\._?trainer\.(global_step|current_epoch)$"

@@ -11,11 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell.strategies.single import BATCHES_READY
-from stepwell_runtime.bus.events import BatchEvent, Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.tensors import map_tensors
+from stepwell_runtime.api import BatchEvent, Event, MisconfigurationException, Order, Runtime, fixed_name, map_tensors
 
 
 class Precision:

@@ -12,8 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from stepwell_runtime import limits
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException, limits
 
 log = logging.getLogger("stepwell")
 

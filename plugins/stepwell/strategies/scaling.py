@@ -11,12 +11,18 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from stepwell_runtime import limits
-from stepwell_runtime.bus.events import BackwardEvent, ClosureEvent, Event, OptimizerEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.optim.gradients import with_real_gradient
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import (
+    BackwardEvent,
+    ClosureEvent,
+    Event,
+    MisconfigurationException,
+    OptimizerEvent,
+    Order,
+    Runtime,
+    fixed_name,
+    limits,
+    with_real_gradient,
+)
 
 _FORMAT = 1
 

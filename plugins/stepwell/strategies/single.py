@@ -12,9 +12,7 @@ from stepwell.strategies.base import Strategy
 from stepwell.strategies.choice import Choice, choose
 from stepwell.strategies.tensors import move_module, move_to_device
 from stepwell.strategies.transfer import Stage, route
-from stepwell_runtime.bus.events import BatchEvent, Event, RunEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import BatchEvent, Event, Order, RunEvent, Runtime, fixed_name
 
 _CPU = torch.device("cpu")
 #: Named one by one, since the glob "*_batch.ready" would take in a user's machines too.

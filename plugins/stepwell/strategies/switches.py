@@ -9,10 +9,7 @@ from typing import Any
 
 import torch
 
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime
 
 
 class Algorithms:

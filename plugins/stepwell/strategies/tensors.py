@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwell_runtime.tensors import map_tensors
+from stepwell_runtime.api import map_tensors
 
 
 def move_to_device(batch: Any, device: torch.device | str) -> Any:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from stepwell.strategies.tensors import move_to_device
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import overridden, positional_names
+from stepwell_runtime.api import Runtime, overridden, positional_names
 
 #: Takes a batch and its loader's index, and returns the batch.
 Stage = Callable[[Any, int], Any]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import Event, Runtime
 
 
 class VoteEvent(Event):

@@ -15,12 +15,7 @@ import torch
 
 from stepwell.testing.outcome import fingerprint, first_difference, outcome_of
 from stepwell.trainer import Trainer
-from stepwell_runtime.bus.events import BatchEvent, Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.fsm.specs import STEPS
-from stepwell_runtime.limits import whole_number
-from stepwell_runtime.resume.generators import Generators
+from stepwell_runtime.api import STEPS, BatchEvent, Event, Generators, MisconfigurationException, Order, whole_number
 
 _STEPS = {word.name for word in STEPS}
 

@@ -18,10 +18,7 @@ from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
 from stepwell.strategies import Precision, Strategy
 from stepwell.trainer.preset import listed
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.signatures import placeholder
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import MisconfigurationException, Runtime, TrainerFn, placeholder
 
 
 class Accessors(Runtime):

@@ -10,8 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stepwell.strategies.choice import device_indices
-from stepwell_runtime import limits
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, limits, nearest
 
 _NO_TPU = "Stepwell runs on the CPU, CUDA, MPS and other types of torch.device."
 _NO_APEX = "precision=16 uses torch's own mixed precision."

@@ -18,8 +18,7 @@ from stepwell.strategies import LossScaling, MixedPrecision, Precision, SingleDe
 from stepwell.strategies.choice import Choice, choose, ddp_options
 from stepwell.strategies.precision import precision_for
 from stepwell.trainer.legacy_flags import DeviceFlags
-from stepwell_runtime import limits
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException, limits
 
 _Plugin = TypeVar("_Plugin")
 

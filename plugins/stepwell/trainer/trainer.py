@@ -31,11 +31,7 @@ from stepwell.trainer import legacy_flags, preset
 from stepwell.trainer.accessors import Accessors
 from stepwell.trainer.preset import switch
 from stepwell.watchdog import FailureNote, Watchdog
-from stepwell_runtime import limits
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.module import Module
-from stepwell_runtime.runtime import Plugin
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import MisconfigurationException, Module, Plugin, TrainerFn, limits
 
 
 class Trainer(Accessors):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 #: How the allocators that raise a plain RuntimeError word it.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")

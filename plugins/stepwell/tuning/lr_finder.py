@@ -5,10 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from stepwell_runtime.bus.events import BackwardEvent, Event, OptimizerEvent
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.limits import whole_number
+from stepwell_runtime.api import BackwardEvent, Event, MisconfigurationException, OptimizerEvent, Order, whole_number
 
 _SMOOTHING = 0.98
 

@@ -16,14 +16,16 @@ from stepwell.metrics import Metrics
 from stepwell.model.wrapped import Wrapped
 from stepwell.strategies import LossScaling
 from stepwell.tuning.snapshot import unchanged
-from stepwell_runtime import limits
-from stepwell_runtime.bus.events import LoaderEvent
-from stepwell_runtime.data import workers
-from stepwell_runtime.datamodule import DataModule
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.module import Module
-from stepwell_runtime.resume.generators import Generators
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import (
+    DataModule,
+    Generators,
+    LoaderEvent,
+    MisconfigurationException,
+    Module,
+    Runtime,
+    limits,
+    workers,
+)
 
 
 class Trial(Runtime):

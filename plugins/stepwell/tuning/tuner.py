@@ -13,13 +13,16 @@ from stepwell.interop.adoption import Guests
 from stepwell.tuning import attributes, batch_size
 from stepwell.tuning.lr_finder import LRFinder, RangeTest
 from stepwell.tuning.trial import Trial
-from stepwell_runtime.data.structure import length_of
-from stepwell_runtime.datamodule import DataModule
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.limits import accumulation_at, whole_number
-from stepwell_runtime.module import Module
-from stepwell_runtime.run import STAGES
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import (
+    STAGES,
+    DataModule,
+    MisconfigurationException,
+    Module,
+    TrainerFn,
+    accumulation_at,
+    length_of,
+    whole_number,
+)
 
 log = logging.getLogger("stepwell")
 

@@ -6,8 +6,7 @@ from collections import defaultdict, deque
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from stepwell_runtime.fsm.machine import Machine
-    from stepwell_runtime.runtime import Runtime
+    from stepwell_runtime.api import Machine, Runtime
 
 _REMEMBERED = 32
 

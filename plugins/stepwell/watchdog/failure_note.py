@@ -6,12 +6,10 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from stepwell.watchdog.path import path_of
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import add_note
+from stepwell_runtime.api import Order, add_note
 
 if TYPE_CHECKING:
-    from stepwell_runtime.bus.events import Event
-    from stepwell_runtime.runtime import Runtime
+    from stepwell_runtime.api import Event, Runtime
 
 _OPENING = "The run failed at: "
 

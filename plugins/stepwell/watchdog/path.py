@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stepwell_runtime.fsm.machine import Machine
+    from stepwell_runtime.api import Machine
 
 
 def path_of(machines: Iterable[Machine]) -> str:

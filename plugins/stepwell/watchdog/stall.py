@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass
 
 from stepwell.remote.text import printable
-from stepwell_runtime.visibility import handed_out
+from stepwell_runtime.api import handed_out
 
 
 @handed_out

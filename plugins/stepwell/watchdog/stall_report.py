@@ -16,7 +16,7 @@ from stepwell.remote.stack import describe_thread
 from stepwell.watchdog.stall import all_stacks
 
 if TYPE_CHECKING:
-    from stepwell_runtime.runtime import Runtime
+    from stepwell_runtime.api import Runtime
 
 log = logging.getLogger("stepwell")
 

@@ -17,13 +17,10 @@ from stepwell.watchdog.baselines import Habits, Place
 from stepwell.watchdog.path import path_of
 from stepwell.watchdog.stall import Stall, all_stacks
 from stepwell.watchdog.stall_report import Witness
-from stepwell_runtime.bus.subscription import Order, check_callable
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException, Order, check_callable
 
 if TYPE_CHECKING:
-    from stepwell_runtime.bus.events import Event
-    from stepwell_runtime.fsm.machine import Machine
-    from stepwell_runtime.runtime import Runtime
+    from stepwell_runtime.api import Event, Machine, Runtime
 
 log = logging.getLogger("stepwell")
 

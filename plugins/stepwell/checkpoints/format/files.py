@@ -17,7 +17,7 @@ from stepwell.checkpoints.format import lightning, sharded
 from stepwell.checkpoints.format.codec import Decoder, Encoder
 from stepwell.checkpoints.format.pickled import unwrap
 from stepwell.checkpoints.retries import watched
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 #: The key of our own header in a checkpoint, and the version of the format that this release writes.
 HEADER = "stepwell"

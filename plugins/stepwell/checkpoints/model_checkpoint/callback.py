@@ -15,9 +15,7 @@ from stepwell.checkpoints.model_checkpoint.save_timer import Alarm
 from stepwell.checkpoints.model_checkpoint.saving import CheckpointFiles
 from stepwell.hooks.hook_override import deciding_hook
 from stepwell.metrics import moments, scores
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.fsm.specs import STEP_ENDS
+from stepwell_runtime.api import STEP_ENDS, Event, Order, fixed_name
 
 
 class ModelCheckpoint(CheckpointFiles):

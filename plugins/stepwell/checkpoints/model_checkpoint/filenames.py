@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 # str.format can't be used: it reads the dots, brackets and colons in a metric's name as its own syntax.
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.limits import whole_number
+from stepwell_runtime.api import MisconfigurationException, whole_number
 
 #: Lightning's arguments that we lack. Each is accepted at its default, which asks for nothing.
 _UNSUPPORTED = {

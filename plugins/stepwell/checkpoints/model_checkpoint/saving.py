@@ -18,9 +18,7 @@ from stepwell.checkpoints.model_checkpoint.settings import CheckpointFolder
 from stepwell.checkpoints.model_checkpoint.top_k import Shelf
 from stepwell.metrics import Metrics, moments, scores
 from stepwell.metrics.ranks import agreed
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.signatures import overridden
+from stepwell_runtime.api import MisconfigurationException, Order, overridden
 
 log = logging.getLogger("stepwell")
 

@@ -11,7 +11,7 @@ from stepwell.checkpoints import CheckpointEvent
 from stepwell.checkpoints.format import sharded
 from stepwell.checkpoints.format.files import TRAINED
 from stepwell.metrics.ranks import several_ranks
-from stepwell_runtime.signatures import overridden
+from stepwell_runtime.api import overridden
 
 
 def may_be_swapped(trainer: Any) -> bool:

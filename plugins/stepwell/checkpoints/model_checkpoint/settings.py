@@ -18,10 +18,7 @@ from stepwell.hooks.hook_override import Gated
 from stepwell.loggers import save_hparams_to_yaml
 from stepwell.metrics import moments, scores
 from stepwell.metrics.ranks import several_ranks
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.limits import switch, whole_number
+from stepwell_runtime.api import Event, MisconfigurationException, Order, fixed_name, switch, whole_number
 
 
 class CheckpointFolder(Gated):

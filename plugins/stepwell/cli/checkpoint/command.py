@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from stepwell.remote.text import printable
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 
 def add_parser(subparsers: Any) -> None:

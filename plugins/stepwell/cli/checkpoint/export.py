@@ -14,7 +14,7 @@ from stepwell.checkpoints.format import files
 from stepwell.checkpoints.names import uncompiled
 from stepwell.cli.checkpoint import summary
 from stepwell.cli.train import paths
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, nearest
 
 
 def export(source: str, target: str, prefix: str, force: bool) -> Iterator[str]:

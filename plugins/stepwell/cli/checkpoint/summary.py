@@ -15,7 +15,7 @@ from stepwell.checkpoints import CheckpointError, search, storage
 from stepwell.checkpoints.format import files, parts, sharded
 from stepwell.checkpoints.format.pickled import unwrap
 from stepwell.cli.train import paths
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 _LONGEST_VALUE = 200
 _MOST_LEVELS = 20

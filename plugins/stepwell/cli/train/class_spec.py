@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.cli.train import classes, hints, jsonargparse_fixes
 from stepwell.cli.train.layers import ARGUMENTS, CLASS, EARLIER, UNCHECKED, Word, plain
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, nearest
 
 #: The parameters that the command fills in.
 _SUPPLIED = {"optimizer": {"params"}, "lr_scheduler": {"optimizer"}}

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, nearest
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _PLUGINS = ("strategies", "inspector", "journal", "watchdog", "recovery", "control", "profilers")

@@ -14,7 +14,7 @@ from stepwell.cli.train.layers import ARGUMENTS, CALL_OPTIONS, OBJECTS, Word, pl
 from stepwell.strategies import seed_everything
 from stepwell.trainer import Trainer
 from stepwell.trainer.legacy_flags import UNSUPPORTED
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 FLAGS = {name: each for name, each in inspect.signature(Trainer).parameters.items() if each.kind is each.KEYWORD_ONLY}
 _PATHS = ("ckpt_path", "predictions", "default_root_dir", "resume_from_checkpoint")

@@ -8,7 +8,7 @@ from typing import Any, cast
 import yaml
 
 from stepwell.loggers import yaml_text
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 #: Values that other tools give a meaning, and that would be plain text here.
 _LOOKALIKES = (

@@ -13,7 +13,7 @@ from stepwell.cli.train import hints
 from stepwell.cli.train.class_spec import Recipe, recipes_in
 from stepwell.cli.train.config import FLAGS, OBJECT_FLAGS, Config
 from stepwell.cli.train.layers import OBJECTS
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, nearest
 
 _WIDTH = 100
 

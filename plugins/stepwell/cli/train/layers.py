@@ -14,7 +14,7 @@ from typing import Any
 
 from stepwell.cli.train import config_text
 from stepwell.loggers import yaml_text
-from stepwell_runtime.errors import MisconfigurationException, nearest
+from stepwell_runtime.api import MisconfigurationException, nearest
 
 CLASS, ARGUMENTS, UNCHECKED = "class_path", "init_args", "dict_kwargs"
 #: What a dict has replaced. A class keeps those of the arguments that it takes too, and a dataclass keeps all.

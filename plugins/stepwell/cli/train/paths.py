@@ -8,7 +8,7 @@ import zipfile
 import fsspec
 
 from stepwell.checkpoints import storage
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 
 def check_store(path: str) -> None:

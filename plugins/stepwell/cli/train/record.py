@@ -17,7 +17,7 @@ from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.model_checkpoint.folders import places_for
 from stepwell.checkpoints.objects import LOADER_SETTINGS
 from stepwell.checkpoints.search import auto_saves_in, furthest
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 FOLDER = ".stepwell_runs"
 FORMAT = 1

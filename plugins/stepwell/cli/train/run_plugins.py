@@ -12,8 +12,7 @@ import torch
 from stepwell.checkpoints import storage
 from stepwell.cli.train.record import Record
 from stepwell.strategies import move_to_device
-from stepwell_runtime.bus.events import BatchEvent, Event
-from stepwell_runtime.bus.subscription import Order, fixed_name
+from stepwell_runtime.api import BatchEvent, Event, Order, fixed_name
 
 log = logging.getLogger("stepwell")
 

@@ -22,7 +22,7 @@ from stepwell.cli.train.run_plugins import KeepConfig, KeepPredictions, KeepReco
 from stepwell.remote.text import printable
 from stepwell.strategies import rank_zero_only
 from stepwell.trainer import Trainer
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 _BEGIN_AGAIN = "To begin again, give another default_root_dir, and change any save_dir or dirpath in the config too."
 

@@ -10,8 +10,7 @@ from typing import Any
 from stepwell.distributed.base import Distributed
 from stepwell.distributed.ddp.wrapper import Replicas
 from stepwell.distributed.launching.spawn import Spawner
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import MisconfigurationException, Runtime
 
 
 class DDP(Distributed):

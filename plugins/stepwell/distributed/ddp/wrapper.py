@@ -12,11 +12,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.distributed.sync.lockstep import broadcast, prepare, share_buffers, update_together
-from stepwell_runtime.bus.events import BackwardEvent, Event, ForwardEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import (
+    BackwardEvent,
+    Event,
+    ForwardEvent,
+    MisconfigurationException,
+    Order,
+    Runtime,
+    TrainerFn,
+    fixed_name,
+)
 
 if TYPE_CHECKING:
     from stepwell.distributed.ddp.strategy import DDP

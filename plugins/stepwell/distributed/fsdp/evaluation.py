@@ -9,10 +9,7 @@ from typing import Any
 from stepwell.distributed.fsdp.model import ROOT, ShardedModel
 from stepwell.distributed.sync.lockstep import share_buffers
 from stepwell.strategies import Strategy
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import DeadlockDetectedException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import DeadlockDetectedException, Event, Order, Runtime
 
 _STAGES = ("validation", "test", "predict")
 _STEP_OVER, _LOADER_OVER = -1, -2

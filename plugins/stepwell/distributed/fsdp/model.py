@@ -13,8 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from stepwell.distributed.fsdp import units
 from stepwell.distributed.sync.lockstep import broadcast, prepare
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.tensors import map_tensors
+from stepwell_runtime.api import MisconfigurationException, map_tensors
 
 if TYPE_CHECKING:
     from stepwell.distributed.fsdp.strategy import FSDP

@@ -23,7 +23,7 @@ from stepwell.checkpoints.search import Loaded
 from stepwell.checkpoints.writers import Write
 from stepwell.distributed.rank_checkpoints import Ranks
 from stepwell.recovery.auto_save import connector_of
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 if TYPE_CHECKING:
     from stepwell.distributed.fsdp.strategy import FSDP

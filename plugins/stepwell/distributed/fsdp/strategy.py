@@ -12,11 +12,7 @@ import torch
 from stepwell.distributed.base import Distributed
 from stepwell.distributed.fsdp import units
 from stepwell.distributed.rank_checkpoints import Ranks
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, TrainerFn
 
 
 class FSDP(Distributed):

@@ -9,10 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.distributed.fsdp.model import ShardedModel
 from stepwell.distributed.sync.lockstep import update_together
-from stepwell_runtime.bus.events import BackwardEvent, ClosureEvent, Event, ForwardEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import (
+    BackwardEvent,
+    ClosureEvent,
+    DeadlockDetectedException,
+    Event,
+    ForwardEvent,
+    MisconfigurationException,
+    Order,
+    Runtime,
+    fixed_name,
+)
 
 if TYPE_CHECKING:
     from stepwell.distributed.fsdp.strategy import FSDP

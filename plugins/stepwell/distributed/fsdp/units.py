@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.limits import int_if_whole
+from stepwell_runtime.api import MisconfigurationException, int_if_whole
 
 Rule = int | type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
 

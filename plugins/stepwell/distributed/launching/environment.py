@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stepwell.distributed.launching import slurm
 from stepwell.strategies.choice import Choice, choose, count_devices
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 29500  # torchrun's

@@ -18,7 +18,7 @@ import torch
 
 from stepwell.distributed.launching import environment, processes, rendezvous
 from stepwell.distributed.launching.environment import Launcher, Placement
-from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
+from stepwell_runtime.api import DeadlockDetectedException, MisconfigurationException
 
 log = logging.getLogger("stepwell")
 

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from stepwell.distributed.launching.environment import LOOPBACK, Placement
-from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException
+from stepwell_runtime.api import DeadlockDetectedException, MisconfigurationException
 
 log = logging.getLogger("stepwell")
 

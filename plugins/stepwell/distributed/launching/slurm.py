@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException
 
 #: Slurm numbers the batch script and the interactive shell from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0

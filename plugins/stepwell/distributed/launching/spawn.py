@@ -20,10 +20,16 @@ from stepwell.distributed.launching import environment, processes, rendezvous, s
 from stepwell.distributed.launching.environment import Placement
 from stepwell.distributed.launching.launch import is_interactive
 from stepwell.distributed.launching.spawn_worker import Job, Report
-from stepwell_runtime.bus.events import Event, RunEvent
-from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
-from stepwell_runtime.runtime import Runtime
-from stepwell_runtime.state import TrainerFn, TrainerStatus
+from stepwell_runtime.api import (
+    DeadlockDetectedException,
+    Event,
+    MisconfigurationException,
+    RunEvent,
+    Runtime,
+    Suspension,
+    TrainerFn,
+    TrainerStatus,
+)
 
 if TYPE_CHECKING:
     from stepwell.distributed.base import Distributed

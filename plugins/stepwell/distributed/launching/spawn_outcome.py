@@ -15,9 +15,7 @@ from stepwell.hooks import Hooks
 from stepwell.hooks.saving import by_key
 from stepwell.metrics import Metrics
 from stepwell.model.wrapped import Wrapped
-from stepwell_runtime.runtime import LOOPS, Runtime
-from stepwell_runtime.signatures import overridden
-from stepwell_runtime.state import TrainerFn
+from stepwell_runtime.api import LOOPS, Runtime, TrainerFn, overridden
 
 #: Where a module keeps its layers and tensors.
 _PARTS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")

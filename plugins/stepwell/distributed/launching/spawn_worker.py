@@ -19,12 +19,17 @@ import torch
 
 from stepwell.distributed.launching import processes, rendezvous, spawn_outcome
 from stepwell.distributed.launching.environment import Placement
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, add_note
-from stepwell_runtime.resume.generators import GeneratorStates
-from stepwell_runtime.run import Run
-from stepwell_runtime.state import RunOptions, TrainerStatus
+from stepwell_runtime.api import (
+    DeadlockDetectedException,
+    Event,
+    GeneratorStates,
+    MisconfigurationException,
+    Order,
+    Run,
+    RunOptions,
+    TrainerStatus,
+    add_note,
+)
 
 if TYPE_CHECKING:
     from stepwell.distributed.launching.spawn import Spawner

@@ -14,10 +14,16 @@ from stepwell.distributed.launching.group import Group
 from stepwell.distributed.sync.exchange import exchange
 from stepwell.distributed.sync.failure_detector import PATIENCE_SECONDS, Failures
 from stepwell.distributed.sync.wakeup import Calls
-from stepwell_runtime.bus.events import Event, Fields, LeavingEvent, LoaderEvent
-from stepwell_runtime.bus.subscription import Order, fixed_name
-from stepwell_runtime.errors import DeadlockDetectedException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import (
+    DeadlockDetectedException,
+    Event,
+    Fields,
+    LeavingEvent,
+    LoaderEvent,
+    Order,
+    Runtime,
+    fixed_name,
+)
 
 #: A rank that has waited this long for the others asks where they are, and again at such intervals.
 ASK_AFTER_SECONDS = 3.0

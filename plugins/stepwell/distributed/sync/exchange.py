@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from stepwell.distributed.launching.group import Group
-from stepwell_runtime.errors import DeadlockDetectedException
+from stepwell_runtime.api import DeadlockDetectedException
 
 _LENGTH = struct.Struct("<Q")
 _FIRST_ROUND_BYTES = 512

@@ -19,8 +19,7 @@ import torch
 import torch.distributed as dist
 
 from stepwell.distributed.launching.group import FOREVER, Group
-from stepwell_runtime.errors import DeadlockDetectedException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import DeadlockDetectedException, Runtime
 
 #: How long a rank waits to see whether the others fail by themselves.
 ALIKE_SECONDS = 2.0

@@ -12,10 +12,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from stepwell.strategies import Strategy
-from stepwell_runtime.bus.events import ClosureEvent, Event
-from stepwell_runtime.bus.subscription import fixed_name
-from stepwell_runtime.errors import MisconfigurationException
-from stepwell_runtime.runtime import Runtime
+from stepwell_runtime.api import ClosureEvent, Event, MisconfigurationException, Runtime, fixed_name
 
 
 @fixed_name("share_buffers")

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from stepwell_runtime.bus.events import Event
-from stepwell_runtime.signatures import overridden
+from stepwell_runtime.api import Event, overridden
 
 
 def prepare_once(event: Event, work: Callable[[], Any]) -> None:

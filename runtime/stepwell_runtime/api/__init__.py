@@ -1,0 +1,51 @@
+"""The core's one face: plugins import from here, and from nowhere else in the core.
+
+The first group of names, here and in `with_torch`, is public under `stepwell`. The helpers know nothing of a run, and
+only save the built-in plugins from writing them again. What needs torch is imported on first use, since the commands
+that look at a run do without it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from stepwell_runtime.bus.events import (
+    BackwardEvent,
+    BatchEvent,
+    ClosureEvent,
+    Event,
+    FetchEvent,
+    Fields,
+    ForwardEvent,
+    InexactEvent,
+    LeavingEvent,
+    LoaderEvent,
+    LogEvent,
+    OptimizerEvent,
+    RestoreEvent,
+    RestorePointEvent,
+    RewindEvent,
+    RunEvent,
+    SchedulerEvent,
+    SkipEvent,
+)
+from stepwell_runtime.bus.subscription import Order, Subscription, fixed_name
+from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
+from stepwell_runtime.state import RunningStage, RunOptions, TrainerFn, TrainerStatus
+from stepwell_runtime.version import __version__
+
+# isort: split
+# Helpers.
+from stepwell_runtime import limits
+from stepwell_runtime.bus.subscription import check_callable
+from stepwell_runtime.errors import add_note, nearest
+from stepwell_runtime.limits import accumulation_at, int_if_whole, switch, whole_number
+from stepwell_runtime.visibility import handed_out, internal
+
+if TYPE_CHECKING:
+    from stepwell_runtime.api.with_torch import *
+else:
+
+    def __getattr__(name):
+        if name.startswith("_") or name == "with_torch":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.with_torch"), name)
