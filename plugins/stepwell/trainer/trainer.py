@@ -27,7 +27,7 @@ from stepwell.recovery import Recovery, Signals
 from stepwell.recovery.signals import TRAINERS_GRACE_PERIOD
 from stepwell.strategies import Strategy, compiled
 from stepwell.strategies.switches import Algorithms, AnomalyDetection
-from stepwell.trainer import legacy_flags, preset
+from stepwell.trainer import extensions, legacy_flags, preset
 from stepwell.trainer.accessors import Accessors
 from stepwell.trainer.preset import switch
 from stepwell.watchdog import FailureNote, Watchdog
@@ -244,6 +244,7 @@ class Trainer(Accessors):
         ):
             if plugin is not None:
                 self.add_plugin(plugin)
+        extensions.apply(self)
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
         legacy_flags.take_loaders(fn.value, loaders, options)
