@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import stepwell as sw
+from stepwell import storage
 from stepwell.callbacks import LambdaCallback, LearningRateMonitor, ModelCheckpoint
-from stepwell.checkpoints import storage
 from stepwell.loggers import Logger, load_hparams_from_yaml
 from tests.models import Boom, Regressor, boom, loader, quiet_trainer
 

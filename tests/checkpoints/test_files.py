@@ -197,15 +197,13 @@ def test_training_goes_on_during_a_write_which_holds_the_state_at_its_start(monk
 
 
 KILLED_WRITER = """
-import importlib.util, os, sys
-spec = importlib.util.spec_from_file_location("storage", sys.argv[1])
-spec.loader.exec_module(storage := importlib.util.module_from_spec(spec))
+from stepwell import storage
 storage.write("kept/one.ckpt", lambda file: (file.write(b"half"), file.flush(), print(flush=True), input()))
 """
 
 
 def test_a_killed_writers_file_is_cleared_and_a_living_ones_is_not(trainer):
-    command = [sys.executable, "-c", KILLED_WRITER, sw.checkpoints.storage.__file__]
+    command = [sys.executable, "-c", KILLED_WRITER]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         writer.stdout.readline()
         trainer.save_checkpoint("kept/two.ckpt")

@@ -10,8 +10,8 @@ import fsspec
 import pytest
 
 import stepwell as sw
+from stepwell import storage
 from stepwell.callbacks import ModelCheckpoint
-from stepwell.checkpoints import storage
 from stepwell.loggers import CSVLogger, Logger
 from tests.callbacks.helpers import Scored, names, trainer
 

@@ -16,9 +16,11 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 import stepwell as sw
+from stepwell import storage
 from stepwell.callbacks import ModelCheckpoint
-from stepwell.checkpoints import CheckpointError, retries, search, storage
+from stepwell.checkpoints import CheckpointError, search
 from stepwell.loggers import CSVLogger
+from stepwell.storage import retries
 from tests.models import Regressor, quiet_trainer
 
 FIXTURES = Path(__file__).parents[1] / "distributed" / "format_1"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell.checkpoints.format import sharded
 
 _NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")

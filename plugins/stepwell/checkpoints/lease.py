@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell.checkpoints.format import files, sharded
 
 log = logging.getLogger("stepwell")

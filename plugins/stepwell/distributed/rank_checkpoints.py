@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from stepwell.checkpoints import CheckpointError, search, storage
+from stepwell import storage
+from stepwell.checkpoints import CheckpointError, search
 from stepwell.checkpoints.format import files, parts
 from stepwell.checkpoints.format.codec import Decoder
 from stepwell.checkpoints.search import AUTO_SAVE, Loaded

@@ -7,11 +7,11 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from stepwell.checkpoints.retries import retried
-from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.silent import Silent
 from stepwell.loggers.table import START, Mark, Table, first_row
+from stepwell.storage import PathLike
+from stepwell.storage.retries import retried
 from stepwell_runtime.api import limits
 
 _FLUSH_SECONDS = 30.0

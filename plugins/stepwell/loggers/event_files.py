@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count, islice
 from typing import Any, BinaryIO
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 
 PREFIX = "events.out.tfevents."
 

@@ -11,13 +11,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell.checkpoints.lease import Lease
-from stepwell.checkpoints.retries import retried
-from stepwell.loggers.files import PathLike, locate
 from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.hparams_yaml import save_hparams_to_yaml
 from stepwell.loggers.logger import Logger
+from stepwell.storage import PathLike, locate
+from stepwell.storage.retries import retried
 from stepwell.strategies.process import rank_zero_only
 from stepwell_runtime.api import MisconfigurationException, internal
 

@@ -13,8 +13,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from stepwell.loggers.cells import as_text, from_text
-from stepwell.loggers.files import PathLike, read_text, replacing
 from stepwell.loggers.hparams import as_dict
+from stepwell.storage import PathLike, read_text, write_text
 
 _HEADER = ["key", "value"]
 _WORDS = {"true": True, "false": False, "nan": math.nan, "inf": math.inf, "-inf": -math.inf}
@@ -25,8 +25,7 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:[, \u00a0\u202f'’]\d{3})+(?:[.,]\d
 def save_hparams_to_tags_csv(path: PathLike, hparams: Any) -> None:
     """Writes a dict or a `Namespace`, so that `load_hparams_from_tags_csv` gives back the same types."""
     rows = [(as_text(str(key)), _cell(value)) for key, value in as_dict(hparams).items()]
-    with replacing(path) as file:
-        csv.writer(file).writerows([_HEADER, *rows])
+    write_text(path, lambda file: csv.writer(file).writerows([_HEADER, *rows]))
 
 
 def load_hparams_from_tags_csv(path: PathLike) -> dict[str, Any]:

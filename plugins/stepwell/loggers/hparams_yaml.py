@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
-from stepwell.loggers.files import PathLike, read_text, replacing
 from stepwell.loggers.hparams import as_dict
+from stepwell.storage import PathLike, read_text, write_text
 from stepwell_runtime.api import MisconfigurationException
 
 
@@ -18,8 +18,7 @@ def save_hparams_to_yaml(path: PathLike, hparams: Any) -> None:
     from stepwell.loggers import yaml_text
 
     text = yaml_text.dump(as_dict(hparams), _dialect()[1])
-    with replacing(path) as file:
-        file.write(text)
+    write_text(path, lambda file: file.write(text))
 
 
 def load_hparams_from_yaml(path: PathLike) -> dict[str, Any]:

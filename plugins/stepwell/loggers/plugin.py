@@ -12,14 +12,14 @@ from typing import Any
 
 from stepwell.checkpoints import Checkpoints, LoadEvent, SearchEvent
 from stepwell.checkpoints.lease import Lease
-from stepwell.checkpoints.retries import retried
 from stepwell.loggers.csv_logger import CSVLogger
-from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.logger import Logger
 from stepwell.loggers.tensorboard_logger import TensorBoardLogger
 from stepwell.metrics import Metrics
 from stepwell.metrics.ranks import several_ranks
+from stepwell.storage import PathLike
+from stepwell.storage.retries import retried
 from stepwell_runtime.api import (
     STEP_ENDS,
     Event,

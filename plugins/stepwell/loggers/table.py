@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import chain, count, islice
-from typing import Any
+from typing import IO, Any
 
-from stepwell.checkpoints import storage
-from stepwell.checkpoints.retries import retried
+from stepwell import storage
 from stepwell.loggers.cells import as_text
-from stepwell.loggers.files import locate, replacing
+from stepwell.storage import locate, write_text
+from stepwell.storage.retries import retried
 
 Row = dict[str, str]
 #: The number of rows, and a checksum that tells them from another run's.
@@ -110,11 +110,13 @@ class Table:
             self._rewrite(reader.columns, reader)
 
     def _rewrite(self, columns: list[str], rows: Iterable[Row]) -> None:
-        with replacing(self.path) as file:
+        def fill(file: IO[str]) -> None:
             if columns:
                 writer = csv.DictWriter(file, columns)
                 writer.writeheader()
                 writer.writerows(rows)
+
+        write_text(self.path, fill)
         self._columns, self._size = columns, _size(*locate(self.path))
 
     def _keep_copy(self) -> None:

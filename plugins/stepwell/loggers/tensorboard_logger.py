@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell.loggers import event_files
-from stepwell.loggers.files import PathLike
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.hparams import as_dict
 from stepwell.loggers.silent import Silent
+from stepwell.storage import PathLike
 from stepwell_runtime.api import internal, modes_kept
 
 

@@ -8,8 +8,8 @@ import pstats
 from typing import Any
 
 from stepwell.display.text import printable
-from stepwell.loggers.files import PathLike
 from stepwell.profilers.simple import SimpleProfiler
+from stepwell.storage import PathLike
 from stepwell_runtime.api import limits
 
 _MOST_SECTIONS = 8

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from stepwell.loggers.files import PathLike, replacing
 from stepwell.profilers.simple import SimpleProfiler
+from stepwell.storage import PathLike, write_text
 from stepwell_runtime.api import MisconfigurationException, limits
 
 
@@ -89,8 +89,8 @@ class PyTorchProfiler(SimpleProfiler):
             self.trace_path = self._path(".json")
             with tempfile.TemporaryDirectory() as folder:  # torch writes only to local files.
                 recording.export_chrome_trace(local := os.path.join(folder, "trace.json"))
-                with open(local, encoding="utf-8") as trace, replacing(self.trace_path) as file:
-                    shutil.copyfileobj(trace, file)
+                with open(local, encoding="utf-8") as trace:
+                    write_text(self.trace_path, lambda file: shutil.copyfileobj(trace, file))
             self._operators += f"The trace is in {self.trace_path}"
 
     def _end_run(self) -> None:

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from stepwell.display.text import table, write
-from stepwell.loggers.files import PathLike, replacing
+from stepwell.storage import PathLike, write_text
 from stepwell_runtime.api import Event, fixed_name, handed_out
 
 _OUTERMOST = 10**6
@@ -142,8 +142,7 @@ class SimpleProfiler:
 
     def _end_run(self) -> None:
         if self.dirpath is not None or self.filename is not None:
-            with replacing(self._path(".txt")) as file:
-                file.write(self.summary() + "\n")
+            write_text(self._path(".txt"), lambda file: file.write(self.summary() + "\n"))
         elif getattr(self._trainer, "is_global_zero", True):
             write(self.summary())
 

@@ -10,7 +10,8 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
-from stepwell.checkpoints import CheckpointError, Checkpoints, storage
+from stepwell import storage
+from stepwell.checkpoints import CheckpointError, Checkpoints
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
 from stepwell.recovery import memory

@@ -6,11 +6,11 @@ A rank says so in a small file beside its socket, so that it is counted with its
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from stepwell.remote.folder import RunAddress, card_path
+from stepwell.storage import write_text
 
 
 class Member(NamedTuple):
@@ -37,10 +37,7 @@ class Job(NamedTuple):
 
 
 def announce(run: RunAddress, member: Member) -> None:
-    draft = card_path(run) + "~"
-    with open(draft, "w", encoding="utf-8") as file:
-        json.dump(member._asdict(), file)
-    os.replace(draft, card_path(run))
+    write_text(card_path(run), lambda file: json.dump(member._asdict(), file))
 
 
 def jobs_of(runs: Iterable[RunAddress]) -> list[Job]:

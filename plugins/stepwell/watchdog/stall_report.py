@@ -10,7 +10,8 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from stepwell.checkpoints import Checkpoints, storage
+from stepwell import storage
+from stepwell.checkpoints import Checkpoints
 from stepwell.remote import stalls
 from stepwell.remote.stack import describe_thread
 from stepwell.watchdog.stall import all_stacks

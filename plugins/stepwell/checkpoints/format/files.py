@@ -12,11 +12,12 @@ from typing import Any, BinaryIO
 
 import torch
 
-from stepwell.checkpoints import live, storage
+from stepwell import storage
+from stepwell.checkpoints import live
 from stepwell.checkpoints.format import lightning, sharded
 from stepwell.checkpoints.format.codec import Decoder, Encoder
 from stepwell.checkpoints.format.pickled import unwrap
-from stepwell.checkpoints.retries import watched
+from stepwell.storage.retries import watched
 from stepwell_runtime.api import MisconfigurationException
 
 #: The key of our own header in a checkpoint, and the version of the format that this release writes.

@@ -16,7 +16,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from stepwell.checkpoints import live, storage
+from stepwell import storage
+from stepwell.checkpoints import live
 from stepwell.checkpoints.format import files
 
 RANKS = "ranks"

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 
 INDEX = "index.pt"
 #: The key of the list of pieces in the index, and the version of its format that this release writes.

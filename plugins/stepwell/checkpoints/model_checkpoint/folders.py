@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import takewhile
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 
 _IN_A_VERSION = re.compile(r"(.*)[/\\]version_\d+[/\\]checkpoints")
 

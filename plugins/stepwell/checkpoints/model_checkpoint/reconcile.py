@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell.checkpoints.format import files
 from stepwell.checkpoints.model_checkpoint import folders
 from stepwell.checkpoints.model_checkpoint.top_k import Shelf

@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.checkpoints import soundness, storage
+from stepwell import storage
+from stepwell.checkpoints import soundness
 from stepwell.checkpoints.model_checkpoint import folders, scored_weights
 from stepwell.checkpoints.model_checkpoint.settings import CheckpointFolder
 from stepwell.checkpoints.model_checkpoint.top_k import Shelf

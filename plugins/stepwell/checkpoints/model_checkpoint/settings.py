@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.checkpoints import LoadEvent, SearchEvent, storage
+from stepwell import storage
+from stepwell.checkpoints import LoadEvent, SearchEvent
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.model_checkpoint import filenames, folders, reconcile
 from stepwell.checkpoints.model_checkpoint.top_k import OnDisk, OnShelf, Shelf, Writes

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell.checkpoints.format import files
 from stepwell.checkpoints.names import uncompiled
 from stepwell.cli.checkpoint import summary

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from stepwell.checkpoints import CheckpointError, search, storage
+from stepwell import storage
+from stepwell.checkpoints import CheckpointError, search
 from stepwell.checkpoints.format import files, parts, sharded
 from stepwell.checkpoints.format.pickled import unwrap
 from stepwell.cli.train import paths

@@ -7,7 +7,7 @@ import zipfile
 
 import fsspec
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell_runtime.api import MisconfigurationException
 
 

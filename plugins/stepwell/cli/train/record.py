@@ -12,7 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from stepwell.checkpoints import CheckpointError, storage
+from stepwell import storage
+from stepwell.checkpoints import CheckpointError
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.model_checkpoint.folders import places_for
 from stepwell.checkpoints.objects import LOADER_SETTINGS

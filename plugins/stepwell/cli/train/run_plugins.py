@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell.cli.train.record import Record
 from stepwell.strategies import move_to_device
 from stepwell_runtime.api import BatchEvent, Event, Order, fixed_name

@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
+from stepwell import storage
 from stepwell.callbacks import BasePredictionWriter
-from stepwell.checkpoints import contents, storage
+from stepwell.checkpoints import contents
 from stepwell.checkpoints.experiment import shapes_of
 from stepwell.checkpoints.format import files
 from stepwell.cli.train import config_text, paths, record

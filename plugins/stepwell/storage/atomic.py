@@ -1,0 +1,133 @@
+"""Writing a file so that it is either whole or not there."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import shutil
+import socket
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import BinaryIO
+
+from stepwell.storage.files import files_in, remove
+from stepwell.storage.paths import is_local, locate
+
+_TEMPORARY = re.compile(r"\.stepwell-(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0-9a-f]+\.tmp")
+#: A temporary file of another machine is taken for abandoned once it hasn't changed for this long.
+_ABANDONED_SECONDS = 24 * 3600
+#: Stores in which an upload appears whole or not at all, and a rename would be a copy.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
+
+_being_written: set[str] = set()
+
+
+def write(path: str, fill: Callable[[BinaryIO], object], allowed: Callable[[], bool] | None = None) -> bool:
+    """Makes `path` hold what `fill` writes. If anything fails, or the process dies, what was there stays.
+
+    It also stays, and the result is false, if `allowed` says no. That is asked when only the last step is left.
+    """
+    allowed = allowed or (lambda: True)
+    if is_local(path):
+        return _write_locally(os.path.realpath(path), fill, allowed)
+    system, inner = locate(path)
+    # An fsspec file that is closed by an exception still commits what it has, so the upload is of a finished file.
+    with tempfile.TemporaryDirectory() as staging:
+        staged = os.path.join(staging, "upload")
+        with open(staged, "wb") as file:
+            fill(file)
+        if path.partition("://")[0] in _OBJECT_STORES:
+            if written := allowed():
+                system.put_file(staged, inner)
+            return written
+        folder = inner.rpartition("/")[0]
+        system.makedirs(folder, exist_ok=True)
+        beside = f"{folder}/{_temporary_name()}"
+        try:
+            system.put_file(staged, beside)
+            if written := allowed():
+                system.mv(beside, inner)
+            else:
+                system.rm_file(beside)
+        except BaseException:
+            with suppress(Exception):
+                system.rm_file(beside)
+            raise
+        return written
+
+
+def duplicate(path: str, copy: str) -> None:
+    """Gives the file at `path` a second name, which must be free."""
+    if not is_local(path):
+        system, inner = locate(path)
+        system.cp_file(inner, locate(copy)[1])
+        return
+    try:
+        os.link(path, copy)
+    except FileExistsError:
+        raise
+    except OSError:
+        with open(path, "rb") as source:
+            write(copy, lambda file: shutil.copyfileobj(source, file))
+
+
+def clear_abandoned(folder: str) -> None:
+    """Removes the temporary files that killed writers have left in a local `folder`."""
+    for path in files_in(folder) if is_local(folder) else ():
+        found = _TEMPORARY.fullmatch(os.path.basename(path))
+        with suppress(OSError):
+            if found and found[0] not in _being_written and _is_abandoned(path, found["host"], int(found["pid"])):
+                os.remove(path)
+
+
+def _is_abandoned(path: str, host: str, pid: int) -> bool:
+    if host == _host() and os.name == "posix":
+        if pid == os.getpid():  # A restarted container hands out the same ids again.
+            return True
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return True
+    return time.time() - os.path.getmtime(path) > _ABANDONED_SECONDS
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _temporary_name() -> str:
+    return f".stepwell-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.tmp"
+
+
+def _write_locally(path: str, fill: Callable[[BinaryIO], object], allowed: Callable[[], bool]) -> bool:
+    folder, name = os.path.dirname(path), _temporary_name()
+    beside = os.path.join(folder, name)
+    os.makedirs(folder, exist_ok=True)
+    _being_written.add(name)
+    try:
+        with open(beside, "xb") as file:
+            fill(file)
+            file.flush()
+            os.fsync(file.fileno())
+        if not allowed():
+            remove(beside)
+            return False
+        os.replace(beside, path)
+    except BaseException:
+        with suppress(OSError):
+            os.remove(beside)
+        raise
+    finally:
+        _being_written.discard(name)
+    # The rename is on disk only once the folder is. Not every system can flush a folder.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    return True
