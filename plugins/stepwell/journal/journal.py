@@ -16,12 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.journal.format import BLOCK_BYTES
 from stepwell.journal.ring import Ring, Template, template
-<<<<<<< Updated upstream
 from stepwell_runtime.api import MisconfigurationException, Order, int_if_whole
-=======
-from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.errors import MisconfigurationException
->>>>>>> Stashed changes
 
 if TYPE_CHECKING:
     from stepwell_runtime.api import Event, Machine, Runtime
