@@ -122,3 +122,23 @@ def test_large_finite_values_and_buffers_are_sound():
     module.weight.data.fill_(60_000)
     module.register_buffer("mask", torch.tensor(-math.inf))
     assert non_finite_now(module, []) is None
+
+
+def fit_with_norm(bad_step=None):
+    module, run = Scored(), trainer(ModelCheckpoint("out", "{epoch}"), max_epochs=3)
+    module.norm = torch.nn.BatchNorm1d(1)
+    bad_batch = torch.full((2, 1), math.nan)
+    run.on("train_batch.started", lambda _: module.norm(bad_batch), when=lambda _: run.global_step == bad_step)
+    run.fit(module, ckpt_path="auto")
+    return run
+
+
+def test_a_nan_batch_that_spoils_only_a_norm_layers_statistics_keeps_the_sound_file():
+    with pytest.warns(UserWarning, match=r"unsound: norm\.running_mean holds nan"):
+        run = fit_with_norm(bad_step=5)
+    assert steps() == {"epoch=0.ckpt": 4, "unsound.ckpt": 12}
+    with pytest.warns(UserWarning, match="passed over"):
+        run.validate(run.module, ckpt_path="last", verbose=False)
+    assert run.module.norm.running_mean.isfinite().all()
+    with pytest.warns(UserWarning, match="passed over"):
+        assert fit_with_norm().module.norm.running_mean.isfinite().all()

@@ -15,7 +15,7 @@ from torch import nn
 from stepwell.checkpoints import cluster, storage
 from stepwell.checkpoints.experiment import Experiment
 from stepwell.checkpoints.format import files, parts, sharded
-from stepwell.checkpoints.soundness import non_finite_in, non_finite_weights
+from stepwell.checkpoints.soundness import non_finite_in, non_finite_statistics, non_finite_weights
 
 log = logging.getLogger("stepwell")
 
@@ -91,8 +91,10 @@ def choose(
         loaded: Loaded | None = _unless_damaged(load, path, weights_only)
         if loaded is None:
             continue
-        in_weights = non_finite_weights(module, loaded.checkpoint["state_dict"])
-        if (name := in_weights or (non_finite_in(module, loaded.checkpoint) if resuming else None)) is None:
+        weights = loaded.checkpoint["state_dict"]
+        in_weights = non_finite_weights(module, weights)
+        name = in_weights or (non_finite_in(module, loaded.checkpoint) if resuming else non_finite_statistics(weights))
+        if name is None:
             return loaded
         with_finite_weights = with_finite_weights or (None if in_weights else path)
         warnings.warn(f"{path} is passed over: its {name} holds nan or inf.", stacklevel=1)

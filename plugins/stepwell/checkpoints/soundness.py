@@ -1,4 +1,4 @@
-"""Whether a state is one that training could go on from: no nan or inf in its weights or its optimizers' state."""
+"""Whether a state is one that training could go on from: no nan or inf in its weights, statistics or optimizers."""
 
 from __future__ import annotations
 
@@ -25,16 +25,25 @@ def non_finite_weights(module: nn.Module, weights: Mapping[str, Any]) -> str | N
     return _first_non_finite((name, each) for name, each in weights.items() if uncompiled(name) in parameters)
 
 
+def non_finite_statistics(weights: Mapping[str, Any]) -> str | None:
+    """The name of a norm layer's running statistic that holds nan or inf.
+
+    One bad batch spoils it for good, even if its update is skipped, and only evaluation shows that.
+    """
+    return _first_non_finite(_statistics(weights.items()))
+
+
 def non_finite_in(module: nn.Module, checkpoint: Mapping[str, Any]) -> str | None:
-    """Names a weight or a part of an optimizer's state that holds nan or inf in `checkpoint`."""
+    """Names a weight, a statistic or a part of an optimizer's state that holds nan or inf in `checkpoint`."""
     states = [each.get("state") for each in checkpoint.get("optimizer_states", ()) if isinstance(each, Mapping)]
-    return non_finite_weights(module, checkpoint["state_dict"]) or _first_non_finite(_named(states))
+    weights = checkpoint["state_dict"]
+    return non_finite_weights(module, weights) or _first_non_finite([*_statistics(weights.items()), *_named(states)])
 
 
 def non_finite_now(module: nn.Module, optimizers: Iterable[Any]) -> str | None:
     """The same for the live objects. Of a sharded model it sees this rank's slice."""
     states = [getattr(each, "state", None) for each in optimizers]
-    return _first_non_finite([*module.named_parameters(), *_named(states)])
+    return _first_non_finite([*module.named_parameters(), *_statistics(module.named_buffers()), *_named(states)])
 
 
 def sparing_sound_file(module: nn.Module, checkpoint: Mapping[str, Any], path: str) -> str:
@@ -58,6 +67,10 @@ def sparing_sound_file(module: nn.Module, checkpoint: Mapping[str, Any], path: s
     aside = f"{stem}.unsound{extension}"
     warnings.warn(f"The checkpoint is saved as {aside}, since {problem}. {path} is sound, and stays.", stacklevel=1)
     return aside
+
+
+def _statistics(named: _Named) -> _Named:
+    return [(name, each) for name, each in named if name.rpartition(".")[2] in ("running_mean", "running_var")]
 
 
 def _named(states: list[Any]) -> Iterator[tuple[str, Any]]:
