@@ -104,6 +104,19 @@ def test_a_change_is_refused_with_its_way_out_which_gives_the_scripts_rates(word
     assert resumed.optimizers[0].state[resumed.module.layer.bias]["step"] == 16
 
 
+@pytest.mark.parametrize(
+    ("schedule", "words"),
+    [
+        (warming, r"was a function of \[16 \(length\)"),
+        (partial(one_cycle, 0.1), "phases has changed, OneCycleLR's total_steps was 16 and is now 32"),
+    ],
+)
+def test_a_longer_schedule_is_named_in_few_words(schedule, words):
+    path = saved(Net(schedule(16), "step"))
+    with pytest.warns(UserWarning, match=words):
+        fit(Net(schedule(32), "step"), 3, path)
+
+
 @pytest.mark.parametrize(("old", "new"), [(None, decay(0.5)), (decay(0.5), None)], ids=["added", "removed"])
 @pytest.mark.parametrize("step", [8, 10])
 def test_a_scheduler_can_be_added_or_removed(old, new, step):

@@ -25,7 +25,7 @@ Settings = dict[tuple[Any, ...], str]
 _UNSAVED = ("function", "timing")
 #: What a scheduler counts or copies from its optimizer.
 _NO_SETTINGS = frozenset({"last_epoch", "_step_count", "_last_lr", "base_lrs", "verbose", "optimizer", "lr_lambdas"})
-_DEEPEST, _MOST_ITEMS, _MOST_LISTED = 6, 64, 5
+_DEEPEST, _MOST_ITEMS, _MOST_LISTED, _LONGEST_SHOWN = 6, 64, 5, 160
 
 #: For an optimizer that outlives its `fit`, its settings when that began and when it ended.
 _USED: WeakKeyDictionary[Any, tuple[Settings, Settings]] = WeakKeyDictionary()
@@ -110,8 +110,10 @@ def _text(value: Any) -> str | None:
 def _numbers_in(function: Any) -> str:
     """The numbers that a schedule's function was written or made with, such as the length of its warm-up."""
     values: list[Any] = []
+    named: dict[str, Any] = {}
     while isinstance(function, functools.partial):
-        values += [*function.args, *(each for _, each in sorted(function.keywords.items()))]
+        values += function.args
+        named = {**function.keywords, **named}
         function = function.func
     if inspect.isfunction(function := getattr(function, "__func__", function)):
         values += [*function.__code__.co_consts, *(function.__defaults__ or ())]
@@ -120,7 +122,8 @@ def _numbers_in(function: Any) -> str:
                 values.append(cell.cell_contents)
     else:
         values += getattr(function, "__dict__", {}).values()
-    return str(_text([each for each in values if type(each) in (int, float)]))
+    labelled = [*((each, f" ({name})") for name, each in sorted(named.items())), *((each, "") for each in values)]
+    return f"[{', '.join(f'{_text(each)}{label}' for each, label in labelled if type(each) in (int, float))}]"
 
 
 def evident_in(groups: list[dict[str, Any]]) -> Settings:
@@ -149,7 +152,7 @@ def in_effect(saved: Settings, present: Settings) -> Settings:
 def reason(saved: list[Settings], present: list[Settings], changes: list[list[tuple[Any, ...]]]) -> list[str]:
     """One reason for an inexact resume, if any of the optimizers' settings has changed."""
     listed = [
-        f"{_words(key, index, present)} was {saved[index][key]} and is now {present[index][key]}"
+        f"{_words(key, index, present)} {_change(saved[index][key], present[index][key])}"
         for index, keys in enumerate(changes)
         for key in keys
     ]
@@ -158,6 +161,10 @@ def reason(saved: list[Settings], present: list[Settings], changes: list[list[tu
     advice = "the saved values override the script's; to go on with the script's" if overridden else "if that is meant"
     way_out = f"({advice}, give Trainer(reset_on_resume='optimizer_settings'))"
     return [f"{', '.join(listed[:_MOST_LISTED])}{more} {way_out}"] if listed else []
+
+
+def _change(old: str, new: str) -> str:
+    return f"was {old} and is now {new}" if max(len(old), len(new)) <= _LONGEST_SHOWN else "has changed"
 
 
 def _words(key: tuple[Any, ...], index: int, present: list[Settings]) -> str:
