@@ -12,13 +12,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset, default_collate
 
 import stepwell as sw
+from stepwell.callbacks import EarlyStopping, ModelCheckpoint
+from stepwell.checkpoints import experiment
 from stepwell.checkpoints.objects import digest_of
 from stepwell.data import SeededLoader
 from tests.models import Boom, Regressor, fail_at, loader, quiet_trainer
@@ -173,6 +176,7 @@ def whole():
 FOLDS = {
     "tensors": lambda n: DataLoader(TensorDataset(*(each[n : n + 8] for each in whole().tensors)), 2),
     "subset": lambda n: DataLoader(Subset(whole(), np.arange(n, n + 8)), 2),
+    "range": lambda n: DataLoader(Subset(whole(), range(n, n + 8)), 2),
     "sampler": lambda n: DataLoader(whole(), 2, sampler=SubsetRandomSampler(list(range(n, n + 8)))),
     "batches": lambda n: list(loader(8))[n : n + 4],
     "files": lambda n: DataLoader(Files((f"{os.urandom(4).hex()}/{n + at}.png", 0) for at in range(8)), 2),
@@ -183,6 +187,62 @@ FOLDS = {
 @pytest.mark.parametrize("fold", FOLDS.values(), ids=FOLDS)
 def test_each_fold_is_trained_once(fold):
     assert [batches_trained(data=fold(n)) for n in (0, 1, 0, 1)] == [4, 4, 0, 0]
+
+
+class Worsening(sw.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.log("score", float(trainer.current_epoch))
+
+
+@pytest.mark.parametrize("kind", [EarlyStopping, pl.callbacks.EarlyStopping])
+def test_a_fold_that_stopped_early_in_another_process_is_not_taken_for_the_next(kind):
+    def trained(n):
+        experiment._FINISHED.clear()
+        stopper = kind("score", patience=1, check_on_train_epoch_end=True)
+        return batches_trained(data=FOLDS["subset"](n), max_epochs=9, callbacks=[Worsening(), stopper])
+
+    assert [trained(n) for n in (0, 1, 0, 1)] == [8, 8, 0, 0]
+
+
+@pytest.mark.parametrize(("patience", "batches"), [(1, 8), (9, 12)])
+def test_a_fold_that_keeps_only_its_best_file_is_not_continued_by_the_next(patience, batches):
+    for n in (0, 1):
+        callbacks = [Worsening(), EarlyStopping("score", patience=patience), ModelCheckpoint(monitor="score")]
+        assert batches_trained(data=FOLDS["subset"](n), max_epochs=3, callbacks=callbacks) == batches
+
+
+def test_a_run_that_was_only_asked_to_stop_is_continued_on_other_data():
+    trainer = quiet_trainer(max_epochs=3, limit_val_batches=0)
+    trainer.on("train_epoch.processed", lambda _: setattr(trainer, "should_stop", True))
+    trainer.fit(Configured(), FOLDS["tensors"](0))
+    with pytest.warns(UserWarning, match="trained on other data"):
+        assert batches_trained(data=FOLDS["tensors"](1), max_epochs=3) == 8
+
+
+def test_other_data_is_named_beside_the_other_reasons():
+    batches_trained(data=FOLDS["subset"](0))
+    with pytest.warns(UserWarning, match="trained on other data.*checksum of the training split"):
+        batches_trained(data=FOLDS["subset"](1), max_epochs=2)
+
+
+def test_hugging_faces_folds_are_told_apart():
+    datasets = pytest.importorskip("datasets")
+
+    def trained(choose, **flags):
+        inputs, targets = whole().tensors
+        rows = choose(datasets.Dataset.from_dict({"x": inputs.tolist(), "y": targets.tolist()})).with_format("torch")
+        data = DataLoader(rows, 2, collate_fn=lambda rows: list(default_collate(rows).values()))
+        return batches_trained(data=data, **flags)
+
+    assert [trained(lambda rows, n=n: rows.select(range(n, n + 8))) for n in (0, 1, 0)] == [4, 4, 0]
+    assert [trained(lambda rows, n=n: rows.select(range(n + 7, n - 1, -1))) for n in (0, 1, 0)] == [4, 4, 0]
+
+    def streamed(n):
+        return trained(lambda rows: rows.to_iterable_dataset().skip(n).take(8), default_root_dir="stream")
+
+    assert [streamed(0), streamed(0)] == [4, 0]
+    with pytest.warns(UserWarning, match="set up its data with other options"):
+        streamed(1)
 
 
 def test_an_interrupted_fold_goes_on_from_its_own_file():

@@ -86,7 +86,7 @@ class Checkpoints:
         on("place.completed", self._restore_weights)
         on("restore.ready", self._load_point, order=Order.PLACE - 100)
         on("restore.started", self._restore_the_rest)
-        on("restore.processed", self._check_data, order=Order.REPORT)
+        on("restore.processed", self._check_data, order=Order.PLACE - 100)  # Before the reasons make one warning.
         on("train.processed", self._wait)
         on("teardown.ready", self._report_finished, order=Order.REPORT)
         on("teardown.completed", self._end_run, order=Order.REPORT)
@@ -413,7 +413,11 @@ class Checkpoints:
     def _report_finished(self, event: Event) -> None:
         runtime, (path, header, step) = self._runtime, self._chosen or ("", {}, None)
         ended = event.exception is None and runtime.state.status is TrainerStatus.RUNNING
-        if ended and step == runtime.global_step and self._experiment is not None:
+        if not ended or self._experiment is None:
+            return
+        if runtime.state.fn is TrainerFn.FITTING and self.lease.attempt is not None:
+            self._experiment.note_end(self.lease.attempt["run"])
+        if step == runtime.global_step:
             self._experiment.report_finished(path, header)
 
     def _end_run(self, event: Event) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from stepwell.checkpoints import objects, training_data
+from stepwell.checkpoints import lease, objects, training_data
 from stepwell.checkpoints.contents import shape_of
+from stepwell.checkpoints.format import files
 from stepwell.checkpoints.format.codec import Encoder, storable
 from stepwell.checkpoints.names import uncompiled
 from stepwell.checkpoints.objects import LOADER_SETTINGS
@@ -27,6 +28,8 @@ _WAY_OUT = (
 )
 #: torch draws a seed of 64 bits for a process that was given none.
 _LARGEST_CHOSEN_SEED = 2**32
+#: The limits of the runs that this process has finished, by id. A run that keeps only its best has no file to say so.
+_FINISHED: dict[str, tuple[Any, Any]] = {}
 
 
 class Experiment:
@@ -77,13 +80,34 @@ class Experiment:
         return self._samples in theirs if self._samples and any(theirs) else None
 
     def leaves_nothing_to_train(self, checkpoint: dict[str, Any]) -> bool:
-        """Whether `checkpoint` is at the limits of this run, which could begin from nothing instead."""
+        """Whether the run of `checkpoint` has gone as far as this one may, which could begin from nothing instead."""
         runtime = self._runtime
         progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
+        run = (checkpoint[files.HEADER].get(lease.KEY) or {}).get("run", "")
         return runtime.global_step == 0 and (
-            limits.reached(checkpoint.get("global_step", 0), runtime.max_steps)
-            or limits.reached(progress.get("current", {}).get("completed", 0), runtime.max_epochs)
+            _FINISHED.get(run) == (runtime.max_epochs, runtime.max_steps)
+            or self._is_over(
+                checkpoint.get("global_step", 0),
+                progress.get("current", {}).get("completed", 0),
+                checkpoint.get("callbacks", {}).values(),
+            )
         )
+
+    def note_end(self, run: str) -> None:
+        """For when `fit` returns. A stop for another reason, such as the time, leaves the run to be continued."""
+        runtime = self._runtime
+        callbacks = map(objects.attributes_of, getattr(runtime, "callbacks", ()))
+        if self._is_over(runtime.global_step, runtime.machine("train_epoch").current.completed, callbacks):
+            _FINISHED[run] = runtime.max_epochs, runtime.max_steps
+
+    def _is_over(self, steps: int, epochs: int, callbacks: Iterable[Any]) -> bool:
+        """Whether a run is at the limits, or was stopped in its latest epoch by our `EarlyStopping` or Lightning's."""
+        runtime = self._runtime
+        if limits.reached(steps, runtime.max_steps) or limits.reached(epochs, runtime.max_epochs):
+            return True
+        stops = [each.get("stopped_epoch") for each in callbacks if isinstance(each, Mapping)]
+        may_stop = steps >= (runtime.min_steps or 0) and epochs >= (runtime.min_epochs or 0)
+        return may_stop and any(at and at + 1 >= epochs for at in stops)
 
     def check_data(self, header: Header) -> None:
         if self.has_same_data(header) is False:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from stepwell.checkpoints.objects import LOADER_SETTINGS, attributes_of, bytes_of, is_array, is_dense, short_hash
@@ -17,6 +18,9 @@ _MOST_BYTES = 1 << 20
 _MOST_NUMBERS = 4096
 _MOST_ITEMS = 32
 _MOST_LEVELS = 8
+#: The attributes that lead to other data. All but the first are those of a Hugging Face stream's chain of steps.
+_LINKS = frozenset({"dataset", "_ex_iterable", "ex_iterable", "ex_iterables", "kwargs", "shards"})
+_MOST_LINKS = 24
 
 
 def samples_of(loaders: list[Any]) -> str | None:
@@ -30,7 +34,7 @@ def samples_of(loaders: list[Any]) -> str | None:
 
 def options_of(owners: list[Any]) -> str:
     """A digest of the numbers, text and paths that datasets and data modules were set up with, such as a fold."""
-    return short_hash(repr([each for owner in owners for each in _options(owner, _MOST_LEVELS)]))
+    return short_hash(repr([each for owner in owners for each in _options(owner, _MOST_LINKS)]))
 
 
 def _samples(value: Any, count: int | None, room: int, levels: int) -> Iterator[Any]:
@@ -44,7 +48,9 @@ def _samples(value: Any, count: int | None, room: int, levels: int) -> Iterator[
         yield from _samples(_spread(value, _MOST_ITEMS).tolist() if value.ndim else None, count, room, levels)
     elif hasattr(type(value), "iloc"):
         yield value.shape, _values(value.iloc[:: max(1, len(value) // _MOST_ITEMS)].to_numpy().ravel().tolist())
-    elif isinstance(value, list | tuple) and len(value) == count and (values := _values(value)):
+    elif hasattr(type(value), "num_rows") and hasattr(type(value), "slice"):
+        yield value.num_rows, _arrow_rows(getattr(value, "table", value), room)  # Hugging Face wraps Arrow's table.
+    elif isinstance(value, list | tuple | range) and len(value) == count and (values := _values(value)):
         yield count, values
     elif isinstance(value, list | tuple | Mapping):
         inner = list(islice(value.values(), _MOST_ITEMS)) if isinstance(value, Mapping) else _spread(value, _MOST_ITEMS)
@@ -84,6 +90,17 @@ def _some_bytes(array: Any, room: int) -> bytes:
     return bytes_of(array) if is_dense(array) else bytes(array.tobytes())
 
 
+def _arrow_rows(table: Any, room: int) -> str:
+    """A digest of some rows. They are sliced out one by one, since `take` would join the chunks of a mapped file."""
+    rows = []
+    for at in _spread(range(table.num_rows), _MOST_ITEMS):
+        row = table.slice(at, 1)
+        rows += row.to_pylist()
+        if (room := room - row.nbytes) < 0:
+            break
+    return short_hash(repr(tree_map_only(str, os.path.basename, rows)))
+
+
 def _values(rows: Any) -> list[str]:
     """The numbers and file names in a list with an entry for each sample. The files may have moved to other folders."""
     rows = _spread(rows, _MOST_NUMBERS if rows and isinstance(rows[0], int) else 8 * _MOST_ITEMS)
@@ -106,13 +123,14 @@ def _is_numpy_scalar(value: Any) -> bool:
 
 
 def _options(owner: Any, levels: int) -> Iterator[Any]:
-    is_loader = isinstance(owner, DataLoader)
-    for name, value in ({"dataset": owner.dataset} if is_loader else attributes_of(owner)).items():
+    if isinstance(owner, DataLoader):
+        owner = {"dataset": owner.dataset}
+    for name, value in (owner if isinstance(owner, dict) else attributes_of(owner)).items():
         # Hugging Face's datasets keep a digest of their own.
-        if name in LOADER_SETTINGS or (name.startswith("_") and name != "_fingerprint"):
+        if name in LOADER_SETTINGS or (str(name).startswith("_") and name not in ("_fingerprint", *_LINKS)):
             continue
         for each in value[:_MOST_ITEMS] if isinstance(value, list | tuple) else [value]:
             if isinstance(each, int | float | str | os.PathLike):
                 yield name, str(each)
-            elif levels and (isinstance(each, Dataset | DataLoader) or name == "dataset"):
+            elif levels and (isinstance(each, Dataset | DataLoader) or name in _LINKS):
                 yield from _options(each, levels - 1)
