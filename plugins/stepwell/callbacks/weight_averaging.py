@@ -64,7 +64,7 @@ class WeightAveraging(Callback):
         self._seen_step = 0
         self._loaded = False
         #: During a run, each averaged tensor's owner and attribute. A module may assign its buffers anew.
-        self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._owners: dict[str, tuple[nn.Module, str]] = {}
         #: For each name of a floating-point tensor, its first one. Some of those are buffers that aren't averaged.
         self._aliases: dict[str, str] = {}
         #: The averaged tensors that hold an infinity, as a mask does. `None` until the run's first update.
@@ -81,7 +81,7 @@ class WeightAveraging(Callback):
             "version": 1,
             "average": dict(self._average),
             # During a run they get a key of their own.
-            "trained": None if self._places else self._trained,
+            "trained": None if self._owners else self._trained,
             "n_averaged": self.n_averaged,
             "seen_step": self._seen_step,
         }
@@ -122,11 +122,11 @@ class WeightAveraging(Callback):
         self._infinite = None
         if self._loaded:
             # Earlier releases averaged every buffer.
-            left_alone = self._aliases.keys() - self._places.keys()
+            left_alone = self._aliases.keys() - self._owners.keys()
             self._average = {name: each for name, each in self._average.items() if name not in left_alone}
-            if self._average and self._average.keys() != self._places.keys():
+            if self._average and self._average.keys() != self._owners.keys():
                 raise MisconfigurationException(
-                    f"The saved average and the module differ in {sorted(self._average.keys() ^ self._places.keys())}. "
+                    f"The saved average and the module differ in {sorted(self._average.keys() ^ self._owners.keys())}. "
                     "Resume with the same module and the same use_buffers."
                 )
         elif event.trainer.global_step == 0 or not self._continues():
@@ -138,13 +138,13 @@ class WeightAveraging(Callback):
 
     def _continues(self) -> bool:
         """Whether the module is as the last `fit` left it."""
-        if self._average.keys() != self._places.keys():
+        if self._average.keys() != self._owners.keys():
             return False
         current = self._current()
         return self._trained is None or all(torch.equal(now, self._average[n].to(now)) for n, now in current.items())
 
     def _find_tensors(self, module: nn.Module) -> None:
-        self._places, self._aliases = {}, {}
+        self._owners, self._aliases = {}, {}
         saved = module.state_dict(keep_vars=True)
         named: list[tuple[str, Tensor]] = list(module.named_parameters(remove_duplicate=False))
         parameters = dict(named)
@@ -157,15 +157,15 @@ class WeightAveraging(Callback):
                 self._aliases[name] = first_names.setdefault(id(tensor), name)
                 owner, _, attribute = path.rpartition(".")
                 if path in parameters or _STATISTIC.search(attribute):
-                    self._places.setdefault(self._aliases[name], (module.get_submodule(owner), attribute))
+                    self._owners.setdefault(self._aliases[name], (module.get_submodule(owner), attribute))
 
     def _current(self) -> dict[str, Tensor]:
-        return {name: getattr(owner, attribute) for name, (owner, attribute) in self._places.items()}
+        return {name: getattr(owner, attribute) for name, (owner, attribute) in self._owners.items()}
 
     def _end(self, event: Event) -> None:
-        if self._places:
+        if self._owners:
             (self._use_average if event.state == "completed" else self._use_trained)(event)
-        self._places = {}
+        self._owners = {}
         self._average = {name: tensor.cpu() for name, tensor in self._average.items()}
         if self._trained is not None:
             self._trained = {name: tensor.cpu() for name, tensor in self._trained.items()}
@@ -245,7 +245,7 @@ class WeightAveraging(Callback):
     # Checkpoints.
 
     def _write_file(self, event: CheckpointEvent) -> None:
-        if self._average and self._places:
+        if self._average and self._owners:
             replaced = self._replace_in(event.checkpoint["state_dict"], self._average)
             if not event.weights_only:
                 event.checkpoint[TRAINED_KEY] = self._trained or replaced
@@ -256,7 +256,7 @@ class WeightAveraging(Callback):
         if trained:
             self._find_tensors(event.module)
             self._replace_in(event.checkpoint["state_dict"], trained)
-            self._places = {}
+            self._owners = {}
 
     def _replace_in(self, state_dict: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Puts `weights` under each of their names, and returns what was there."""

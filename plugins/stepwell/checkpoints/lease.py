@@ -49,7 +49,7 @@ class Lease:
         self._seen: dict[str, Any] | None = None
         self._announcement: str | None = None
         self._saved = False
-        self._next_look = 0.0
+        self._next_check = 0.0
         #: Ends the run. It's there from `begin` to `end`.
         self._stop: Callable[[], None] | None = None
 
@@ -65,7 +65,7 @@ class Lease:
 
         Without one, it goes on from `attempt`, or if that is `None` begins a run.
         """
-        self._root, self._seen, self._saved, self._next_look = root, None, False, 0.0
+        self._root, self._seen, self._saved, self._next_check = root, None, False, 0.0
         if not self._watched:
             self.attempt = self.lost_to = None
             return
@@ -127,9 +127,9 @@ class Lease:
 
     def held_lately(self) -> bool:
         """`held`, for callers that ask often: looking takes a small part of their time. After a freeze it does look."""
-        if (now := time.monotonic()) >= self._next_look:
+        if (now := time.monotonic()) >= self._next_check:
             self.held()
-            self._next_look = now + _REST * (time.monotonic() - now)
+            self._next_check = now + _REST * (time.monotonic() - now)
         return self.lost_to is None
 
     def allows(self, path: str) -> bool:

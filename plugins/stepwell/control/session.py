@@ -1,7 +1,7 @@
 """What has been asked of one run, and the subscribers that hold its thread to serve that.
 
 The *gate* stands between two batches, and is subscribed only while a pause, a step or a call is waiting for it.
-With several ranks it always is, since an order can come at a meeting during the very signal that the gate hears.
+With several ranks it always is, since a command can come at a meeting during the very signal that the gate hears.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from time import perf_counter
 from typing import Any
 
 from stepwell.control.calls import serve
-from stepwell.control.rank_sync import Team, Wish, only_waits, strategy_of
+from stepwell.control.rank_sync import Command, RankSync, only_waits, strategy_of
 from stepwell_runtime.api import (
     BATCH_ENDS,
     STAGES,
@@ -70,7 +70,7 @@ class Session:
         #: Whether the run did begin, once that is known.
         self.begun = promise()
         self.closed = promise()
-        self._team: Team | None = None
+        self._rank_sync: RankSync | None = None
         self._changed = threading.Condition()
         self._over = self._wanted = self._serving = False
         self._steps = 0
@@ -82,12 +82,12 @@ class Session:
 
     @property
     def pausing(self) -> bool:
-        wish = self._own_wish
-        return (self._wanted if wish is None else wish != "resume") and not self.held
+        command = self._own_command
+        return (self._wanted if command is None else command != "resume") and not self.held
 
     @property
-    def _own_wish(self) -> Wish | None:
-        return None if self._team is None else self._team.last_wish
+    def _own_command(self) -> Command | None:
+        return None if self._rank_sync is None else self._rank_sync.last_command
 
     @property
     def on_training_thread(self) -> bool:
@@ -109,21 +109,21 @@ class Session:
         with self._changed:
             self.thread = threading.get_ident()
             if (strategy := strategy_of(self.runtime)) is not None and not only_waits(self.runtime):
-                self._join(Team(self.runtime, strategy))
+                self._join(RankSync(self.runtime, strategy))
             self._update()
         self.begun.set_result(True)
 
-    def _join(self, team: Team) -> None:
-        self._team = team
+    def _join(self, rank_sync: RankSync) -> None:
+        self._rank_sync = rank_sync
         if self._wanted:
             self._wanted = False
-            team.propose("begin paused")
+            rank_sync.propose("begin paused")
         # Before the strategy votes, so that it knows of any suspension that ends a hold.
-        self.listen("vote", team.vote, -GATE)
-        self.listen("voted", partial(self._count, team), GATE)
-        self.listen("setup.ready", lambda event: setattr(team, "joined", True), -GATE)
+        self.listen("vote", rank_sync.vote, -GATE)
+        self.listen("voted", partial(self._count, rank_sync), GATE)
+        self.listen("setup.ready", lambda event: setattr(rank_sync, "joined", True), -GATE)
         if (fn := self.runtime.state.fn) is not TrainerFn.FITTING and fn is not None:
-            self.listen(f"{STAGES[fn]}.started", partial(self._before_evaluation, team), GATE)
+            self.listen(f"{STAGES[fn]}.started", partial(self._before_evaluation, rank_sync), GATE)
 
     def end(self) -> None:
         """The run has sent its last signal, and takes no more commands."""
@@ -138,7 +138,7 @@ class Session:
             self.end()
             unserved, self._calls = self._calls, deque()
         futures = [future for _, future in unserved if future.set_running_or_notify_cancel()]
-        for future in futures + ([] if self._team is None else self._team.unserved()):
+        for future in futures + ([] if self._rank_sync is None else self._rank_sync.unserved()):
             future.set_exception(RunEnded("The run ended before it came to this call. Use the trainer directly."))
         for waiting in (self.closed, self._asked, self._next_hold, self.begun):
             if not waiting.done():
@@ -150,7 +150,7 @@ class Session:
         with self._changed:
             if self.thread is None or self.held:
                 return self.next_hold()
-            self._wish("pause")
+            self._request("pause")
             return self._asked
 
     def step(self, n: int) -> Future[bool]:
@@ -158,7 +158,7 @@ class Session:
         with self._changed:
             if self.thread is None:
                 return self.next_hold()
-            self._wish("step", n)
+            self._request("step", n)
             return self._asked
 
     def next_hold(self) -> Future[bool]:
@@ -170,7 +170,7 @@ class Session:
     def resume(self) -> None:
         with self._changed:
             if self.thread is not None:
-                self._wish("resume")
+                self._request("resume")
                 self._give_up_asking()
 
     def stop(self) -> None:
@@ -184,19 +184,19 @@ class Session:
     def call(self, fn: Callable[[Any], Any], all_ranks: bool) -> Future[Any]:
         check_callable(fn, "function", "trainer")
         future: Future[Any] = Future()
-        team = self._team if limits.switch("all_ranks", all_ranks) else None
+        rank_sync = self._rank_sync if limits.switch("all_ranks", all_ranks) else None
         if self.thread is not None:
             self._refuse_if_only_waiting("call")
-        if self.on_training_thread and team is None:
+        if self.on_training_thread and rank_sync is None:
             self._serve(fn, future)  # At once, or a handler that waits for the result would wait for itself.
             return future
         with self._changed:
             if self.thread is None:
                 future.set_exception(RunEnded("No run is under way to take this call. Use the trainer directly."))
-            elif team is None:
+            elif rank_sync is None:
                 self._calls.append((fn, future))
             else:
-                team.propose_errand(fn, future)
+                rank_sync.propose_call(fn, future)
             self._update()
         return future
 
@@ -221,18 +221,18 @@ class Session:
                 "Use the stepwell command, or trainer.control in a hook, or strategy='ddp'."
             )
 
-    def _wish(self, wish: Wish, steps: int = 0) -> None:
-        self._refuse_if_only_waiting(wish)
-        if self._team is None:
-            self._obey(wish, steps)
+    def _request(self, command: Command, steps: int = 0) -> None:
+        self._refuse_if_only_waiting(command)
+        if self._rank_sync is None:
+            self._obey(command, steps)
         else:
-            self.held = self.held and wish == "pause"
-            self._team.propose(wish, steps)
+            self.held = self.held and command == "pause"
+            self._rank_sync.propose(command, steps)
         self._update()
 
-    def _obey(self, wish: Wish, steps: int) -> None:
-        self._wanted = wish != "resume"
-        self._steps = self._steps + steps if wish == "step" else 0
+    def _obey(self, command: Command, steps: int) -> None:
+        self._wanted = command != "resume"
+        self._steps = self._steps + steps if command == "step" else 0
         self.held = self.held and self._wanted and not self._steps
 
     def _give_up_asking(self) -> None:
@@ -240,7 +240,7 @@ class Session:
         asked.set_result(False)
 
     def _update(self) -> None:
-        if self.thread is None or not (self._wanted or self._calls or self._team):
+        if self.thread is None or not (self._wanted or self._calls or self._rank_sync):
             while self._gate:
                 self._gate.pop().remove()
         elif not self._gate:
@@ -252,14 +252,14 @@ class Session:
 
     @fixed_name("Session._at_gate")
     def _at_gate(self, event: Event) -> None:
-        runtime, team = self.runtime, self._team
-        if not (self._wanted or self._calls or (team is not None and team.errands)):
+        runtime, rank_sync = self.runtime, self._rank_sync
+        if not (self._wanted or self._calls or (rank_sync is not None and rank_sync.calls)):
             return
         if self._serving or runtime.sanity_checking or not self.on_training_thread:
             return
         if any(each.kind == "batch" and each.name != event.machine for each in runtime.active_machines()):
             return
-        if team is not None and not team.all_come_to(event):
+        if rank_sync is not None and not rank_sync.all_come_to(event):
             self._serve_calls()
             return
         counts = runtime.state.fn is not TrainerFn.FITTING or event.machine == "train_batch"
@@ -267,32 +267,32 @@ class Session:
         if counts and event.state == "completed" and not event.resumed:
             with self._changed:
                 self._steps = max(self._steps - 1, 0)
-        if team is None:
+        if rank_sync is None:
             self._hold(event)
         else:
-            self._hold_together(team, event)
-        if event.machine == "fetch" and (team is None or team.leaving):
+            self._hold_together(rank_sync, event)
+        if event.machine == "fetch" and (rank_sync is None or rank_sync.leaving):
             runtime.honour_suspension()  # The loop has already looked, and would train one more batch.
 
-    def _count(self, team: Team, event: Event) -> None:
+    def _count(self, rank_sync: RankSync, event: Event) -> None:
         with self._changed:
-            team.count(event, self._obey)
-            if not self._wanted and team.last_wish is None:
+            rank_sync.count(event, self._obey)
+            if not self._wanted and rank_sync.last_command is None:
                 self._give_up_asking()
         # Only a meeting shows that all ranks have an evaluation's batch.
-        if (team.errands or self._wanted) and not self.held:
-            team.call_meeting()
+        if (rank_sync.calls or self._wanted) and not self.held:
+            rank_sync.call_meeting()
 
     @fixed_name("Session._before_evaluation")
-    def _before_evaluation(self, team: Team, event: Event) -> None:
-        team.meet()
-        self._hold_together(team, event)
-        if team.leaving:
+    def _before_evaluation(self, rank_sync: RankSync, event: Event) -> None:
+        rank_sync.meet()
+        self._hold_together(rank_sync, event)
+        if rank_sync.leaving:
             self.runtime.honour_suspension()
 
     @fixed_name("Session._break")
     def _break(self, when: Callable[[Any], Any] | None, event: Event) -> None:
-        if self._serving or not self.on_training_thread or self._last_hold == self._place(event):
+        if self._serving or not self.on_training_thread or self._last_hold == self._position(event):
             return
         try:
             if when is not None and not when(event):
@@ -300,12 +300,12 @@ class Session:
         except Exception:
             log.exception("The condition of the breakpoint at %s failed, so the run is held there.", event.name)
         with self._changed:
-            self._wish("pause")
+            self._request("pause")
         # The other ranks may be anywhere, and would wait for this one in a collective until that times out.
-        if self._team is None:
+        if self._rank_sync is None:
             self._hold(event)
 
-    def _place(self, event: Event) -> tuple[str, float]:
+    def _position(self, event: Event) -> tuple[str, float]:
         machine = self.runtime.bus.machines.get(event.machine)
         return event.name, float("nan") if machine is None else machine.since
 
@@ -315,7 +315,7 @@ class Session:
             while True:
                 self._serve_calls()
                 with self._changed:
-                    if self.runtime.suspension is not None and self._calls and self._last_hold == self._place(event):
+                    if self.runtime.suspension is not None and self._calls and self._last_hold == self._position(event):
                         self._last_hold = None  # One more round, for what was asked just before the stop.
                         continue
                     if not self._wanted or self._steps or self.runtime.suspension is not None:
@@ -328,24 +328,24 @@ class Session:
         finally:
             self.held = False
 
-    def _hold_together(self, team: Team, event: Event) -> None:
+    def _hold_together(self, rank_sync: RankSync, event: Event) -> None:
         """`_hold` on all ranks. They keep meeting, so no collective lasts long, and only what all know ends it."""
         try:
             while True:
-                while team.errands:
-                    team.run_errand(self._serve)
+                while rank_sync.calls:
+                    rank_sync.run_call(self._serve)
                 self._serve_calls()
                 with self._changed:
-                    if not self._wanted or self._steps or team.leaving:
+                    if not self._wanted or self._steps or rank_sync.leaving:
                         return
                     self.held_at = perf_counter()
                     if self.runtime.suspension is None:
-                        if not self.held and team.last_wish is None:
+                        if not self.held and rank_sync.last_command is None:
                             self._announce_hold(event)
-                        if not (self._calls or team.has_news):
+                        if not (self._calls or rank_sync.has_news):
                             self._changed.wait(_POLL_SECONDS)
                 self._serve_calls()
-                team.meet()
+                rank_sync.meet()
         finally:
             self.held = False
 
@@ -355,7 +355,7 @@ class Session:
             self._serve(*self._calls.popleft())
 
     def _announce_hold(self, event: Event) -> None:
-        self.held, self._last_hold = True, self._place(event)
+        self.held, self._last_hold = True, self._position(event)
         waiting = self._asked, self._next_hold
         self._asked, self._next_hold = promise(), promise()
         for each in waiting:

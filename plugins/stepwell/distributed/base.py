@@ -15,11 +15,11 @@ from stepwell.checkpoints import Checkpoints
 from stepwell.distributed.data import Sharding
 from stepwell.distributed.launching.environment import Placement, find_placement, unplaced
 from stepwell.distributed.launching.group import Group, join
-from stepwell.distributed.rank_checkpoints import Ranks
+from stepwell.distributed.rank_checkpoints import RankWriters
 from stepwell.distributed.sync import collectives
-from stepwell.distributed.sync.consensus import Meetings
+from stepwell.distributed.sync.consensus import Consensus
 from stepwell.distributed.sync.exchange import exchange
-from stepwell.distributed.sync.failure_detector import Failures
+from stepwell.distributed.sync.failure_detector import FailureDetector
 from stepwell.distributed.sync.prepare_data import prepare_once
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.single import OnDevice
@@ -65,8 +65,8 @@ class Distributed(OnDevice):
         self.process_group_backend, self.timeout, self.link_timeout = process_group_backend, timeout, link_timeout
         self.placement: Placement | None = None
         self.group: Group | None = None
-        self._meetings: Meetings | None = None
-        self._failures: Failures | None = None
+        self._consensus: Consensus | None = None
+        self._detector: FailureDetector | None = None
         #: Decides the order of shuffled data. It is rank 0's, and is kept in checkpoints.
         self._seed: int | None = None
 
@@ -74,11 +74,11 @@ class Distributed(OnDevice):
     def on(self: _Self, choice: Choice) -> _Self:
         """Sets the devices and the number of machines, as a `Trainer` does from its flags."""
         self.choice = choice
-        self.take_place(find_placement(choice))
+        self.use_placement(find_placement(choice))
         return self
 
     @internal
-    def take_place(self, placement: Placement | None) -> None:
+    def use_placement(self, placement: Placement | None) -> None:
         self.placement = placement
         ranks = (0, 0, 0) if placement is None else (placement.rank, placement.local_rank, placement.node_rank)
         self.global_rank, self.local_rank, self.node_rank = ranks
@@ -104,12 +104,12 @@ class Distributed(OnDevice):
     @internal
     def lost_a_rank(self) -> bool:
         """Whether a rank of this run has vanished, as opposed to raising an exception."""
-        return self._failures is not None and self._failures.note is not None and self._failures.note["gone"]
+        return self._detector is not None and self._detector.note is not None and self._detector.note["gone"]
 
     @internal
     def first_failed_with(self, kind: str) -> bool:
         """Whether this run is ending because some rank raised an exception whose class has that name."""
-        note = None if self._failures is None else self._failures.note
+        note = None if self._detector is None else self._detector.note
         return note is not None and re.match(rf"Rank \d+ failed with {kind}\b", note["text"]) is not None
 
     @internal
@@ -120,21 +120,21 @@ class Distributed(OnDevice):
     # Collectives.
 
     def exchange(self, value: _Value, label: str) -> list[_Value]:
-        if self._meetings is not None:
-            return self._meetings.exchange(value, label)
+        if self._consensus is not None:
+            return self._consensus.exchange(value, label)
         if self.group is not None and self.group.broken:
             raise DeadlockDetectedException(f"{label!r} needs all ranks, and the last run has lost touch with them.")
         # Before the first run there is nobody to wait for yet.
         return [value] if self.group is None else exchange(self.group, value, label)
 
     def call_meeting(self, standing: bool = False) -> None:
-        if (meetings := self._meetings) is not None:
-            meetings.standing_wanted |= standing
-            meetings.wanted |= not standing
+        if (consensus := self._consensus) is not None:
+            consensus.each_batch_wanted |= standing
+            consensus.wanted |= not standing
 
     def meet(self, label: str) -> None:
-        if self._meetings is not None:
-            self._meetings.meet(label)
+        if self._consensus is not None:
+            self._consensus.meet(label)
 
     def broadcast(self, value: _Value, src: int = 0) -> _Value:
         found = self.exchange(collectives.on_cpu(value) if src == self.global_rank else None, "broadcast")
@@ -157,13 +157,13 @@ class Distributed(OnDevice):
     def _subscribe(self, runtime: Runtime) -> None:
         """Subscribes, for this run, what spreads the model. The ranks have joined."""
 
-    def _team(self, runtime: Runtime) -> Ranks:
-        return Ranks(runtime, self)
+    def _writers(self, runtime: Runtime) -> RankWriters:
+        return RankWriters(runtime, self)
 
     def _count_reduction(self) -> None:
         """Says that a collective on gradients begins, so that a rank which waits elsewhere can be found out."""
-        assert self._meetings is not None
-        self._meetings.reductions += 1
+        assert self._consensus is not None
+        self._consensus.reductions += 1
 
     def _as_a_rank(self, event: RunEvent, work: Callable[[], Any]) -> Any:
         runtime = event.trainer
@@ -172,32 +172,32 @@ class Distributed(OnDevice):
         backend = self.process_group_backend or ("nccl" if self.root_device.type == "cuda" else "gloo")
         self.group = group = join(self.placement, backend, self.timeout, self.link_timeout)
         self.job_id, group.runs = group.job_id, group.runs + 1
-        self._failures = failures = Failures(runtime, group)
-        self._meetings = meetings = Meetings(runtime, group, failures)
+        self._detector = detector = FailureDetector(runtime, group)
+        self._consensus = consensus = Consensus(runtime, group, detector)
         try:
             self._begin(runtime)
             try:
                 result = work()
             except Suspension:
                 if not group.broken:
-                    self._part(meetings, failures)
+                    self._part(consensus, detector)
                 raise
-            self._part(meetings, failures)
+            self._part(consensus, detector)
             return result
         except BaseException as exception:
             if isinstance(exception, Suspension) and not group.broken:
                 raise
             cause = exception.exception or exception if isinstance(exception, Suspension) else exception
-            failures.report(cause)
-            failures.close(orderly=False)
-            meetings.close(orderly=False)
-            failures.sign_off()
+            detector.report(cause)
+            detector.close(orderly=False)
+            consensus.close(orderly=False)
+            detector.sign_off()
             group.close()
-            if (error := failures.exception_for(cause)) is cause:
+            if (error := detector.exception_for(cause)) is cause:
                 raise
             raise error from cause
         finally:
-            self._meetings = self._failures = None
+            self._consensus = self._detector = None
 
     def _begin(self, runtime: Runtime) -> None:
         runtime.on("teardown.ready", self._report, order=Order.PLACE - 90, durable=True, this_run=True)
@@ -206,23 +206,23 @@ class Distributed(OnDevice):
         Sharding(runtime, self, partial(getattr, self, "_seed"))
         for plugin in runtime.plugins:
             if isinstance(plugin, Checkpoints):
-                plugin.team = self._team(runtime)
+                plugin.team = self._writers(runtime)
         self._subscribe(runtime)
 
     def _report(self, event: Event) -> None:
         """Before anything is torn down or saved, so that the other ranks get to save too."""
-        assert self._meetings is not None and self._failures is not None
+        assert self._consensus is not None and self._detector is not None
         suspension = event.trainer.suspension
-        agreed = self._meetings.suspended and event.exception is suspension.exception
+        agreed = self._consensus.suspended and event.exception is suspension.exception
         if event.exception is not None and not agreed:
-            self._failures.report(event.exception)
+            self._detector.report(event.exception)
 
-    def _part(self, meetings: Meetings, failures: Failures) -> None:
+    def _part(self, consensus: Consensus, detector: FailureDetector) -> None:
         assert self.group is not None
-        meetings.exchange(None, "the end of the run")
-        meetings.close(orderly=True)
+        consensus.exchange(None, "the end of the run")
+        consensus.close(orderly=True)
         exchange(self.group, None, "leaving the store")  # which rank 0 takes with it when it exits
-        failures.close(orderly=True)
+        detector.close(orderly=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "group": None, "_meetings": None, "_failures": None}
+        return {**self.__dict__, "group": None, "_consensus": None, "_detector": None}

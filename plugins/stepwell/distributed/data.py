@@ -47,15 +47,15 @@ class Share(Sampler[Any]):
                 each.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self._places(len(self.whole)))
+        return len(self._indices(len(self.whole)))
 
-    def _places(self, size: int) -> range:
+    def _indices(self, size: int) -> range:
         return range(self._rank, self._count(size), self._world_size)
 
     def __iter__(self) -> Iterator[Any]:
         if type(self.whole) is SequentialSampler:
             size = len(self.whole)
-            return (place % size for place in self._places(size))
+            return (place % size for place in self._indices(size))
         generators, seed = Generators(), mix(self._seed(), self.epoch, *self._own_seeds)
         for number, generator in enumerate(own := workers.generators_of(self.whole)):
             generators.add(str(number), generator)
@@ -63,7 +63,7 @@ class Share(Sampler[Any]):
             for generator in own:
                 generator.manual_seed(seed)
             items = lengths.listed(self.whole)
-        return iter([items[place % len(items)] for place in self._places(len(items))])
+        return iter([items[place % len(items)] for place in self._indices(len(items))])
 
 
 def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callable[[], int]) -> Any:

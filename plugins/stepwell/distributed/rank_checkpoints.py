@@ -35,7 +35,7 @@ _POLL_SECONDS = 0.005
 _ALONE = "one rank saved it alone, so the others' generators and data are missing (save on all ranks)"
 
 
-class Ranks(Team):
+class RankWriters(Team):
     """The ranks of a job, as the checkpoint connector sees them."""
 
     #: Whether each rank can save by itself, when the others can't be reached.
@@ -137,18 +137,18 @@ class RanksAutoSave(AutoSave):
     @property
     def _in_parts(self) -> bool:
         team = self._connector.team
-        return isinstance(team, Ranks) and team.saves_in_parts
+        return isinstance(team, RankWriters) and team.saves_in_parts
 
     def _is_possible(self) -> bool:
         team = self._connector.team
-        return isinstance(team, Ranks) and (team.intact or (self._in_parts and not self._strategy.lost_a_rank))
+        return isinstance(team, RankWriters) and (team.intact or (self._in_parts and not self._strategy.lost_a_rank))
 
     def _was_pruned(self, exception: BaseException | None) -> bool:
         return super()._was_pruned(exception) or self._strategy.first_failed_with(PRUNED)
 
     def _write(self, exception: BaseException | None) -> None:
         team, replaced = self._connector.team, self._continued_from
-        if not (isinstance(team, Ranks) and self._in_parts):
+        if not (isinstance(team, RankWriters) and self._in_parts):
             self._attempt(self._write_whole)  # One rank can't try again, since the save is a collective.
             return
         folder = storage.join(self.root_dir, AUTO_SAVE)
@@ -167,7 +167,7 @@ class RanksAutoSave(AutoSave):
             if team.intact and all(self._strategy.exchange(sound, "the auto-save")):
                 self._prune(replaced)
 
-    def _write_part(self, team: Ranks, shared: str) -> bool:
+    def _write_part(self, team: RankWriters, shared: str) -> bool:
         """Returns whether a resume can use it."""
         strategy, folder = self._strategy, storage.split(shared)[0]
         _make_way(folder)

@@ -30,7 +30,7 @@ from stepwell_runtime.api import (
 log = logging.getLogger("stepwell")
 
 
-class Guests(Protocol):
+class Adopter(Protocol):
     """Makes another library's callbacks instances of `Callback`, until the run is over."""
 
     def knows(self, callback: Any) -> bool: ...
@@ -42,7 +42,7 @@ class Hooks:
     """Calls the hooks of `callbacks`, in their order, and then the module's. Only overridden hooks are subscribed."""
 
     def __init__(
-        self, callbacks: Iterable[Callback] | Callback | None = None, *, _guests: Guests | None = None
+        self, callbacks: Iterable[Callback] | Callback | None = None, *, _guests: Adopter | None = None
     ) -> None:
         self._guests = _guests
         #: Changes to this list take effect when the next run begins, or in `setup` when that is over.
@@ -117,8 +117,8 @@ class Hooks:
         self._listening = True
         hooks = _RunHooks(runtime, module, callbacks, self._training_outputs)
         hooks.subscribe(options.fn)
-        look_again = partial(self._look_again, hooks, callbacks, _assigned_hooks(module))
-        runtime.on("setup.completed", look_again, order=Order.PLACE - 1, durable=True, this_run=True)
+        rescan = partial(self._rescan, hooks, callbacks, _assigned_hooks(module))
+        runtime.on("setup.completed", rescan, order=Order.PLACE - 1, durable=True, this_run=True)
         if overridden(options.datamodule, "on_exception"):
             handler = fit_hook(options.datamodule, "on_exception", ("exception",)).handler()
             for signal in ("run.failed", "run.suspended"):
@@ -126,7 +126,7 @@ class Hooks:
         _refuse_unsupported(module, callbacks)
         saving.check(callbacks, module, options.datamodule)
 
-    def _look_again(self, hooks: _RunHooks, known: list[Callback], assigned: dict[str, int], event: Event) -> None:
+    def _rescan(self, hooks: _RunHooks, known: list[Callback], assigned: dict[str, int], event: Event) -> None:
         """Takes up the callbacks that a `setup` has added, and the hooks that it has assigned to the module."""
         callbacks = self._admitted(self.callbacks, "trainer.callbacks")
         added = [each for each in callbacks if not any(each is old for old in known)]
@@ -274,13 +274,13 @@ def _greet(callback: Callback, runtime: Any) -> None:
             fit_hook(callback, name, ("trainer",)).call(trainer=runtime)
 
 
-def _as_callbacks(given: Any, source: str, guests: Guests | None) -> list[Callback]:
+def _as_callbacks(given: Any, source: str, adopter: Adopter | None) -> list[Callback]:
     several = isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "subscribe")
     callbacks = list(given) if several else [] if given is None else [given]
     for each in callbacks:
         if isinstance(each, type):
             raise MisconfigurationException(f"{source} holds the class {each.__name__}. Give {each.__name__}(...).")
-        if not (callable(getattr(each, "subscribe", None)) or (guests is not None and guests.knows(each))):
+        if not (callable(getattr(each, "subscribe", None)) or (adopter is not None and adopter.knows(each))):
             raise MisconfigurationException(
                 f"{source} holds {each!r}, which isn't a callback. Give an instance of a subclass of "
                 "stepwell.Callback, or subscribe a function with trainer.on(...)."

@@ -72,8 +72,8 @@ class TrainingOutputs:
 
     def read(self, event: Event) -> list[Any]:
         """A list of outputs, or with several optimizers a list for each."""
-        places, device = iter(self._on_device), event.module.device
-        earlier = map_tensors(lambda tensor: tensor.to(device) if next(places) else tensor, self._earlier)
+        on_device, device = iter(self._on_device), event.module.device
+        earlier = map_tensors(lambda tensor: tensor.to(device) if next(on_device) else tensor, self._earlier)
         entries = [*earlier, *self._recent]
         if not _takes_turns(event):
             return [output for _, output in entries]

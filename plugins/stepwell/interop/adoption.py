@@ -83,10 +83,10 @@ class Guests:
         if self._equipped:
             return
         from stepwell.interop import saving, trainer_view
-        from stepwell.interop.trainer_shims import Insides
+        from stepwell.interop.trainer_shims import TrainerShims
 
         self._equipped, trainer = True, self._trainer
-        Insides(trainer)
+        TrainerShims(trainer)
         trainer_view.subscribe(trainer)
         trainer.on("checkpoint.processed", saving.add_for_lightning, order=Order.PLACE + 1, durable=True)
         # For the submodules that `setup` and `configure_model` have made, before their type is converted.

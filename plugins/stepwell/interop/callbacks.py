@@ -24,7 +24,7 @@ _TRANSLATED: dict[str, type] = {
     "BasePredictionWriter": translated.PredictionWriter,
 }
 #: Lightning's does the work, with a correction.
-_MENDED: dict[str, type] = {
+_PATCHES: dict[str, type] = {
     "EarlyStopping": callback_patches.Stopping,
     "LearningRateMonitor": callback_patches.RateMonitor,
     "ModelPruning": callback_patches.Pruning,
@@ -40,7 +40,7 @@ def class_for(own: type) -> type:
             f"{own.__name__} can't run here, since Lightning's {name} works on the insides of Lightning's Trainer. "
             f"{_REFUSED[name]}."
         )
-    insertions: list[Insertion] = [(_MENDED[name], bases[name]) for name in bases if name in _MENDED]
+    insertions: list[Insertion] = [(_PATCHES[name], bases[name]) for name in bases if name in _PATCHES]
     name = next((name for name in bases if name in _TRANSLATED), "Callback")
     insertions.append((_TRANSLATED.get(name, Callback), bases[name]))
     if name in _TRANSLATED:

@@ -57,37 +57,37 @@ def visiting_class(own: type, insertions: Sequence[Insertion], **on_top: Any) ->
         return _subclass(own, (first, *bridges), namespace)
 
 
-def arrive(guest: Any, kind: type, kept: dict[str, Any]) -> None:
-    """Gives `guest` the class `kind`. `kept` is what it had borrowed on its last visit."""
-    own = type(guest)
-    guest.__class__ = kind
+def arrive(adopted: Any, kind: type, kept: dict[str, Any]) -> None:
+    """Gives `adopted` the class `kind`. `kept` is what it had borrowed on its last visit."""
+    own = type(adopted)
+    adopted.__class__ = kind
     try:
-        borrowed = guest._borrowed(kept) if hasattr(kind, "_borrowed") else {}
+        borrowed = adopted._borrowed(kept) if hasattr(kind, "_borrowed") else {}
     except BaseException:
-        guest.__class__ = own
+        adopted.__class__ = own
         raise
-    borrowed = {name: value for name, value in borrowed.items() if name not in vars(guest)}
-    vars(guest).update(borrowed, **{_BORROWED: tuple(borrowed)})
+    borrowed = {name: value for name, value in borrowed.items() if name not in vars(adopted)}
+    vars(adopted).update(borrowed, **{_BORROWED: tuple(borrowed)})
 
 
-def borrowed_by(guest: Any) -> dict[str, Any]:
-    return {name: vars(guest)[name] for name in vars(guest)[_BORROWED]}
+def borrowed_by(adopted: Any) -> dict[str, Any]:
+    return {name: vars(adopted)[name] for name in vars(adopted)[_BORROWED]}
 
 
-def leave(guest: Any) -> None:
+def leave(adopted: Any) -> None:
     # FSDP gives a module a class of its own making, which has to stay.
-    if "_own_class" in vars(type(guest)):
-        attributes = _own_attributes(guest)
-        guest.__class__ = guest._own_class
-        for name in vars(guest).keys() - attributes.keys():
-            del vars(guest)[name]
-        vars(guest).update(attributes)
+    if "_own_class" in vars(type(adopted)):
+        attributes = _own_attributes(adopted)
+        adopted.__class__ = adopted._own_class
+        for name in vars(adopted).keys() - attributes.keys():
+            del vars(adopted)[name]
+        vars(adopted).update(attributes)
 
 
-def _own_attributes(guest: Any) -> dict[str, Any]:
-    foreign = {_BORROWED, "_logs_to", *vars(guest)[_BORROWED]}
-    handed_back = guest._handed_back() if hasattr(type(guest), "_handed_back") else {}
-    return {**{name: value for name, value in vars(guest).items() if name not in foreign}, **handed_back}
+def _own_attributes(adopted: Any) -> dict[str, Any]:
+    foreign = {_BORROWED, "_logs_to", *vars(adopted)[_BORROWED]}
+    handed_back = adopted._handed_back() if hasattr(type(adopted), "_handed_back") else {}
+    return {**{name: value for name, value in vars(adopted).items() if name not in foreign}, **handed_back}
 
 
 def _subclass(like: type, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
@@ -138,14 +138,14 @@ def _new_of_own_class(kind: Any, *args: Any, **kwargs: Any) -> Any:
     return kind._own_class(*args, **kwargs)
 
 
-def _reduce(guest: Any, protocol: int) -> tuple[Any, ...]:
+def _reduce(adopted: Any, protocol: int) -> tuple[Any, ...]:
     """Neither is a copy, or a pickle."""
-    twin = object.__new__(guest._own_class)
-    vars(twin).update(_own_attributes(guest))
-    names = vars(copyreg)["_slotnames"](guest._own_class)
-    slots = {name: getattr(guest, name) for name in names if hasattr(guest, name)}
+    twin = object.__new__(adopted._own_class)
+    vars(twin).update(_own_attributes(adopted))
+    names = vars(copyreg)["_slotnames"](adopted._own_class)
+    slots = {name: getattr(adopted, name) for name in names if hasattr(adopted, name)}
     for name, value in slots.items():
         setattr(twin, name, value)
     # Before Python 3.11, `object` has no `__getstate__`.
     state = twin.__getstate__() if hasattr(twin, "__getstate__") else (vars(twin), slots) if slots else vars(twin)
-    return vars(copyreg)["_reconstructor"], (guest._own_class, object, None), state
+    return vars(copyreg)["_reconstructor"], (adopted._own_class, object, None), state

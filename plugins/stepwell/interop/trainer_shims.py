@@ -20,7 +20,7 @@ from stepwell.strategies import move_to_device
 from stepwell_runtime.api import Event, LoaderEvent, Order, fixed_name, overridden
 
 
-class Insides:
+class TrainerShims:
     """One object stands in for the connectors, the results and the profiler that Lightning's code reaches for."""
 
     def __init__(self, trainer: Any) -> None:

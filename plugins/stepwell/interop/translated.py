@@ -104,8 +104,8 @@ class Averaging(WeightAveraging):
         if "averaging_state" in checkpoint and TRAINED_KEY not in checkpoint:
             self._find_tensors(event.module)
             self.n_averaged, self._loaded = int(checkpoint["averaging_state"]["n_averaged"]), True
-            self._average = {name: checkpoint["state_dict"][name] for name in self._places if self.n_averaged}
-            checkpoint["state_dict"], self._places, self._trained = checkpoint["current_model_state"], {}, None
+            self._average = {name: checkpoint["state_dict"][name] for name in self._owners if self.n_averaged}
+            checkpoint["state_dict"], self._owners, self._trained = checkpoint["current_model_state"], {}, None
         super()._read_file(event)
 
 

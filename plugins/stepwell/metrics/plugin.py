@@ -13,8 +13,8 @@ from torch import Tensor
 from stepwell.metrics import ranks, torchmetric
 from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, reduced, sums_from
 from stepwell.metrics.options import LogOptions
-from stepwell.metrics.routes import BAR, LOGGER, Place, Route, route
-from stepwell.metrics.scopes import TRAINING_BATCH, place_of
+from stepwell.metrics.routes import BAR, LOGGER, LogSite, Route, route
+from stepwell.metrics.scopes import TRAINING_BATCH, site_of
 from stepwell.metrics.sizes import batch_size, doubt_about_size
 from stepwell.metrics.steps import SyncedSteps
 from stepwell.metrics.torchmetric import MetricObjects, Snapshot
@@ -187,7 +187,7 @@ class Metrics:
     def _record(self, event: LogEvent) -> None:
         key, value, options = event.values
         training = self._train_batch.state == "started"
-        place = TRAINING_BATCH if training else place_of(self._trainer, key, self._loader_count > 1)
+        place = TRAINING_BATCH if training else site_of(self._trainer, key, self._loader_count > 1)
         known = self._routes.get((key, place)) if type(key) is str else None
         way = known[1] if known is not None and known[0] is options else self._new_route(key, value, options, place)
         if self._ledger.counted:
@@ -248,7 +248,7 @@ class Metrics:
             )
 
     def _new_route(self, key: str, value: Any, options: LogOptions, place: tuple[Any, ...]) -> Route:
-        way = route(key, options, Place(*place))
+        way = route(key, options, LogSite(*place))
         guessing = way.epoch_key and way.reduction == "mean" and options.batch_size is None and place[1] == "batch"
         if guessing and not (self._doubted or (key, place) in self._routes or torchmetric.is_metric(value)):
             batch = self._trainer.fields.batch

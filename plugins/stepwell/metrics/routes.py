@@ -11,7 +11,7 @@ from stepwell_runtime.api import MisconfigurationException
 LOGGER, BAR = 1, 2
 
 
-class Place(NamedTuple):
+class LogSite(NamedTuple):
     """Where `self.log` was called."""
 
     #: The machine whose pass the value is reduced over, or "" outside any.
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 
 class Route(NamedTuple):
-    """What to do with the values of one name from one place."""
+    """What to do with the values of one name from one site."""
 
     scope: str
     step_key: str | None
@@ -40,11 +40,11 @@ class Route(NamedTuple):
     own: bool = False
 
 
-def route(name: str, options: LogOptions, place: Place) -> Route:
+def route(name: str, options: LogOptions, site: LogSite) -> Route:
     if not isinstance(name, str) or not name:
         raise MisconfigurationException(f"{name!r} can't name a logged value. Give some text, such as 'val_loss'.")
-    on_step, on_epoch, in_batch = options.on_step, options.on_epoch, place.phase == "batch"
-    training_batch = in_batch and place.scope == "train_epoch"
+    on_step, on_epoch, in_batch = options.on_step, options.on_epoch, site.phase == "batch"
+    training_batch = in_batch and site.scope == "train_epoch"
     if on_step is None:
         on_step = in_batch and (training_batch or on_epoch is False)
     if on_epoch is None:
@@ -57,17 +57,17 @@ def route(name: str, options: LogOptions, place: Place) -> Route:
         raise MisconfigurationException(
             f"self.log({name!r}) would record nothing here with on_epoch=False and no step. Leave on_epoch out."
         )
-    end = f"/dataloader_idx_{place.loader}" if place.several_loaders and options.add_dataloader_idx else ""
+    end = f"/dataloader_idx_{site.loader}" if site.several_loaders and options.add_dataloader_idx else ""
     both = on_step and on_epoch
     return Route(
-        scope=place.scope,
+        scope=site.scope,
         step_key=f"{name}{'_step' * both}{end}" if on_step else None,
         epoch_key=f"{name}{'_epoch' * both}{end}" if on_epoch else None,
         alias=name + end if both else None,
         shown=LOGGER * options.logger | BAR * options.prog_bar,
         reduction=options.reduce_fx,
         sync=options.sync_dist,
-        loader=place.loader,
-        slot=f"{place.scope} {place.phase} {name}{end}",
+        loader=site.loader,
+        slot=f"{site.scope} {site.phase} {name}{end}",
         own=options.rank_zero_only,
     )

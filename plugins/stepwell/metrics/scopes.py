@@ -9,8 +9,8 @@ from stepwell_runtime.api import MisconfigurationException, TrainerFn
 TRAINING_BATCH = ("train_epoch", "batch", None, False)
 
 
-def place_of(trainer: Any, key: str, several_loaders: bool) -> tuple[Any, ...]:
-    """The fields of a `Place`. A plain tuple is quicker to build, and this runs for each logged value."""
+def site_of(trainer: Any, key: str, several_loaders: bool) -> tuple[Any, ...]:
+    """The fields of a `LogSite`. A plain tuple is quicker to build, and this runs for each logged value."""
     machines = trainer.bus.machines
     if machines["validation_batch"].state == "started":
         return "validation", "batch", trainer.fields.dataloader_idx, several_loaders

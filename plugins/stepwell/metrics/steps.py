@@ -25,7 +25,7 @@ class SyncedSteps:
     def __init__(self, trainer: Any, record: Callable[[Route, Scalar], None]) -> None:
         self._trainer, self._record = trainer, record
         self._waiting: dict[str, Sum] = {}
-        self._standing = False
+        self._meets_each_batch = False
         #: The machine of the batch whose step is under way, and that of the one whose step is over.
         self._stepping: Any = None
         self._ending: Any = None
@@ -52,8 +52,8 @@ class SyncedSteps:
         self._take(ranks.pool(self._trainer.strategy, self._waiting, _BALLOT))
 
     def _keep_meeting(self) -> None:
-        if not self._standing:
-            self._standing = True
+        if not self._meets_each_batch:
+            self._meets_each_batch = True
             self._trainer.strategy.call_meeting(standing=True)
 
     @fixed_name("SyncedSteps._begin_batch")

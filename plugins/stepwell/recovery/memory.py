@@ -52,5 +52,5 @@ def non_finite_in(module: nn.Module, checkpoint: Mapping[str, Any]) -> str | Non
     except RuntimeError as error:
         if not ran_out(error):
             raise
-    looked_at = {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
-    return soundness.non_finite_in(module, tree_map_only(torch.Tensor, lambda each: each.cpu(), looked_at))
+    checked = {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
+    return soundness.non_finite_in(module, tree_map_only(torch.Tensor, lambda each: each.cpu(), checked))

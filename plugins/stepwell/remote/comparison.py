@@ -44,7 +44,7 @@ def compare(snapshots: Sequence[Snapshot], world_size: int, stalled: bool = Fals
         return _accuse(awaited, f"is elsewhere while {others} for it", f"are elsewhere while {others} for them")
     if not stalled and any(still_for(each) < STILL_SECONDS for each in snapshots):
         return Verdict([], "No rank stands out.")
-    return _by_place(snapshots, world_size)
+    return _by_position(snapshots, world_size)
 
 
 def still_for(snapshot: Snapshot) -> float:
@@ -86,13 +86,13 @@ def _is_awaited(rank: Snapshot, waiting: Sequence[Snapshot], stalled: bool) -> b
     return stands and any(_progress(rank) <= _progress(each) for each in waiting)
 
 
-def _by_place(snapshots: Sequence[Snapshot], world_size: int) -> Verdict:
-    places = Counter(map(_place, snapshots)).most_common()
+def _by_position(snapshots: Sequence[Snapshot], world_size: int) -> Verdict:
+    places = Counter(map(_position, snapshots)).most_common()
     if len(places) == 1:
         elsewhere = len(snapshots) < world_size and all(each["blocked_in"] for each in snapshots)
         return Verdict([], "All stand at the same place." + " They may wait for a rank that isn't shown." * elsewhere)
     if places[0][1] > len(snapshots) / 2:
-        odd = [each for each in snapshots if _place(each) != places[0][0]]
+        odd = [each for each in snapshots if _position(each) != places[0][0]]
         return _accuse(odd, "stands at another place than the rest", "stand at another place than the rest")
     least = min(map(_progress, snapshots))
     behind = [each for each in snapshots if _progress(each) == least]
@@ -101,7 +101,7 @@ def _by_place(snapshots: Sequence[Snapshot], world_size: int) -> Verdict:
     return _accuse(behind, "is behind", "are behind")
 
 
-def _place(snapshot: Snapshot) -> tuple[Any, ...]:
+def _position(snapshot: Snapshot) -> tuple[Any, ...]:
     states = [(name, snapshot["machines"][name]["state"]) for name in snapshot["active"]]
     return snapshot["global_step"], snapshot["handler"], snapshot["blocked_in"], *states
 

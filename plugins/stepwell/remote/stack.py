@@ -33,7 +33,7 @@ def describe_thread(thread: int) -> dict[str, Any]:
     innermost = sys._current_frames().get(thread)
     frames = [] if innermost is None else itertools.islice(traceback.walk_stack(innermost), _MAX_FRAMES)
     # Frames hold the step's tensors, so they are let go of before any file is read.
-    places = [(frame.f_code, line or 0, f"{frame.f_globals.get('__name__')}.") for frame, line in frames]
+    locations = [(frame.f_code, line or 0, f"{frame.f_globals.get('__name__')}.") for frame, line in frames]
     del innermost, frames
     stack = [
         {
@@ -43,8 +43,8 @@ def describe_thread(thread: int) -> dict[str, Any]:
             "code": linecache.getline(code.co_filename, line).strip()[:_MAX_TEXT],
             "internal": module.startswith(("stepwell.", "stepwell_runtime.")),
         }
-        for code, line, module in reversed(places)
+        for code, line, module in reversed(locations)
     ]
-    last = next((module for _, _, module in places if not module.startswith(_NEUTRAL)), "")
+    last = next((module for _, _, module in locations if not module.startswith(_NEUTRAL)), "")
     in_backward = "backward" if last.startswith("torch.autograd.") else None
     return {"stack": stack, "blocked_in": "collective" if last.startswith(_COLLECTIVE) else in_backward}

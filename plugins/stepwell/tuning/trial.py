@@ -49,8 +49,8 @@ class Trial(Runtime):
             **settings,
         )
         self.on("prepare_loader.ready", self._keep_loader)
-        if (guests := trainer.find_plugin(Guests)) is not None:
-            guests.equip_trial(self)
+        if (adoption := trainer.find_plugin(Guests)) is not None:
+            adoption.equip_trial(self)
 
     def attempt(self, method: str, module: Module, data: dict[str, Any], prepare: Any = None) -> None:
         """Calls `prepare` and runs `method`. However that ends, module, data and generators are then as before."""

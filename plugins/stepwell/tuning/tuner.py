@@ -29,13 +29,13 @@ log = logging.getLogger("stepwell")
 _Finder = TypeVar("_Finder", bound=Callable[..., Any])
 
 
-def _with_guests(finder: _Finder) -> _Finder:
+def _with_adoption(finder: _Finder) -> _Finder:
     """Lets a finder take the other libraries' modules that the trainer takes."""
 
     @wraps(finder)
     def find(self: Tuner, *args: Any, **kwargs: Any) -> Any:
-        guests = self._trainer.find_plugin(Guests)
-        with nullcontext() if guests is None else guests.visit(*args, *kwargs.values()):
+        adoption = self._trainer.find_plugin(Guests)
+        with nullcontext() if adoption is None else adoption.visit(*args, *kwargs.values()):
             return finder(self, *args, **kwargs)
 
     return cast(_Finder, find)
@@ -47,7 +47,7 @@ class Tuner:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
-    @_with_guests
+    @_with_adoption
     def lr_find(
         self,
         model: Module,
@@ -91,7 +91,7 @@ class Tuner:
                 log.info("The range test set %s to %.3g.", name, rate)
         return test.finder
 
-    @_with_guests
+    @_with_adoption
     def scale_batch_size(
         self,
         model: Module,

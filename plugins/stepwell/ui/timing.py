@@ -21,7 +21,7 @@ class Timing:
         self._samples: deque[tuple[str, str, str]] = deque(maxlen=SAMPLES)
         self._steps: deque[tuple[float, int]] = deque(maxlen=SAMPLES)
         self._spells: dict[tuple[str, str, str], deque[float]] = defaultdict(lambda: deque(maxlen=9))
-        self._place: tuple[str, str, str] | None = None
+        self._activity: tuple[str, str, str] | None = None
         self._moves = -1
         self._quiet = 0.0
         self._paused_at = float("-inf")
@@ -31,18 +31,18 @@ class Timing:
         self._now = now
         if snapshot["paused"]:
             self._steps.clear()
-            self._paused_at, self._place = now, None
+            self._paused_at, self._activity = now, None
             return
         self._add_step(now, snapshot["global_step"])
         machines, active = snapshot["machines"].values(), snapshot["active"]
         moves = sum(sum(machine["total"].values()) for machine in machines)
-        if moves != self._moves and self._place is not None:
-            self._spells[self._place].append(self._quiet)
-        self._moves, self._place = moves, None
+        if moves != self._moves and self._activity is not None:
+            self._spells[self._activity].append(self._quiet)
+        self._moves, self._activity = moves, None
         if active:
             stage = next((_STAGES[name] for name in active[:-1] if name in _STAGES), "")
-            self._place = (active[-1], stage, snapshot["handler"] or "")
-            self._samples.append(self._place)
+            self._activity = (active[-1], stage, snapshot["handler"] or "")
+            self._samples.append(self._activity)
             # Not the innermost machine's own time: between two batches that is the whole epoch's.
             self._quiet = min(now - self._paused_at, *(machine["seconds"] for machine in machines))
 
@@ -66,9 +66,9 @@ class Timing:
 
     @property
     def stuck_seconds(self) -> float | None:
-        if self._place is None:
+        if self._activity is None:
             return None
-        usual = median(self._spells.get(self._place) or [0.0])
+        usual = median(self._spells.get(self._activity) or [0.0])
         return self._quiet if self._quiet > max(STUCK_SECONDS, STUCK_FACTOR * usual) else None
 
     def shares(self, most: int = 7) -> dict[str, Any]:

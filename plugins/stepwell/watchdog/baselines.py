@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _REMEMBERED = 32
 
 
-class Place(NamedTuple):
+class Activity(NamedTuple):
     """What has a usual duration. `forward` has one for each stage."""
 
     machine: str
@@ -19,12 +19,12 @@ class Place(NamedTuple):
     stage: str | None
 
 
-class Habits:
+class Baselines:
     """Samples see only the slow passes. The counters tell how many quick ones went by unseen."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._seen: defaultdict[Place, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._seen: defaultdict[Activity, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self.count_from_here()
 
     def count_from_here(self) -> None:
@@ -32,14 +32,14 @@ class Habits:
         self._before = {name: machine.total.completed for name, machine in list(self._runtime.bus.machines.items())}
         self._first_step = self._runtime.global_step
 
-    def learn(self, place: Place, seconds: float) -> None:
-        self._seen[place].append(seconds)
+    def learn(self, activity: Activity, seconds: float) -> None:
+        self._seen[activity].append(seconds)
 
-    def usual(self, place: Place, active: list[Machine]) -> float | None:
-        """The longest that `place` ordinarily lasts, or `None` during its first pass."""
+    def usual(self, activity: Activity, active: list[Machine]) -> float | None:
+        """The longest that `activity` ordinarily lasts, or `None` during its first pass."""
         machines, passes = self._runtime.bus.machines, self._passes(active[-1])
         batches = [machine for machine in active if machine.kind == "batch"]
-        if place.machine == "fetch":
+        if activity.machine == "fetch":
             batches.append(machines.get(f"{active[-1].fields.stage}_batch", active[-1]))
         for batch in batches:
             passes = min(passes, self._passes(batch))
@@ -47,7 +47,7 @@ class Habits:
                 return None  # A resumed loop brings its own counters along, after `count_from_here`.
         if passes <= 0:
             return None
-        longest = sorted(self._seen[place], reverse=True)
+        longest = sorted(self._seen[activity], reverse=True)
         # One outlier, such as a compilation or an earlier stall, mustn't make the watchdog deaf for good.
         return max(longest[passes > 2 :], default=0.0)
 

@@ -25,7 +25,7 @@ log = logging.getLogger("stepwell")
 _CALL = "latest"
 
 
-class Witness:
+class StallReporter:
     def __init__(self, runtime: Runtime, strategy: Any, training_thread: int) -> None:
         self._runtime, self._strategy, self._training_thread = runtime, strategy, training_thread
         root = next((each.root_dir for each in runtime.plugins if isinstance(each, Checkpoints)), os.getcwd())

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.control import Control
 from stepwell.control.rank_sync import only_waits, strategy_of
-from stepwell.watchdog.baselines import Habits, Place
+from stepwell.watchdog.baselines import Activity, Baselines
 from stepwell.watchdog.path import path_of
 from stepwell.watchdog.stall import Stall, all_stacks
-from stepwell.watchdog.stall_report import Witness
+from stepwell.watchdog.stall_report import StallReporter
 from stepwell_runtime.api import MisconfigurationException, Order, check_callable
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ log = logging.getLogger("stepwell")
 #: How long the end of a run waits for an `on_stall` that hasn't returned.
 _JOIN_SECONDS = 5.0
 #: A rank looks for another's stall at one sample in so many, which spares a shared disk.
-_SAMPLES_PER_LOOK = 5
+_SAMPLES_PER_POLL = 5
 
 
 class Watchdog:
@@ -79,11 +79,11 @@ class Watchdog:
     def _join(self, event: Event) -> None:
         watch, strategy = self._watches.get(id(event.trainer)), strategy_of(event.trainer)
         if watch is not None and strategy is not None:
-            watch.witness = Witness(event.trainer, strategy, threading.get_ident())
+            watch.reporter = StallReporter(event.trainer, strategy, threading.get_ident())
 
     def _count_from_here(self, event: Event) -> None:
         if (watch := self._watches.get(id(event.trainer))) is not None:
-            watch.habits.count_from_here()
+            watch.baselines.count_from_here()
 
     def _end(self, event: Event) -> None:
         if (watch := self._watches.pop(id(event.trainer), None)) is not None:
@@ -102,13 +102,13 @@ class _Watch:
         self._watchdog, self._runtime = watchdog, runtime
         self._training_thread = threading.get_ident()
         self._interval = min(1.0, max(0.002, (watchdog.limit or watchdog.floor) / 10))
-        self.habits = Habits(runtime)
-        self.witness: Witness | None = None
+        self.baselines = Baselines(runtime)
+        self.reporter: StallReporter | None = None
         self.over = threading.Event()
         self.thread = threading.Thread(target=self._watch, name="stepwell-watchdog", daemon=True)
         self._sampled_at = perf_counter()
         self._began = self._waited = 0.0
-        self._place: Place | None = None
+        self._activity: Activity | None = None
         self._reported = self._was_paused = False
 
     def _watch(self) -> None:
@@ -117,8 +117,8 @@ class _Watch:
                 if self.over.wait(self._interval):
                     return
                 self._sample()
-                if self.witness is not None and count % _SAMPLES_PER_LOOK == 0:
-                    self.witness.answer_others(self._was_paused)
+                if self.reporter is not None and count % _SAMPLES_PER_POLL == 0:
+                    self.reporter.answer_others(self._was_paused)
         except Exception:
             log.warning("The watchdog has failed. The run goes on without it.", exc_info=True)
 
@@ -131,36 +131,36 @@ class _Watch:
         # A process that was stopped as a whole, as by Ctrl-Z, hasn't stalled for that time.
         elapsed, self._sampled_at = min(now - self._sampled_at, self._interval + 1.0), now
         if began != self._began:
-            if self._place is not None:
-                self.habits.learn(self._place, self._waited)
-            self._began, self._waited, self._place, self._reported = began, min(now - began, elapsed), None, False
+            if self._activity is not None:
+                self.baselines.learn(self._activity, self._waited)
+            self._began, self._waited, self._activity, self._reported = began, min(now - began, elapsed), None, False
         else:
             self._waited += elapsed
         was_paused = self._was_paused
         self._was_paused = any(isinstance(plugin, Control) and plugin.paused for plugin in list(runtime.plugins))
         if was_paused or self._was_paused or not active:
-            self._waited, self._place = 0.0, None
+            self._waited, self._activity = 0.0, None
             return
-        self._place = place = Place(active[-1].name, active[-1].state, runtime.state.stage)
-        if not self._reported and self._waited > (allowed := self._allowed(place, active)):
+        self._activity = activity = Activity(active[-1].name, active[-1].state, runtime.state.stage)
+        if not self._reported and self._waited > (allowed := self._allowed(activity, active)):
             handler, stacks = runtime.bus.current, all_stacks(self._training_thread)
             name = None if handler is None else handler.name
-            stall = Stall(place.machine, place.state, path_of(active), self._waited, allowed, name, stacks)
-            if self._last_move() == began:  # Or else the stacks are of another place.
+            stall = Stall(activity.machine, activity.state, path_of(active), self._waited, allowed, name, stacks)
+            if self._last_move() == began:  # Or else the stacks are of another activity.
                 self._reported = True
                 self._report(stall)
 
-    def _allowed(self, place: Place, active: list[Machine]) -> float:
+    def _allowed(self, activity: Activity, active: list[Machine]) -> float:
         watchdog = self._watchdog
         if watchdog.limit is not None:
             return watchdog.limit
-        usual = self.habits.usual(place, active)
+        usual = self.baselines.usual(activity, active)
         return max(watchdog.floor, watchdog.first_floor if usual is None else watchdog.factor * usual)
 
     def _report(self, stall: Stall) -> None:
         log.warning("%s", str(stall))
-        if self.witness is not None and self.witness.report():
-            log.warning("To see all ranks side by side: stepwell inspect %s", shlex.quote(self.witness.folder))
+        if self.reporter is not None and self.reporter.report():
+            log.warning("To see all ranks side by side: stepwell inspect %s", shlex.quote(self.reporter.folder))
         if self._watchdog.on_stall is not None:
             try:
                 self._watchdog.on_stall(stall)

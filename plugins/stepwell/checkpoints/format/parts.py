@@ -57,7 +57,7 @@ def apply(checkpoint: dict[str, Any], part: dict[str, Any]) -> None:
         state["param_groups"] = groups
 
 
-def place_of(checkpoint: dict[str, Any]) -> tuple[int, ...]:
+def position_of(checkpoint: dict[str, Any]) -> tuple[int, ...]:
     """Ranks that agree in this have the same weights, and the same collectives ahead of them."""
     position = checkpoint["position"]
     totals = {name: machine["total"] for name, machine in position["machines"].items()}
@@ -80,7 +80,7 @@ def gather(checkpoint: dict[str, Any], path: str, weights_only: bool) -> list[st
             raise files.CheckpointError(f"{path} isn't whole: rank {rank} didn't save its part.") from None
         if torn := part[files.HEADER]["torn"]:
             raise files.CheckpointError(f"{path} can't be resumed: rank {rank} saved its part when {torn}.")
-        if place_of(part) != place_of(checkpoint):
+        if position_of(part) != position_of(checkpoint):
             raise files.CheckpointError(f"{path} can't be resumed: ranks 0 and {rank} were not at the same step.")
         found.append(part)
         left_out += missing
@@ -107,7 +107,9 @@ def _is_unusable(paths: list[str], own: dict[str, Any]) -> bool:
     if len(paths) < header["parts"]:
         return bool(header["experiment"] == own["experiment"] or time.time() - header["saved_at"] > _UNDER_WAY_SECONDS)
     others = map(files.peek, paths[1:])
-    return header["torn"] or any(each[files.HEADER]["torn"] or place_of(each) != place_of(first) for each in others)
+    return header["torn"] or any(
+        each[files.HEADER]["torn"] or position_of(each) != position_of(first) for each in others
+    )
 
 
 def remove(shared: str) -> None:

@@ -21,7 +21,7 @@ def holds(folder: str, path: str) -> bool:
     return bool(path) and path == storage.join(folder, storage.split(path)[1])
 
 
-def places_for(path: str, folders: list[str]) -> list[str]:
+def candidate_paths(path: str, folders: list[str]) -> list[str]:
     """Where the file at `path` may be, if its folder has become one of `folders`. The most alike come first."""
     old, name = storage.split(path)
 

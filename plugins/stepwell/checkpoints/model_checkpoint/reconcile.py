@@ -29,7 +29,7 @@ def follow_move(shelf: Shelf, old_dirpath: str, places: list[str], experiment: A
 
     @cache
     def now_at(path: str) -> str:
-        for each in folders.places_for(path, places) if path else ():
+        for each in folders.candidate_paths(path, places) if path else ():
             if each == storage.normalize(path):  # Lightning's paths may be relative.
                 break
             if is_ours(each):

@@ -70,13 +70,13 @@ def _entry(job: Job, rank: int, timeout: float) -> dict[str, Any] | None:
 
 def _inspect(args: argparse.Namespace) -> int:
     if args.pid is not None and _is_a_folder(args.pid):
-        look = partial(_look_at_stall, args)
+        view = partial(_stall_view, args)
     else:
         job, named = selection.choose(args.pid)
-        look = partial(_look_at_job, job, named, args)
+        view = partial(_job_view, job, named, args)
     if args.watch:
-        return _watch(look, args)
-    data, lines = look()
+        return _watch(view, args)
+    data, lines = view()
     print(_json(data, indent=2) if args.json else "\n".join(lines))
     return 0
 
@@ -89,7 +89,7 @@ class _Ended(RemoteError):
     pass
 
 
-def _look_at_job(job: Job, named: RunAddress | None, args: argparse.Namespace) -> _View:
+def _job_view(job: Job, named: RunAddress | None, args: argparse.Namespace) -> _View:
     if job.id is None:
         # It may have become a rank since, or have started some.
         job = next((each for each in jobs_of(live_runs()) if job.first in (*each.ranks.values(), each.caller)), job)
@@ -106,15 +106,15 @@ def _look_at_job(job: Job, named: RunAddress | None, args: argparse.Namespace) -
     return compared, ranks.report(compared, args.full, chosen)
 
 
-def _look_at_stall(args: argparse.Namespace) -> _View:
+def _stall_view(args: argparse.Namespace) -> _View:
     compared = ranks.stalled(read_stall(args.pid))
     return compared, ranks.report(compared, args.full, args.rank)
 
 
-def _watch(look: Callable[[], _View], args: argparse.Namespace) -> int:
+def _watch(view: Callable[[], _View], args: argparse.Namespace) -> int:
     while True:
         try:
-            data, lines = look()
+            data, lines = view()
         except NoAnswer as error:
             print(printable(error), file=sys.stderr)
         except _Ended as error:

@@ -15,7 +15,7 @@ from typing import Any
 from stepwell import storage
 from stepwell.checkpoints import CheckpointError
 from stepwell.checkpoints.format import files, sharded
-from stepwell.checkpoints.model_checkpoint.folders import places_for
+from stepwell.checkpoints.model_checkpoint.folders import candidate_paths
 from stepwell.checkpoints.objects import LOADER_SETTINGS
 from stepwell.checkpoints.search import auto_saves_in, furthest
 from stepwell_runtime.api import MisconfigurationException
@@ -104,8 +104,10 @@ class Record:
             state.get("best_model_path") for state in latest.get("callbacks", {}).values() if isinstance(state, dict)
         )
         # Its paths are those of the time, and the root may have moved since.
-        places = (place for path in paths if path for place in (*places_for(path, self.checkpoints)[:1], path))
-        return next(filter(storage.exists, places), None)
+        candidates = (
+            candidate for path in paths if path for candidate in (*candidate_paths(path, self.checkpoints)[:1], path)
+        )
+        return next(filter(storage.exists, candidates), None)
 
 
 def read(root: str, settings: dict[str, str]) -> Record | None:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from stepwell.distributed.base import Distributed
-from stepwell.distributed.ddp.wrapper import Replicas
+from stepwell.distributed.ddp.wrapper import DDPWrapper
 from stepwell.distributed.launching.spawn import Spawner
 from stepwell_runtime.api import MisconfigurationException, Runtime
 
@@ -56,4 +56,4 @@ class DDP(Distributed):
         return {name for name, _ in self._runtime.module.named_buffers(remove_duplicate=False)}
 
     def _subscribe(self, runtime: Runtime) -> None:
-        Replicas(runtime, self, self._count_reduction)
+        DDPWrapper(runtime, self, self._count_reduction)

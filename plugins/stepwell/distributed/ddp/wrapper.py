@@ -40,7 +40,7 @@ class _Step(nn.Module):
         return work()
 
 
-class Replicas:
+class DDPWrapper:
     """Lives for one run."""
 
     def __init__(self, runtime: Runtime, strategy: DDP, count_reduction: Callable[[], None]) -> None:

@@ -66,22 +66,22 @@ class Evaluation:
         while max(self._round(end)[0]) > end:
             pass
 
-    def _round(self, wish: int) -> tuple[list[int], list[int]]:
-        """Returns each rank's wish, and the units that were gathered."""
-        said = self._strategy.exchange((wish, self._inside), "gathering weights for an evaluation")
-        wishes = [each for each, _ in said]
+    def _round(self, request: int) -> tuple[list[int], list[int]]:
+        """Returns each rank's request, and the units that were gathered."""
+        said = self._strategy.exchange((request, self._inside), "gathering weights for an evaluation")
+        requests = [each for each, _ in said]
         # FSDP skips the all-gather of a unit that is gathered, and one that is running can't be freed first.
         busy = {index for _, inside in said for index in inside}
-        granted = sorted({each for each in wishes if each >= 0} - busy)
-        if max(wishes) >= 0 and not granted:
+        granted = sorted({each for each in requests if each >= 0} - busy)
+        if max(requests) >= 0 and not granted:
             raise DeadlockDetectedException(
-                f"The ranks need the units {wishes} next, and each of those is running on another rank. "
+                f"The ranks need the units {requests} next, and each of those is running on another rank. "
                 "Shard only layers that don't call each other in a circle."
             )
         for index in granted:
             unit = self._model.units[index]
             unit.reshard()
             unit.unshard()
-            if index not in (wish, ROOT):
+            if index not in (request, ROOT):
                 unit.reshard()
-        return wishes, granted
+        return requests, granted

@@ -17,12 +17,12 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Shard
 
 from stepwell import storage
-from stepwell.checkpoints import CheckpointError, search, soundness
+from stepwell.checkpoints import CheckpointError, soundness
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.search import Loaded
 from stepwell.checkpoints.writers import Write
-from stepwell.distributed.rank_checkpoints import Ranks
+from stepwell.distributed.rank_checkpoints import RankWriters
 from stepwell.recovery.auto_save import connector_of
 from stepwell_runtime.api import MisconfigurationException
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 
-class Shards(Ranks):
+class Shards(RankWriters):
     """The ranks of a sharded model, as the checkpoint connector sees them."""
 
     saves_in_parts = False
@@ -56,13 +56,13 @@ class Shards(Ranks):
 
     # Loading.
 
-    def find(self, look: Callable[[bool], Loaded | None], weights_only: bool) -> Loaded | None:
+    def find(self, run_search: Callable[[bool], Loaded | None], weights_only: bool) -> Loaded | None:
         found: list[Loaded] = []
 
         def choose() -> str | None:
             # Rank 0 checks every piece, so that it passes over what any rank would find damaged.
             with sharded.read_by(partial(self._own_rows, check_all=True)):
-                found.extend(filter(None, [look(weights_only) if self.leads else None]))
+                found.extend(filter(None, [run_search(weights_only) if self.leads else None]))
             return found[0].path if found else None
 
         def follow(path: str) -> None:
@@ -132,20 +132,22 @@ class Shards(Ranks):
                 f"The checkpoint {storage.split(folder)[0]} could not be written by rank {rank}: {cause}. "
                 "Earlier checkpoints are untouched."
             ) from error
-        places, own = metadata.storage_data, f"__{self._strategy.global_rank}_"
-        if places is None:  # torch 2.9 has them only in the file that it has just written.
-            places = self._everywhere("finding the pieces", partial(_places_in, folder) if self.leads else dict)[0]
+        locations, own = metadata.storage_data, f"__{self._strategy.global_rank}_"
+        if locations is None:  # torch 2.9 has them only in the file that it has just written.
+            locations = self._everywhere("finding the pieces", partial(_locations_in, folder) if self.leads else dict)[
+                0
+            ]
 
         def own_checksums() -> dict[tuple[str, int], int]:
-            written = [each for each in places.values() if each.relative_path.startswith(own)]
+            written = [each for each in locations.values() if each.relative_path.startswith(own)]
             return {(each.relative_path, each.offset): _checksum(folder, each) for each in written}
 
         checksums = {key: each for part in self._everywhere("checksums", own_checksums) for key, each in part.items()}
 
         def piece(name: str, chunk: Any) -> dict[str, Any]:
-            place = places[MetadataIndex(name, chunk.offsets)]
-            lies = {"file": place.relative_path, "start": place.offset, "length": place.length}
-            checksum = checksums[place.relative_path, place.offset]
+            location = locations[MetadataIndex(name, chunk.offsets)]
+            lies = {"file": location.relative_path, "start": location.offset, "length": location.length}
+            checksum = checksums[location.relative_path, location.offset]
             return {**lies, "checksum": checksum, "corner": tuple(chunk.offsets), "shape": tuple(chunk.sizes)}
 
         def listed(name: str, entry: Any) -> dict[str, Any]:
@@ -172,13 +174,13 @@ class Shards(Ranks):
         sharded.remove_pieces(path, keep=listing["folder"])
 
 
-def _places_in(folder: str) -> Any:
+def _locations_in(folder: str) -> Any:
     with storage.reading(storage.join(folder, ".metadata")) as file:
         return pickle.load(file).storage_data
 
 
-def _checksum(folder: str, place: Any) -> int:
-    return zlib.crc32(sharded.bytes_at(storage.join(folder, place.relative_path), place.offset, place.length))
+def _checksum(folder: str, location: Any) -> int:
+    return zlib.crc32(sharded.bytes_at(storage.join(folder, location.relative_path), location.offset, location.length))
 
 
 def _set_apart(tensors: dict[str, Tensor], names: dict[Any, str], tensor: Any, name: str) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from stepwell.distributed.base import Distributed
 from stepwell.distributed.fsdp import units
-from stepwell.distributed.rank_checkpoints import Ranks
+from stepwell.distributed.rank_checkpoints import RankWriters
 from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, TrainerFn
 
 
@@ -61,7 +61,7 @@ class FSDP(Distributed):
         assert self._runtime is not None
         return {name for name, _ in self._runtime.module.named_buffers(remove_duplicate=False)}
 
-    def _team(self, runtime: Runtime) -> Ranks:
+    def _writers(self, runtime: Runtime) -> RankWriters:
         from stepwell.distributed.fsdp.saving import Shards
 
         return Shards(runtime, self)

@@ -34,15 +34,15 @@ def checked(rule: Any) -> Rule:
 
 def choose(module: nn.Module, rule: Rule, is_sharded: Callable[[nn.Module], bool]) -> list[nn.Module]:
     """The layers to shard, inner ones first. One that shares a weight with a layer outside it is left to its parent."""
-    places = Counter(layer for _, layer in module.named_modules(remove_duplicate=False))
-    if rule is None and any(map(is_sharded, places)):
+    occurrences = Counter(layer for _, layer in module.named_modules(remove_duplicate=False))
+    if rule is None and any(map(is_sharded, occurrences)):
         return []
     uses = _uses(module)
 
     def may_be_unit(layer: nn.Module) -> bool:
         own = _uses(layer)
         has_forward = type(layer).forward is not nn.Module.forward
-        return has_forward and bool(own) and all(uses[key] == count * places[layer] for key, count in own.items())
+        return has_forward and bool(own) and all(uses[key] == count * occurrences[layer] for key, count in own.items())
 
     def within(parent: nn.Module) -> Iterator[nn.Module]:
         for layer in () if is_sharded(parent) else parent.children():

@@ -84,7 +84,7 @@ class Spawner:
         for subscription in self._subscriptions:
             subscription.remove()
         self._strategy.only_waits = False
-        self._strategy.take_place(placement)
+        self._strategy.use_placement(placement)
 
     def _leave_to_workers(self, event: Event, work: Callable[[], Any]) -> None:
         owner = getattr(getattr(self._runtime.bus.current, "handler", None), "__self__", None)

@@ -12,8 +12,8 @@ from typing import Any
 
 from stepwell.distributed.launching.group import Group
 from stepwell.distributed.sync.exchange import exchange
-from stepwell.distributed.sync.failure_detector import PATIENCE_SECONDS, Failures
-from stepwell.distributed.sync.wakeup import Calls
+from stepwell.distributed.sync.failure_detector import PATIENCE_SECONDS, FailureDetector
+from stepwell.distributed.sync.wakeup import Wakeup
 from stepwell_runtime.api import (
     DeadlockDetectedException,
     Event,
@@ -32,25 +32,25 @@ _FIRST, _LAST = Order.PLACE - 90, Order.REPORT + 200
 _EVALUATIONS = ("validation", "test", "predict")
 
 
-class Meetings:
+class Consensus:
     """Lives for one run."""
 
-    def __init__(self, runtime: Runtime, group: Group, failures: Failures) -> None:
-        self._runtime, self._group, self._failures = runtime, group, failures
-        self.wanted = self.standing_wanted = False
+    def __init__(self, runtime: Runtime, group: Group, detector: FailureDetector) -> None:
+        self._runtime, self._group, self._detector = runtime, group, detector
+        self.wanted = self.each_batch_wanted = False
         #: Whether the run is being suspended by agreement.
         self.suspended = False
         #: The collectives on gradients that this rank has begun. The strategy counts them.
         self.reductions = 0
         self._exchanges = self._gates = self._asked = 0
-        self._standing = self._deciding = self._stop_agreed = self._suspension_agreed = False
+        self._meets_each_batch = self._deciding = self._stop_agreed = self._suspension_agreed = False
         self._in_step = False
         self._due: set[int] = set()
         self._replies: list[Any] = []
         self._common_batches: float = 0
         self._lock = threading.RLock()
         self._decided = threading.Condition(self._lock)
-        self._calls = Calls(group, self._reply, self._conclude)
+        self._wakeup = Wakeup(group, self._reply, self._conclude)
         on = partial(runtime.on, durable=True, this_run=True)
         on("leaving", self._permit, order=Order.PLACE)
         on("forward.ready", self._fall_into_step, once=True, order=_FIRST)
@@ -65,12 +65,12 @@ class Meetings:
             on(f"{stage}.completed", self._at_a_turn, order=_LAST)
 
     def exchange(self, value: Any, label: str) -> list[Any]:
-        self._failures.check()
+        self._detector.check()
         self._exchanges, self._asked = self._exchanges + 1, 0
         return exchange(self._group, value, label, partial(self._while_waiting, label))
 
     def close(self, orderly: bool) -> None:
-        self._calls.close(None if orderly else PATIENCE_SECONDS)
+        self._wakeup.close(None if orderly else PATIENCE_SECONDS)
 
     # Gates.
 
@@ -87,7 +87,7 @@ class Meetings:
         self._common_batches = min(self.exchange(feed.size if sure else 0, event.name))
 
     def _is_gate(self, event: Event) -> bool:
-        self._failures.check()
+        self._detector.check()
         return self._in_step and (
             event.machine == "train_batch" or self._runtime.fields.batch_idx < self._common_batches
         )
@@ -95,7 +95,7 @@ class Meetings:
     @fixed_name("Meetings._after_work")
     def _after_work(self, event: Event) -> None:
         if self._is_gate(event):
-            self._pass(event, self._standing)
+            self._pass(event, self._meets_each_batch)
 
     @fixed_name("Meetings._after_batch")
     def _after_batch(self, event: Event) -> None:
@@ -108,19 +108,19 @@ class Meetings:
 
     def _pass(self, event: Event, meeting: bool) -> None:
         runtime = self._runtime
-        wanted = self.wanted or (self.standing_wanted and not self._standing)
+        wanted = self.wanted or (self.each_batch_wanted and not self._meets_each_batch)
         wanted = wanted or (runtime.suspension is not None and not self._suspension_agreed)
         wanted = wanted or (runtime.should_stop and not self._stop_agreed and event.machine == "train_batch")
         with self._lock:
             if not (meeting or wanted or self._deciding or self._due):
                 self._gates += 1
                 return
-            number, asking = self._calls.count, wanted and not (meeting or self._deciding or self._due)
+            number, asking = self._wakeup.count, wanted and not (meeting or self._deciding or self._due)
         if asking:
-            self._calls.call(number)
+            self._wakeup.call(number)
         with self._lock:
-            while self._deciding or (asking and self._calls.count == number):
-                self._failures.check()
+            while self._deciding or (asking and self._wakeup.count == number):
+                self._detector.check()
                 self._decided.wait(_POLL_SECONDS)
             self._gates += 1
             meeting = meeting or self._gates in self._due
@@ -140,7 +140,7 @@ class Meetings:
             self._decided.notify_all()
 
     def _while_waiting(self, label: str, seconds: float) -> None:
-        self._failures.check()
+        self._detector.check()
         for rank, (_, exchanges, reductions) in enumerate(self._replies):
             if exchanges < self._exchanges and reductions > self.reductions:
                 raise DeadlockDetectedException(
@@ -149,7 +149,7 @@ class Meetings:
                 )
         if seconds > (self._asked + 1) * ASK_AFTER_SECONDS:
             self._asked += 1
-            self._calls.call(self._calls.count)
+            self._wakeup.call(self._wakeup.count)
 
     # A meeting.
 
@@ -158,9 +158,9 @@ class Meetings:
         self.wanted, fields.ballot = False, {}
         runtime.bus.signal("vote").announce(fields)
         suspension = runtime.suspension
-        own = {"stop": runtime.should_stop, "standing": self.standing_wanted, "suspend": suspension is not None}
+        own = {"stop": runtime.should_stop, "standing": self.each_batch_wanted, "suspend": suspension is not None}
         fields.ballots = ballots = self.exchange({**fields.ballot, **own}, where)
-        stop, self._standing, suspend = (any(ballot[key] for ballot in ballots) for key in own)
+        stop, self._meets_each_batch, suspend = (any(ballot[key] for ballot in ballots) for key in own)
         if stop:
             runtime.should_stop = True
         self._stop_agreed = stop

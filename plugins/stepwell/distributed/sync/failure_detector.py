@@ -34,7 +34,7 @@ _WAKE = getattr(signal, "SIGURG", None)
 _OF_A_CONNECTION = ("gloo", "nccl", "pair closure", "connection closed", "connection reset")
 
 
-class Failures:
+class FailureDetector:
     """Lives for one run."""
 
     def __init__(self, runtime: Runtime, group: Group) -> None:

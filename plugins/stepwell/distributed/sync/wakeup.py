@@ -17,7 +17,7 @@ from stepwell.distributed.launching.group import FOREVER, Group
 _END = b"end"
 
 
-class Calls:
+class Wakeup:
     """Lives for one run. `reply` and `conclude` are called on its thread, once for each call."""
 
     def __init__(self, group: Group, reply: Callable[[], Any], conclude: Callable[[list[Any]], None]) -> None:
@@ -48,7 +48,7 @@ class Calls:
             store.wait([key], FOREVER)
             return bytes(store.get(key))
 
-        # If the store goes, so has a rank, and `Failures` sees to that.
+        # If the store goes, so has a rank, and `FailureDetector` sees to that.
         with suppress(RuntimeError):
             while read(key := f"{self._prefix}/{self.count}") != _END:
                 store.append(f"{key}/replies", json.dumps([group.rank, self._reply()]) + "\n")
