@@ -27,7 +27,7 @@ reference = SimpleNamespace(**runpy.run_path(str(PIN.parents[1] / "docs" / "gene
 
 #: The documented attributes of a trainer that are neither flags nor properties.
 ATTRIBUTES = (
-    *("bus", "state", "module", "model", "datamodule", "current_epoch", "global_step", "should_stop"),
+    *("bus", "state", "module", "model", "datamodule", "current_epoch", "global_step", "should_stop", "ranks"),
     *("fit_loop", "validate_loop", "test_loop", "predict_loop", "precision_plugin", "checkpoint_connector", "control"),
 )
 #: The documented methods of its parts that aren't exported.
@@ -139,10 +139,11 @@ def takes_every_call(old, new):
 
 def inherited(entries):
     """The members that each class has from its exported bases, the nearest base last."""
+    classes = {name.rpartition(".")[2]: name for name, words in reversed(entries.items()) if words == ["exists"]}
     for name, bases in entries.items():
         kind = name.removesuffix(" is a")
         for base in reversed(bases) if kind != name else ():
-            prefix = f"{kind.rpartition('.')[0]}.{base}."
+            prefix = f"{classes[base]}." if base in classes else f"{base}."
             yield from (
                 (f"{kind}.{key[len(prefix) :]}", words) for key, words in entries.items() if key.startswith(prefix)
             )

@@ -53,6 +53,7 @@ _SUBPACKAGES = (
     "journal",
     "loggers",
     "loops",
+    "plugin",
     "profilers",
     "strategies",
     "testing",

@@ -1,4 +1,4 @@
-"""What can be read off a runtime: its limits, its loaders' sizes, its optimizers and its stage."""
+"""What can be read off a runtime: its limits, its loaders' sizes, its optimizers, its stage and its rank."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from stepwell_runtime import limits
 from stepwell_runtime.loops import FitLoop
 from stepwell_runtime.optim.config import SchedulerConfig
+from stepwell_runtime.ranks import Ranks
 from stepwell_runtime.settings import Settings
 from stepwell_runtime.state import RunningStage, TrainerState, TrainerStatus
 from stepwell_runtime.visibility import internal
@@ -28,6 +29,42 @@ class RuntimeProperties(Settings):
     data: RunData
     optimization: Optimization
     fit_loop: Any
+    ranks: Ranks
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks.world_size
+
+    @property
+    def global_rank(self) -> int:
+        return self.ranks.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.ranks.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.ranks.node_rank
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.ranks.is_global_zero
+
+    @property
+    def resuming(self) -> bool:
+        """Whether the loops are on their way to a saved position, which ends with the signal "resumed"."""
+        return self.bus.resume_state.target is not None
+
+    @property
+    def torn(self) -> str | None:
+        """Why the state is half updated, so that no resume from it could be exact. `None` while it is sound."""
+        return self.bus.resume_state.torn
+
+    @property
+    def current_unit(self) -> str | None:
+        """The work that an interruption now would repeat from the last "restore_point". `None` if there is none."""
+        return self.bus.resume_state.unit
 
     @property
     def running(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol, TypeVar, cast, overload
 
 from stepwell_runtime.bus.bus import Bus
 from stepwell_runtime.bus.events import Event, Fields
@@ -17,6 +17,7 @@ from stepwell_runtime.going_back import GoingBack
 from stepwell_runtime.loops import EvaluationLoop, FitLoop, Loop, PredictionLoop
 from stepwell_runtime.module import Module
 from stepwell_runtime.optim.optimization import Optimization
+from stepwell_runtime.ranks import Ranks
 from stepwell_runtime.resume.generators import Generators
 from stepwell_runtime.resume.state import Position
 from stepwell_runtime.run import Run
@@ -39,7 +40,8 @@ LOOPS = {
 class Plugin(Protocol):
     """Anything with `attach`. If it also has `state_dict` and `load_state_dict`, its state goes into checkpoints."""
 
-    def attach(self, runtime: Any) -> None: ...
+    def attach(self, runtime: Runtime) -> None:
+        """Subscribes to the runtime's signals."""
 
 
 class _RootLoop:
@@ -92,6 +94,7 @@ class Runtime(GoingBack):
         #: Set it to end training after the present batch, once `min_epochs` and `min_steps` are reached.
         self.should_stop = False
         self.suspension: Suspension | None = None
+        self.ranks = Ranks()
         self.bus = Bus(self)
         #: The batch in hand, and all else that the events about it carry.
         self.fields = Fields()
@@ -281,6 +284,18 @@ class Runtime(GoingBack):
     def find_plugin(self, kind: type[_Plugin]) -> _Plugin | None:
         """The first plugin of this class, if there is one."""
         return next((each for each in self.plugins if isinstance(each, kind)), None)
+
+    def require_plugin(self, kind: type[_Plugin], needed_by: object = None, *, add: bool = False) -> _Plugin:
+        """The first plugin of this class. Without one, raises an error that names `needed_by`, or adds `kind()`."""
+        found: Any = self.find_plugin(kind)
+        if found is None and add:
+            self.add_plugin(found := cast(Plugin, kind()))
+        if found is None:
+            who = needed_by if isinstance(needed_by, str) else "This" if needed_by is None else type(needed_by).__name__
+            raise MisconfigurationException(
+                f"{who} needs the plugin {kind.__name__}, and this runtime has none. Add one to its plugins."
+            )
+        return cast(_Plugin, found)
 
     @overload
     def on(self, pattern: str, handler: None = None, **options: Any) -> Callable[[_Handler], _Handler]: ...

@@ -10,24 +10,24 @@ import torch
 
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.votes import declare_votes
-from stepwell_runtime.api import MisconfigurationException, Runtime, handed_out, internal, map_tensors
+from stepwell_runtime.api import MisconfigurationException, Ranks, Runtime, handed_out, internal, map_tensors
 
 _Value = TypeVar("_Value")
 
 
 @handed_out
-class Strategy:
+class Strategy(Ranks):
     """A choice of devices, as a plugin. Its collectives are those of one process."""
 
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
         #: The same on all ranks of a job, once they have met.
         self.job_id = ""
-        self.global_rank = self.local_rank = self.node_rank = 0
         self._runtime: Runtime | None = None
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = self._runtime or runtime  # A finder's trial borrows the trainer's strategy.
+        runtime.ranks = self
         declare_votes(runtime)
 
     def connect(self, model: Any) -> None:
@@ -65,8 +65,8 @@ class Strategy:
         return self.choice.world_size
 
     @property
-    def is_global_zero(self) -> bool:
-        return self.global_rank == 0
+    def shards_weights(self) -> bool:
+        return self.world_size > 1 and self.name == "fsdp"
 
     def reduce(self, value: _Value, group: Any = None, reduce_op: Any = "mean") -> _Value:
         """`value`, combined over all processes."""
@@ -75,23 +75,6 @@ class Strategy:
     def all_gather(self, value: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Every process's tensors. As in Lightning, one process adds no dimension."""
         return value if sync_grads else map_tensors(torch.Tensor.detach, value)
-
-    def broadcast(self, value: _Value, src: int = 0) -> _Value:
-        """The `value` of the process `src`."""
-        return value
-
-    def barrier(self, name: str | None = None) -> None:
-        """Waits for all processes."""
-
-    def exchange(self, value: _Value, label: str) -> list[_Value]:
-        """Every process's `value`, by rank. Processes that come with different labels get an error, not a hang."""
-        return [value]
-
-    def call_meeting(self, standing: bool = False) -> None:
-        """Has all processes hear "vote" and "voted" at one of the next batches, or if `standing` at every batch.
-
-        Safe in any thread or signal handler. One process alone holds no meetings.
-        """
 
     @internal
     def meet(self, label: str) -> None:

@@ -187,26 +187,6 @@ class Accessors(Runtime):
     def num_nodes(self) -> int:
         return self.strategy.choice.num_nodes
 
-    @property
-    def world_size(self) -> int:
-        return self.strategy.world_size
-
-    @property
-    def global_rank(self) -> int:
-        return self.strategy.global_rank
-
-    @property
-    def local_rank(self) -> int:
-        return self.strategy.local_rank
-
-    @property
-    def node_rank(self) -> int:
-        return self.strategy.node_rank
-
-    @property
-    def is_global_zero(self) -> bool:
-        return self.strategy.is_global_zero
-
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, in each machine's first process only."""
         if self.local_rank == 0:

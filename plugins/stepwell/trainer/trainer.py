@@ -200,7 +200,7 @@ class Trainer(Accessors):
         preset.add_default(heard, ModelCheckpoint, ModelCheckpoint, "enable_checkpointing", self.enable_checkpointing)
 
         own = preset.listed(plugins)
-        self.strategy = preset.strategy(device_flags, own)
+        self.strategy = self.ranks = preset.strategy(device_flags, own)
         self.precision_plugin = preset.precision(precision, self.strategy, own)
         self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
         self.profiler = preset.profiler(profiler)

@@ -20,6 +20,7 @@ from stepwell_runtime.loops import (
 from stepwell_runtime.module import Module
 from stepwell_runtime.optim.config import SchedulerConfig
 from stepwell_runtime.optim.tracked import TrackedOptimizer
+from stepwell_runtime.ranks import Ranks
 from stepwell_runtime.resume.generators import Generators, GeneratorStates
 from stepwell_runtime.resume.state import FIRST_UNIT, Position
 from stepwell_runtime.run import STAGES, Run
