@@ -90,6 +90,7 @@ class EarlyStopping(Gated):
 
     def subscribe(self, trainer: Any) -> None:
         if moments.fitting(trainer) and not trainer.fast_dev_run:
+            trainer.require_plugin(Metrics, self)
             handlers = {
                 "train.started": self._begin,
                 "validation.completed": self._after_validation,
@@ -135,8 +136,8 @@ class EarlyStopping(Gated):
         done = moments.batches_done(trainer)
         if done == self._checked_at or trainer.sanity_checking:
             return
-        logged = next(each for each in trainer.plugins if isinstance(each, Metrics))
-        metrics, is_new = logged.watch(trainer.callback_metrics, self.monitor, self, self.state_key)
+        logged = trainer.require_plugin(Metrics, self)
+        metrics, is_new = logged.watch(logged.callback_metrics, self.monitor, self, self.state_key)
         score = scores.read_score(metrics, self.monitor)
         if score is None and self.strict:
             raise _NotLogged(scores.not_logged(self, self.monitor, metrics))

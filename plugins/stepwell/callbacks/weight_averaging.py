@@ -13,8 +13,8 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.checkpoints.names import uncompiled
 from stepwell.hooks import Callback
+from stepwell.hooks.adapter import callbacks_of
 from stepwell.metrics import moments
-from stepwell.metrics.ranks import several_ranks
 from stepwell.metrics.scores import check_choice
 from stepwell_runtime.api import STEP_ENDS, Event, MisconfigurationException, Order, fixed_name, whole_number
 
@@ -94,9 +94,9 @@ class WeightAveraging(Callback):
     def subscribe(self, trainer: Any) -> None:
         if not moments.fitting(trainer):
             return
-        if any(isinstance(each, WeightAveraging) and each is not self for each in trainer.callbacks):
+        if any(isinstance(each, WeightAveraging) and each is not self for each in callbacks_of(trainer)):
             raise MisconfigurationException("The module can hold only one average. Give only one WeightAveraging.")
-        if several_ranks(trainer) and trainer.strategy.name == "fsdp":
+        if trainer.ranks.shards_weights:
             raise MisconfigurationException(
                 "WeightAveraging needs the whole weights in each process, and strategy='fsdp' shards them. "
                 "Leave the callback out, or give strategy='ddp'."

@@ -111,7 +111,7 @@ class Experiment:
 
     def check_data(self, header: Header) -> None:
         if self.has_same_data(header) is False:
-            self._runtime.bus.signal("inexact").announce((f"it was trained on other data ({_WAY_OUT})",))
+            self._runtime.bus.send("inexact", reason=f"it was trained on other data ({_WAY_OUT})")
 
     def report_finished(self, path: str, header: Header) -> None:
         """Says that `fit` has only returned the run at `path`, and warns if that may not be the one that was meant."""

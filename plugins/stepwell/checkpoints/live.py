@@ -12,7 +12,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -42,12 +42,22 @@ _TIED_LATER = ("optimizer_states", "lr_schedulers", "plugins", "loops", "positio
 _OF_A_RUN = {*_TIED_LATER, "callbacks", "recovery", "ranks"}
 
 
+@runtime_checkable
+class _HasCallbacks(Protocol):
+    """`Hooks`, which stands in a higher layer."""
+
+    callbacks: list[Any]
+
+    def take_modules_callbacks(self) -> None: ...
+
+
 def objects_of(runtime: Any) -> dict[str, Any]:
     """The objects whose states a checkpoint has in places of their own, by name."""
     found = {"trainer": runtime, "datamodule": runtime.datamodule, **_layers_of(runtime.module)}
     found.update({f"optimizer {index}": each for index, each in enumerate(runtime.optimizers)})
     found.update({f"scheduler {index}": each.scheduler for index, each in enumerate(runtime.lr_scheduler_configs)})
-    for each in (*getattr(runtime, "callbacks", ()), *runtime.plugins):
+    callbacks = (each for plugin in runtime.plugins if isinstance(plugin, _HasCallbacks) for each in plugin.callbacks)
+    for each in (*callbacks, *runtime.plugins):
         name = str(getattr(each, "state_key", type(each).__name__))
         while name in found:
             name += "'"
@@ -260,7 +270,7 @@ class Ties:
     def _report(self, reason: str) -> None:
         runtime = self._runtime
         if runtime is not None and runtime.state.fn is TrainerFn.FITTING and runtime.bus.subscribers("inexact"):
-            runtime.bus.signal("inexact").announce((reason,))
+            runtime.bus.send("inexact", reason=reason)
         else:
             warnings.warn(f"Not all of the checkpoint is loaded: {reason}.", stacklevel=1)
 

@@ -57,7 +57,4 @@ class Control(Commands):
 def control_of(runtime: Runtime) -> Control:
     """The runtime's `Control`. One is added if it has none."""
     with _adding:
-        found = runtime.find_plugin(Control)
-        if found is None:
-            runtime.add_plugin(found := Control())
-        return found
+        return runtime.require_plugin(Control, add=True)

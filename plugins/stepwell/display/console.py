@@ -73,7 +73,7 @@ class Console:
             runtime.on(f"run.{state}", self._hide_messages, order=2 * Order.REPORT, durable=True)
 
     def _show_messages(self, event: Event) -> None:
-        if getattr(event.trainer, "is_global_zero", True):
+        if event.trainer.is_global_zero:
             _messages.join(id(self))
         else:
             log.addFilter(self._quiet)
@@ -85,7 +85,7 @@ class Console:
     def _print_results(self, event: RunEvent) -> None:
         options, results = event.options, event.result
         wanted = options.verbose and options.fn in (TrainerFn.VALIDATING, TrainerFn.TESTING)
-        if not (wanted and getattr(event.trainer, "is_global_zero", True) and isinstance(results, list)):
+        if not (wanted and event.trainer.is_global_zero and isinstance(results, list)):
             return
         columns = [
             {re.sub(r"/dataloader_idx_\d+$", "", str(key)): value for key, value in result.items()}

@@ -34,7 +34,7 @@ class ModelSummary(Callback):
     def _print(self, event: Event) -> None:
         with event.trainer.generators.untouched():
             text = self.summarize(event.module)
-        if getattr(event.trainer, "is_global_zero", True):
+        if event.trainer.is_global_zero:
             write(text)
 
     def summarize(self, module: nn.Module) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch.distributed as dist
 
@@ -22,6 +22,7 @@ from stepwell.checkpoints.search import AUTO_SAVE, Loaded
 from stepwell.checkpoints.writers import Team, Write
 from stepwell.recovery import AutoSave, memory
 from stepwell.recovery.auto_save import PRUNED, numbered
+from stepwell.strategies import Strategy
 from stepwell_runtime.api import Event, Order, Runtime
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ class RanksAutoSave(AutoSave):
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
-        self._strategy: Distributed = runtime.strategy  # type: ignore[attr-defined]
+        self._strategy = cast("Distributed", runtime.require_plugin(Strategy, self))
         self._written: str | None = None
         runtime.on("restore.completed", self._prune_after_resume, order=Order.REPORT, durable=True)
 

@@ -21,6 +21,7 @@ from stepwell_runtime.api import (
     MisconfigurationException,
     Order,
     RunEvent,
+    Runtime,
     Subscription,
     internal,
     overridden,
@@ -36,6 +37,11 @@ class Adopter(Protocol):
     def knows(self, callback: Any) -> bool: ...
 
     def admit(self, value: Any) -> None: ...
+
+
+def callbacks_of(runtime: Runtime) -> list[Callback]:
+    hooks = runtime.find_plugin(Hooks)
+    return [] if hooks is None else hooks.callbacks
 
 
 class Hooks:

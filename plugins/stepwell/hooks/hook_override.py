@@ -32,8 +32,7 @@ class Gated(Callback):
         if not overridden(self, hook):
             return True
         passed = self._passed.get(hook) == _batches(trainer)
-        alone = getattr(trainer, "world_size", 1) == 1
-        return passed if alone else any(trainer.strategy.exchange(passed, f"{hook}'s super()"))
+        return any(trainer.ranks.exchange(passed, f"{hook}'s super()"))
 
 
 def deciding_hook(trainer: Any, on_train_epoch_end: bool | None) -> str:

@@ -275,7 +275,7 @@ class Metrics:
         elif event.options.fn is not TrainerFn.PREDICTING:
             self._ledger = Ledger()
         trainer, self._synced = self._trainer, None
-        if ranks.several_ranks(trainer):
+        if trainer.world_size > 1:
             self._synced = SyncedSteps(trainer, self._record_step)
             for signal in ("train.started", "train.completed"):
                 trainer.on(signal, self._end_pass, order=Order.DECIDE - 1, durable=True, this_run=True)
@@ -330,7 +330,7 @@ class Metrics:
 
     def _pool(self, sums: dict[str, Sum], label: str) -> tuple[dict[str, Sum], dict[str, Scalar]]:
         """`sums` with those that are shared made all ranks', and the values of the shared `Metric` objects."""
-        strategy = self._trainer.strategy
+        strategy = self._trainer.ranks
         shared = ranks.pool(strategy, {slot: each for slot, each in sums.items() if ranks.is_shared(each)}, label)
         return {**sums, **shared}, ranks.compute_together(strategy, self._objects.by_name, shared.values())
 

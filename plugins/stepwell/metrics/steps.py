@@ -49,12 +49,12 @@ class SyncedSteps:
 
     def reduce_now(self) -> None:
         """A collective, for what can't wait until the step is over."""
-        self._take(ranks.pool(self._trainer.strategy, self._waiting, _BALLOT))
+        self._take(ranks.pool(self._trainer.ranks, self._waiting, _BALLOT))
 
     def _keep_meeting(self) -> None:
         if not self._meets_each_batch:
             self._meets_each_batch = True
-            self._trainer.strategy.call_meeting(standing=True)
+            self._trainer.ranks.call_meeting(standing=True)
 
     @fixed_name("SyncedSteps._begin_batch")
     def _begin_batch(self, event: Event) -> None:
@@ -63,7 +63,7 @@ class SyncedSteps:
         if self._first:
             # A call from only some ranks would come too late for the batch in which they first log.
             self._seen.add(event.machine)
-            self._trainer.strategy.call_meeting()
+            self._trainer.ranks.call_meeting()
 
     def _vote(self, event: Any) -> None:
         if self._stepping is not None and self._stepping.state == "processed":

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stepwell.checkpoints.names import uncompiled
+from stepwell.hooks.adapter import callbacks_of
 
 #: The number of updates, and the states by name.
 Snapshot = tuple[int, dict[str, Any]]
@@ -151,7 +152,7 @@ class MetricObjects:
         if "torchmetrics" not in sys.modules or trainer.module is None:
             return
         roots = {"module": trainer.module}
-        for callback in getattr(trainer, "callbacks", ()):
+        for callback in callbacks_of(trainer):
             owner = getattr(callback, "state_key", type(callback).__name__)
             held = getattr(callback, "__dict__", {}).items()
             roots.update({f"{owner}.{name}": each for name, each in held if is_metric(each) or is_collection(each)})

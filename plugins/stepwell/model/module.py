@@ -18,6 +18,7 @@ from stepwell.metrics.methods import LogMethods
 from stepwell.model.hook_methods import ModuleHooks
 from stepwell.model.hyperparameters import HasHyperparameters
 from stepwell.model.stored import build
+from stepwell.strategies import Strategy
 from stepwell.strategies.tensors import move_to_device
 from stepwell_runtime import api as core
 from stepwell_runtime.api import map_tensors, overridden
@@ -104,12 +105,12 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
     @property
     def global_rank(self) -> int:
         """The index of this process among all."""
-        return getattr(self._trainer, "global_rank", 0)
+        return 0 if self._trainer is None else int(self._trainer.global_rank)
 
     @property
     def local_rank(self) -> int:
         """The index of this process on its machine."""
-        return getattr(self._trainer, "local_rank", 0)
+        return 0 if self._trainer is None else int(self._trainer.local_rank)
 
     @property
     def on_gpu(self) -> bool:
@@ -122,7 +123,7 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` as a tensor of all processes' values. One process adds no dimension."""
         data = _as_tensors(data, self.device)
-        if (strategy := getattr(self._trainer, "strategy", None)) is not None:
+        if self._trainer is not None and isinstance(strategy := self._trainer.ranks, Strategy):
             return strategy.all_gather(data, group=group, sync_grads=sync_grads)
         return data if sync_grads else map_tensors(Tensor.detach, data)
 

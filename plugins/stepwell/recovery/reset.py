@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stepwell.checkpoints.format import files
+from stepwell.hooks.adapter import callbacks_of
 from stepwell.hooks.saving import by_key
 from stepwell_runtime.api import LoaderPosition, MisconfigurationException, Runtime, nearest
 
@@ -42,7 +43,7 @@ def labels_of(option: Option) -> dict[str, str]:
 
 def drop(runtime: Runtime, checkpoint: dict[str, Any], parts: set[str]) -> tuple[str, ...]:
     """Takes the callbacks' and the data's `parts` out of `checkpoint`, and returns where all of `parts` lie in it."""
-    states, own = checkpoint.get("callbacks") or {}, by_key(list(getattr(runtime, "callbacks", ())))
+    states, own = checkpoint.get("callbacks") or {}, by_key(callbacks_of(runtime))
     keys = set(states) if "callbacks" in parts else set()
     for part in sorted(part for part in parts if part.startswith(_ONE_CALLBACK)):
         name = part.removeprefix(_ONE_CALLBACK)

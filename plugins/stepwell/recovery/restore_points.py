@@ -81,7 +81,7 @@ class Points:
         self._validation: Point | None = None
         self._window: Point | None = None
         self._steps_before_window = 0
-        self._ranks = getattr(runtime, "world_size", 1)
+        self._ranks = runtime.world_size
         self._has_epochs = runtime.has_loop(TrainingEpochLoop)
         self._schedulers: tuple[list[Any], list[list[Any]]] | None = None
         automatic = runtime.module.automatic_optimization and runtime.has_loop(OptimizerLoop)

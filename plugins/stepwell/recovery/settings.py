@@ -27,7 +27,7 @@ def settings_of(runtime: Runtime) -> dict[str, str]:
     """Each setting, by the words that a warning uses for it."""
     settings: dict[str, Any] = {name: getattr(runtime, name) for name in _FLAGS}
     settings["precision"] = getattr(runtime, "precision", None)
-    settings["the number of processes"] = getattr(runtime, "world_size", 1)
+    settings["the number of processes"] = runtime.world_size
     settings["the device"] = runtime.module.device.type
     settings["the version of torch"] = torch.__version__
     settings[OPTIMIZERS] = [type(each).__name__ for each in runtime.optimizers]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 from stepwell.checkpoints import SearchEvent
+from stepwell.hooks.adapter import callbacks_of
 from stepwell.recovery.auto_save import AutoSave
 from stepwell_runtime.api import TrainerFn
 
@@ -13,7 +15,7 @@ def warn_if_nothing_saves(event: SearchEvent) -> None:
     trainer = event.trainer
     if event.wanted != "auto" or trainer.state.fn is not TrainerFn.FITTING or trainer.fast_dev_run:
         return
-    savers = getattr(trainer, "checkpoint_callbacks", [])
+    savers: list[Any] = [each for each in callbacks_of(trainer) if hasattr(each, "save_top_k")]  # Ours, or Lightning's.
     periodic = any((each.save_top_k or each.save_last) and not each.save_weights_only for each in savers)
     # Without a ModelCheckpoint, whoever has offered files is the user's own saver.
     if not (periodic or (event.paths and not savers) or trainer.find_plugin(AutoSave)):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from stepwell.metrics.ranks import several_ranks
-
 
 class Alarm:
     """The ranks' clocks differ, so one that is past the time calls a meeting, and it rings from then on."""
@@ -18,7 +16,7 @@ class Alarm:
         self._past = self._called = self._agreed = False
 
     def subscribe(self, trainer: Any, key: str) -> None:
-        self._key, self._called = key if several_ranks(trainer) else None, False
+        self._key, self._called = key if trainer.world_size > 1 else None, False
         if self._key is not None:
             trainer.on("vote", self._vote, durable=True, this_run=True)
             trainer.on("voted", self._count, durable=True, this_run=True)
@@ -32,7 +30,7 @@ class Alarm:
             return self._past
         if self._past and not (self._called or self._agreed):
             self._called = True
-            trainer.strategy.call_meeting()
+            trainer.ranks.call_meeting()
         return self._agreed
 
     def _vote(self, event: Any) -> None:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from stepwell.checkpoints import CheckpointEvent
 from stepwell.checkpoints.format import sharded
 from stepwell.checkpoints.format.files import TRAINED
-from stepwell.metrics.ranks import several_ranks
 from stepwell_runtime.api import overridden
 
 
@@ -22,7 +21,7 @@ def may_be_swapped(trainer: Any) -> bool:
 
 def copy_of_weights(trainer: Any) -> dict[str, Tensor]:
     """On the host. Of ranks that all hold the whole model, only the one that writes needs a copy."""
-    if not (trainer.is_global_zero or _is_sharded(trainer)):
+    if not (trainer.is_global_zero or trainer.ranks.shards_weights):
         return {}
     return {
         name: each.detach().clone() if sharded.is_distributed(each) else each.detach().to("cpu", copy=True)
@@ -34,8 +33,8 @@ def since_replaced(trainer: Any, copies: dict[str, Tensor]) -> dict[str, Tensor]
     """Those of `copies` in whose place the module now has other values."""
     now = _tensors(trainer.module) if copies else {}
     names = {name for name, each in copies.items() if name in now and not _same(each, now[name])}
-    if _is_sharded(trainer):  # All must write the same tensors, even a rank whose slice of one is unchanged.
-        names = set().union(*trainer.strategy.exchange(names, "the weights that were validated"))
+    if trainer.ranks.shards_weights:  # All must write the same tensors, even a rank whose slice of one is unchanged.
+        names = set().union(*trainer.ranks.exchange(names, "the weights that were validated"))
     return {name: each for name, each in copies.items() if name in names}
 
 
@@ -46,10 +45,6 @@ def put_into_file(scored: dict[str, Tensor], event: CheckpointEvent) -> None:
     weights.update({name: scored[name] for name in trained})
     if not event.weights_only:
         event.checkpoint[TRAINED] = trained
-
-
-def _is_sharded(trainer: Any) -> bool:
-    return several_ranks(trainer) and trainer.strategy.name == "fsdp"
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -149,7 +149,7 @@ class _Rank:
         job.spawner.step_aside(self._placement)
         if self._listener >= 0:
             os.set_inheritable(self._listener, False)
-            rendezvous.serve(socket.socket(fileno=self._listener), runtime.strategy.timeout)
+            rendezvous.serve(socket.socket(fileno=self._listener), runtime.ranks.timeout)
         # The copy was made in the midst of the caller's `run.ready`.
         runtime.bus.current = runtime.suspension = None
         runtime.bus.machines["run"].abandon()
@@ -197,7 +197,7 @@ class _Rank:
         self._obeying.start()
 
     def _announce(self, event: Event) -> None:
-        self._pipe.send_bytes(spawn_outcome.pack(self._runtime.strategy.job_id))
+        self._pipe.send_bytes(spawn_outcome.pack(self._runtime.ranks.job_id))
 
     def _end(self, event: Event) -> None:
         self._interruptible = False

@@ -17,7 +17,6 @@ from stepwell.distributed.sync.wakeup import Wakeup
 from stepwell_runtime.api import (
     DeadlockDetectedException,
     Event,
-    Fields,
     LeavingEvent,
     LoaderEvent,
     Order,
@@ -154,17 +153,16 @@ class Consensus:
     # A meeting.
 
     def meet(self, where: str) -> None:
-        runtime, fields = self._runtime, Fields()
-        self.wanted, fields.ballot = False, {}
-        runtime.bus.signal("vote").announce(fields)
+        runtime, self.wanted = self._runtime, False
+        ballot = runtime.bus.send("vote", ballot={}).ballot
         suspension = runtime.suspension
         own = {"stop": runtime.should_stop, "standing": self.each_batch_wanted, "suspend": suspension is not None}
-        fields.ballots = ballots = self.exchange({**fields.ballot, **own}, where)
-        stop, self._meets_each_batch, suspend = (any(ballot[key] for ballot in ballots) for key in own)
+        ballots = self.exchange({**ballot, **own}, where)
+        stop, self._meets_each_batch, suspend = (any(each[key] for each in ballots) for key in own)
         if stop:
             runtime.should_stop = True
         self._stop_agreed = stop
-        runtime.bus.signal("voted").announce(fields)
+        runtime.bus.send("voted", ballot=ballot, ballots=ballots)
         if suspend:
             runtime.suspend()
             self._suspension_agreed = True

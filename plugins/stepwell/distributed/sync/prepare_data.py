@@ -11,7 +11,7 @@ from stepwell_runtime.api import Event, overridden
 def prepare_once(event: Event, work: Callable[[], Any]) -> None:
     """Wraps the machine `prepare_data`, in place of its work."""
     runtime = event.trainer
-    strategy = runtime.strategy
+    strategy = runtime.ranks
     for owner in (runtime.datamodule, runtime.module):
         if not overridden(owner, "prepare_data"):
             continue
