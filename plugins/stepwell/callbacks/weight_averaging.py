@@ -16,6 +16,7 @@ from stepwell.hooks import Callback
 from stepwell.hooks.adapter import callbacks_of
 from stepwell.metrics import moments
 from stepwell.metrics.scores import check_choice
+from stepwell.orders import Slot
 from stepwell_runtime.api import STEP_ENDS, Event, MisconfigurationException, Order, fixed_name, whole_number
 
 #: Where a checkpoint whose "state_dict" is the average keeps the weights that training goes on from.
@@ -113,7 +114,7 @@ class WeightAveraging(Callback):
         # Last of all: after an interrupted step has been undone, the states loaded, and the auto-save written.
         ends = {f"run.{state}": self._end for state in ("completed", "failed", "suspended")}
         files: dict[str, Any] = {"checkpoint.processed": self._write_file, "checkpoint_loaded": self._read_file}
-        moments.listen(trainer, Order.REPORT + 1, {"resumed": self._arrive, **files, **ends})
+        moments.listen(trainer, Slot.AFTER_REPORT, {"resumed": self._arrive, **files, **ends})
 
     # A run.
 

@@ -23,6 +23,7 @@ from stepwell.checkpoints.point import Point
 from stepwell.checkpoints.soundness import sparing_sound_file
 from stepwell.checkpoints.writer import Writer
 from stepwell.checkpoints.writers import Team
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     BATCH_ENDS,
     Event,
@@ -84,9 +85,9 @@ class Checkpoints:
         on("setup.completed", self._load)
         # Placing may change the weights' type, and a double would lose its bits in a float.
         on("place.completed", self._restore_weights)
-        on("restore.ready", self._load_point, order=Order.PLACE - 100)
+        on("restore.ready", self._load_point, order=Slot.PREPARE)
         on("restore.started", self._restore_the_rest)
-        on("restore.processed", self._check_data, order=Order.PLACE - 100)  # Before the reasons make one warning.
+        on("restore.processed", self._check_data, order=Slot.PREPARE)  # Before the reasons make one warning.
         on("train.processed", self._wait)
         on("teardown.ready", self._report_finished, order=Order.REPORT)
         on("teardown.completed", self._end_run, order=Order.REPORT)

@@ -6,7 +6,8 @@ import threading
 from time import perf_counter
 
 from stepwell.control.commands import Commands
-from stepwell.control.session import GATE, Session
+from stepwell.control.session import Session
+from stepwell.orders import Slot
 from stepwell.strategies.votes import declare_votes
 from stepwell_runtime.api import Event, Runtime, internal
 
@@ -22,9 +23,9 @@ class Control(Commands):
     def attach(self, runtime: Runtime) -> None:
         self._session = Session(runtime)
         declare_votes(runtime)
-        runtime.on("run.ready", self._begin, order=-GATE, durable=True)
+        runtime.on("run.ready", self._begin, order=Slot.FIRST, durable=True)
         for ending in ("completed", "failed", "suspended"):
-            runtime.on(f"run.{ending}", self._end, order=GATE + 2, durable=True)
+            runtime.on(f"run.{ending}", self._end, order=Slot.CONTROL_END, durable=True)
 
     @property
     @internal

@@ -17,6 +17,7 @@ from typing import Any
 
 from stepwell.control.calls import serve
 from stepwell.control.rank_sync import Command, RankSync, only_waits, strategy_of
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     BATCH_ENDS,
     STAGES,
@@ -32,8 +33,6 @@ from stepwell_runtime.api import (
 
 log = logging.getLogger("stepwell")
 
-#: The gate's order. Everybody has heard of the batch by then, so a checkpoint taken there leaves nobody out.
-GATE = 1_000_000
 #: `Runtime.suspend` only sets a flag, as a signal handler must, so a held thread has to look at it.
 _POLL_SECONDS = 0.05
 
@@ -119,11 +118,11 @@ class Session:
             self._wanted = False
             rank_sync.propose("begin paused")
         # Before the strategy votes, so that it knows of any suspension that ends a hold.
-        self.listen("vote", rank_sync.vote, -GATE)
-        self.listen("voted", partial(self._count, rank_sync), GATE)
-        self.listen("setup.ready", lambda event: setattr(rank_sync, "joined", True), -GATE)
+        self.listen("vote", rank_sync.vote, Slot.FIRST)
+        self.listen("voted", partial(self._count, rank_sync), Slot.GATE)
+        self.listen("setup.ready", lambda event: setattr(rank_sync, "joined", True), Slot.FIRST)
         if (fn := self.runtime.state.fn) is not TrainerFn.FITTING and fn is not None:
-            self.listen(f"{STAGES[fn]}.started", partial(self._before_evaluation, rank_sync), GATE)
+            self.listen(f"{STAGES[fn]}.started", partial(self._before_evaluation, rank_sync), Slot.GATE)
 
     def end(self) -> None:
         """The run has sent its last signal, and takes no more commands."""
@@ -204,7 +203,7 @@ class Session:
         if when is not None:
             check_callable(when, "condition", "event")
         self._refuse_if_only_waiting("break_at")
-        return self.listen(pattern, partial(self._break, when), GATE + 1)
+        return self.listen(pattern, partial(self._break, when), Slot.BREAKPOINT)
 
     def listen(self, pattern: str, handler: Callable[[Any], Any], order: int, **options: Any) -> Subscription:
         """Subscribes for this run and no other."""
@@ -245,7 +244,7 @@ class Session:
                 self._gate.pop().remove()
         elif not self._gate:
             # The second is for the first batch, and for a request that came during `completed`, too late to hear it.
-            self._gate = [self.listen(each, self._at_gate, GATE) for each in (*BATCH_ENDS, "fetch.ready")]
+            self._gate = [self.listen(each, self._at_gate, Slot.GATE) for each in (*BATCH_ENDS, "fetch.ready")]
         self._changed.notify_all()
 
     # On the training thread.

@@ -13,8 +13,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from stepwell.control.session import GATE, Session, promise
+from stepwell.control.session import Session, promise
 from stepwell.metrics import Metrics
+from stepwell.orders import Slot
 from stepwell_runtime.api import Event, MisconfigurationException, Subscription, fixed_name, handed_out, limits
 
 #: What a host that shows progress needs.
@@ -52,7 +53,7 @@ class EventStream:
         try:
             for index, each in enumerate(patterns):
                 put = partial(_tell, weakref.ref(self), _covering(patterns[:index], each))
-                self._subscriptions.append(session.listen(each, put, GATE - 1))
+                self._subscriptions.append(session.listen(each, put, Slot.STREAM))
         except MisconfigurationException:
             self.close()
             raise

@@ -9,14 +9,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, SubsetRandomSampler
 
-from stepwell_runtime.api import LoaderEvent, Order, Runtime, with_sampler
+from stepwell.orders import Slot
+from stepwell_runtime.api import LoaderEvent, Runtime, with_sampler
 
 
 class Unshuffled:
     """Replaces each shuffling training or validation loader by a copy that keeps one order."""
 
     def attach(self, runtime: Runtime) -> None:
-        runtime.on("prepare_loader.ready", self._unshuffle, order=Order.PLACE - 10, durable=True)
+        runtime.on("prepare_loader.ready", self._unshuffle, order=Slot.CONVERT, durable=True)
 
     def _unshuffle(self, event: LoaderEvent) -> None:
         loader = event.loader

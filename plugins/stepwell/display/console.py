@@ -9,6 +9,7 @@ import threading
 from typing import Any
 
 from stepwell.display.text import table, write
+from stepwell.orders import Slot
 from stepwell_runtime.api import Event, Order, RunEvent, TrainerFn
 
 log = logging.getLogger("stepwell")
@@ -67,10 +68,10 @@ class Console:
         self._quiet = _OnlyWarnings()
 
     def attach(self, runtime: Any) -> None:
-        runtime.on("run.ready", self._show_messages, order=0, durable=True)
+        runtime.on("run.ready", self._show_messages, order=Slot.PREPARE, durable=True)
         runtime.on("run.completed", self._print_results, order=Order.REPORT, durable=True)
         for state in ("completed", "failed", "suspended"):
-            runtime.on(f"run.{state}", self._hide_messages, order=2 * Order.REPORT, durable=True)
+            runtime.on(f"run.{state}", self._hide_messages, order=Slot.CONSOLE_CLOSE, durable=True)
 
     def _show_messages(self, event: Event) -> None:
         if event.trainer.is_global_zero:

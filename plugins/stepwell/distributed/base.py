@@ -21,6 +21,7 @@ from stepwell.distributed.sync.consensus import Consensus
 from stepwell.distributed.sync.exchange import exchange
 from stepwell.distributed.sync.failure_detector import FailureDetector
 from stepwell.distributed.sync.prepare_data import prepare_once
+from stepwell.orders import Slot
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.single import OnDevice
 from stepwell_runtime.api import (
@@ -86,7 +87,7 @@ class Distributed(OnDevice):
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
         if self.world_size > 1:
-            runtime.bus.around("run", self._as_a_rank, order=Order.PLACE + 1)
+            runtime.bus.around("run", self._as_a_rank, order=Slot.AFTER_PLACE)
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self._seed}
@@ -200,7 +201,7 @@ class Distributed(OnDevice):
             self._consensus = self._detector = None
 
     def _begin(self, runtime: Runtime) -> None:
-        runtime.on("teardown.ready", self._report, order=Order.PLACE - 90, durable=True, this_run=True)
+        runtime.on("teardown.ready", self._report, order=Slot.SYNC, durable=True, this_run=True)
         self._seed = self.broadcast(torch.initial_seed() if self._seed is None else self._seed)
         runtime.bus.around("prepare_data", prepare_once, order=Order.PLACE, this_run=True)
         Sharding(runtime, self, partial(getattr, self, "_seed"))

@@ -15,6 +15,7 @@ from stepwell.hooks.outputs import EvaluationOutputs, TrainingOutputs
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.hooks.skipping import EpochSkipper
 from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook, raising
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     Event,
     ForwardEvent,
@@ -116,7 +117,7 @@ class Hooks:
         for callback in callbacks:
             callback._logs_to = module
         for way_out in ("completed", "failed", "suspended"):
-            runtime.on(f"run.{way_out}", partial(self._release, callbacks), order=Order.REPORT + 1, this_run=True)
+            runtime.on(f"run.{way_out}", partial(self._release, callbacks), order=Slot.AFTER_REPORT, this_run=True)
         runtime.on("setup.completed", _share_data_pipeline, order=Order.PLACE, this_run=True)
         for callback in callbacks:
             callback.subscribe(runtime)
@@ -124,7 +125,7 @@ class Hooks:
         hooks = _RunHooks(runtime, module, callbacks, self._training_outputs)
         hooks.subscribe(options.fn)
         rescan = partial(self._rescan, hooks, callbacks, _assigned_hooks(module))
-        runtime.on("setup.completed", rescan, order=Order.PLACE - 1, durable=True, this_run=True)
+        runtime.on("setup.completed", rescan, order=Slot.BEFORE_PLACE, durable=True, this_run=True)
         if overridden(options.datamodule, "on_exception"):
             handler = fit_hook(options.datamodule, "on_exception", ("exception",)).handler()
             for signal in ("run.failed", "run.suspended"):
@@ -222,7 +223,7 @@ class _RunHooks:
         if ends:
             # Outermost, since Lightning runs these outside autocast.
             wrapper, bus = partial(_end_step, ends), self._runtime.bus
-            self._subscriptions.append(bus.around("forward", wrapper, order=Order.PLACE - 1, this_run=True))
+            self._subscriptions.append(bus.around("forward", wrapper, order=Slot.BEFORE_PLACE, this_run=True))
 
     def _on(self, hook: Hook, owner: str, handler: Callable[[Any], Any], order: int = Order.USER) -> None:
         for signal in hook.signals:

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from stepwell.checkpoints import storable
-from stepwell_runtime.api import BatchEvent, Event, ForwardEvent, Order, fixed_name, map_tensors
+from stepwell.orders import Slot
+from stepwell_runtime.api import BatchEvent, Event, ForwardEvent, fixed_name, map_tensors
 
 _FORMAT = 1
 
@@ -28,7 +29,7 @@ class EvaluationOutputs:
     def __init__(self, runtime: Any, stage: str) -> None:
         self._stage = stage
         self._by_loader: list[list[Any]] = []
-        on = partial(runtime.on, order=Order.USER - 1, durable=True, this_run=True)
+        on = partial(runtime.on, order=Slot.BEFORE_USER, durable=True, this_run=True)
         on(f"{stage}.ready", self._begin)
         on(f"{stage}_batch.processed", self._keep)
         on(f"{stage}.completed", self._drop)
@@ -63,7 +64,7 @@ class TrainingOutputs:
         self._skipped: set[int] = set()
 
     def subscribe(self, runtime: Any) -> None:
-        on = partial(runtime.on, order=Order.USER - 1, durable=True, this_run=True)
+        on = partial(runtime.on, order=Slot.BEFORE_USER, durable=True, this_run=True)
         on("train_epoch.ready", self._begin)
         on("forward.processed", self._note_skip)
         on("train_batch.processed", self._keep)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from stepwell_runtime.api import BatchEvent, Event, Order, Subscription
+from stepwell.orders import Slot
+from stepwell_runtime.api import BatchEvent, Event, Subscription
 
 
 class EpochSkipper:
@@ -23,7 +24,7 @@ class EpochSkipper:
         if isinstance(answer, int) and answer == -1:
             event.is_last_batch = True
             bus = event.trainer.bus
-            self._wrapper = bus.around("training_batch_loop", _leave_out, order=Order.PLACE - 1, this_run=True)
+            self._wrapper = bus.around("training_batch_loop", _leave_out, order=Slot.BEFORE_PLACE, this_run=True)
 
     def trained(self, event: Event) -> bool:
         return self._wrapper is None

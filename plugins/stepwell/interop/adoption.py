@@ -10,7 +10,8 @@ from torch import nn
 
 from stepwell.interop import classes
 from stepwell.interop.kinds import in_use, is_a
-from stepwell_runtime.api import Event, Order, RunEvent
+from stepwell.orders import Slot
+from stepwell_runtime.api import Event, RunEvent
 
 
 class Guests:
@@ -88,13 +89,13 @@ class Guests:
         self._equipped, trainer = True, self._trainer
         TrainerShims(trainer)
         trainer_view.subscribe(trainer)
-        trainer.on("checkpoint.processed", saving.add_for_lightning, order=Order.PLACE + 1, durable=True)
+        trainer.on("checkpoint.processed", saving.add_for_lightning, order=Slot.AFTER_PLACE, durable=True)
         # For the submodules that `setup` and `configure_model` have made, before their type is converted.
-        trainer.on("setup.completed", self._admit_submodules, order=Order.PLACE - 100, durable=True)
-        trainer.on("run.ready", self._arrive_in_worker, order=Order.PLACE - 100, durable=True)
-        trainer.on("checkpoint.ready", self._begin_saving, order=Order.PLACE - 100, durable=True)
+        trainer.on("setup.completed", self._admit_submodules, order=Slot.PREPARE, durable=True)
+        trainer.on("run.ready", self._arrive_in_worker, order=Slot.PREPARE, durable=True)
+        trainer.on("checkpoint.ready", self._begin_saving, order=Slot.PREPARE, durable=True)
         for state in ("completed", "failed"):
-            trainer.on(f"checkpoint.{state}", self._end_saving, order=Order.REPORT + 100, durable=True)
+            trainer.on(f"checkpoint.{state}", self._end_saving, order=Slot.DISARM, durable=True)
 
     def _admit_submodules(self, event: Event) -> None:
         for each in event.module.modules():

@@ -16,6 +16,7 @@ from stepwell.callbacks import ProgressBar
 from stepwell.interop.kinds import is_a
 from stepwell.loggers.plugin import steps_done
 from stepwell.metrics.methods import LogMethods
+from stepwell.orders import Slot
 from stepwell.strategies import move_to_device
 from stepwell_runtime.api import Event, LoaderEvent, Order, fixed_name, overridden
 
@@ -31,8 +32,8 @@ class TrainerShims:
         trainer.precision_plugin.forward_context = nullcontext
         for method in (self.reduce_boolean_decision, self.remove_checkpoint, self.batch_to_device):
             setattr(trainer.strategy, method.__name__, method)
-        trainer.on("setup.ready", self._begin_run, order=Order.PLACE - 1, durable=True)
-        trainer.on("prepare_loader.ready", _seed_workers, order=Order.PLACE - 1, durable=True)
+        trainer.on("setup.ready", self._begin_run, order=Slot.BEFORE_PLACE, durable=True)
+        trainer.on("prepare_loader.ready", _seed_workers, order=Slot.BEFORE_PLACE, durable=True)
         trainer.on("teardown.ready", self._end_run, order=Order.PLACE, durable=True)
 
     def _begin_run(self, event: Event) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from stepwell.interop.kinds import is_a
+from stepwell.orders import Slot
 from stepwell.strategies.precision import full_name
-from stepwell_runtime.api import Event, MisconfigurationException, Order, RunningStage, TrainerFn, fixed_name
+from stepwell_runtime.api import Event, MisconfigurationException, RunningStage, TrainerFn, fixed_name
 
 _STAGES = {
     TrainerFn.FITTING: RunningStage.TRAINING,
@@ -17,7 +18,7 @@ _STAGES = {
 
 
 def subscribe(trainer: Any) -> None:
-    trainer.on("setup.ready", _begin_run, order=Order.PLACE - 1, durable=True)
+    trainer.on("setup.ready", _begin_run, order=Slot.BEFORE_PLACE, durable=True)
 
 
 def _begin_run(event: Event) -> None:

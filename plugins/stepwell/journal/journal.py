@@ -16,16 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.journal.format import BLOCK_BYTES
 from stepwell.journal.ring import Ring, Template, template
-from stepwell_runtime.api import MisconfigurationException, Order, int_if_whole
+from stepwell.orders import Slot
+from stepwell_runtime.api import MisconfigurationException
 
 if TYPE_CHECKING:
     from stepwell_runtime.api import Event, Machine, Runtime
 
 log = logging.getLogger("stepwell")
 
-# Before all others, so that the file names the state in which a handler hangs.
-_FIRST = Order.PLACE - 1000
-_LAST = Order.REPORT + 3000
 _LEAST_BYTES = 4 * BLOCK_BYTES
 _MESSAGE_BYTES, _TRACEBACK_BYTES = 1500, 5000
 
@@ -50,13 +48,13 @@ class Journal:
     def attach(self, runtime: Runtime) -> None:
         recorder = _Recorder(self, runtime)
         on = partial(runtime.on, durable=True)
-        on("run.ready", recorder.open, order=_FIRST - 1, name="Journal.open")
-        on("*", recorder.record, order=_FIRST, name="Journal.record", name_only=True)
-        on("restore.ready", recorder.forget_cut, order=_FIRST + 1, name="Journal.forget_cut")
+        on("run.ready", recorder.open, order=Slot.JOURNAL, name="Journal.open")
+        on("*", recorder.record, order=Slot.JOURNAL, name="Journal.record", name_only=True)
+        on("restore.ready", recorder.forget_cut, order=Slot.JOURNAL, name="Journal.forget_cut")
         for state in ("failed", "suspended"):
-            on(f"*.{state}", recorder.record_cut, order=_FIRST + 1, name="Journal.record_cut")
+            on(f"*.{state}", recorder.record_cut, order=Slot.JOURNAL, name="Journal.record_cut")
         for state in ("completed", "failed", "suspended"):
-            on(f"run.{state}", recorder.close, order=_LAST, name="Journal.close")
+            on(f"run.{state}", recorder.close, order=Slot.JOURNAL_CLOSE, name="Journal.close")
 
 
 class _Recorder:

@@ -19,6 +19,7 @@ from stepwell.metrics.sizes import batch_size, doubt_about_size
 from stepwell.metrics.steps import SyncedSteps
 from stepwell.metrics.torchmetric import MetricObjects, Snapshot
 from stepwell.metrics.values import Scalar, scalar
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     Event,
     LogEvent,
@@ -32,7 +33,6 @@ from stepwell_runtime.api import (
 )
 
 _VERSION = 1
-_FIRST = Order.PLACE - 1
 #: A name that is logged in several of these belongs to the first.
 _SOURCES = ("train_batch", "validation", "train_epoch")
 
@@ -68,19 +68,19 @@ class Metrics:
         self._trainer, self._train_batch = runtime, runtime.bus.machines["train_batch"]
         on = partial(runtime.on, durable=True)
         on("log", self._record, order=Order.PLACE)
-        on("run.ready", self._begin_run, order=_FIRST)
-        on("place.ready", self._find_objects, order=_FIRST)
-        on("train.ready", self._begin_training, order=_FIRST)
-        on("sanity_check.ready", self._begin_sanity_check, order=_FIRST)
+        on("run.ready", self._begin_run, order=Slot.BEFORE_PLACE)
+        on("place.ready", self._find_objects, order=Slot.BEFORE_PLACE)
+        on("train.ready", self._begin_training, order=Slot.BEFORE_PLACE)
+        on("sanity_check.ready", self._begin_sanity_check, order=Slot.BEFORE_PLACE)
         for state in ("completed", "failed", "suspended"):
-            on(f"sanity_check.{state}", self._end_sanity_check, order=Order.REPORT + 1)
+            on(f"sanity_check.{state}", self._end_sanity_check, order=Slot.AFTER_REPORT)
         for scope in ("train_epoch", "validation", "test"):
-            on(f"{scope}.ready", self._begin_pass, order=_FIRST)
+            on(f"{scope}.ready", self._begin_pass, order=Slot.BEFORE_PLACE)
             # After the end hooks, which may still use the Metric objects, and again for what is logged later.
-            on(f"{scope}.processed", self._end_pass, order=Order.DECIDE - 1)
-            on(f"{scope}.completed", self._end_pass, order=Order.DECIDE - 1)
+            on(f"{scope}.processed", self._end_pass, order=Slot.BEFORE_DECIDE)
+            on(f"{scope}.completed", self._end_pass, order=Slot.BEFORE_DECIDE)
         on("train_epoch.started", self._unpark, order=Order.REPORT)
-        on("train_epoch.processed", self._park, order=_FIRST)
+        on("train_epoch.processed", self._park, order=Slot.BEFORE_PLACE)
         on("scheduler_step.ready", self._feed_scheduler, order=Order.PLACE)
         on("teardown.completed", self._leave_device, order=Order.REPORT)
         on("run.processed", self._give_results, order=Order.PLACE)
@@ -278,7 +278,7 @@ class Metrics:
         if trainer.world_size > 1:
             self._synced = SyncedSteps(trainer, self._record_step)
             for signal in ("train.started", "train.completed"):
-                trainer.on(signal, self._end_pass, order=Order.DECIDE - 1, durable=True, this_run=True)
+                trainer.on(signal, self._end_pass, order=Slot.BEFORE_DECIDE, durable=True, this_run=True)
 
     def _find_objects(self, event: Event) -> None:
         self._objects.find(self._trainer)

@@ -10,6 +10,7 @@ from stepwell.metrics import ranks
 from stepwell.metrics.ledger import Sum, plain_sums, reduced, weighted
 from stepwell.metrics.routes import Route
 from stepwell.metrics.values import Scalar
+from stepwell.orders import Slot
 from stepwell_runtime.api import Event, Order, fixed_name
 
 _BALLOT = "step values"
@@ -37,9 +38,9 @@ class SyncedSteps:
         on("vote", self._vote)
         on("voted", self._count, order=Order.PLACE)
         for stage in ("train", "validation", "test"):
-            on(f"{stage}_batch.ready", self._begin_batch, order=Order.PLACE - 1)
-            on(f"{stage}_batch.processed", self._end_step, order=Order.PLACE - 1)
-            on(f"{stage}_batch.completed", self._end_batch, order=Order.DECIDE - 1)
+            on(f"{stage}_batch.ready", self._begin_batch, order=Slot.BEFORE_PLACE)
+            on(f"{stage}_batch.processed", self._end_step, order=Slot.BEFORE_PLACE)
+            on(f"{stage}_batch.completed", self._end_batch, order=Slot.BEFORE_DECIDE)
 
     def add(self, way: Route, value: Scalar, weight: int) -> None:
         self._waiting[way.slot] = (way, weighted(way, value, weight), weight, None)

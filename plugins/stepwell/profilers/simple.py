@@ -10,10 +10,10 @@ from time import perf_counter
 from typing import Any
 
 from stepwell.display.text import table, write
+from stepwell.orders import Slot
 from stepwell.storage import PathLike, write_text
 from stepwell_runtime.api import Event, fixed_name, handed_out
 
-_OUTERMOST = 10**6
 _MOST_HANDLERS = 20
 
 
@@ -55,9 +55,9 @@ class SimpleProfiler:
 
     def attach(self, runtime: Any) -> None:
         self._trainer = runtime
-        runtime.on("*.ready", self._begin_pass, order=-_OUTERMOST, durable=True)
+        runtime.on("*.ready", self._begin_pass, order=Slot.FIRST, durable=True)
         for state in ("completed", "failed", "suspended"):
-            runtime.on(f"*.{state}", self._end_pass, order=_OUTERMOST, durable=True)
+            runtime.on(f"*.{state}", self._end_pass, order=Slot.GATE, durable=True)
         runtime.bus.around_handlers(self._time_handler)
 
     @contextmanager

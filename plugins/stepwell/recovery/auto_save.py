@@ -14,8 +14,9 @@ from stepwell import storage
 from stepwell.checkpoints import CheckpointError, Checkpoints
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
+from stepwell.orders import Slot
 from stepwell.recovery import memory
-from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, TrainerFn, TrainerStatus, add_note
+from stepwell_runtime.api import Event, MisconfigurationException, Runtime, TrainerFn, TrainerStatus, add_note
 
 log = logging.getLogger("stepwell")
 
@@ -52,12 +53,12 @@ class AutoSave:
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime, self._connector = runtime, connector_of(runtime, "AutoSave")
-        on = partial(runtime.on, order=Order.PLACE - 10, durable=True)
+        on = partial(runtime.on, order=Slot.CONVERT, durable=True)
         on("restore.completed", self._arm)
         # Before anything is torn down. The second is for a failure in the teardown itself, or after it.
         on("teardown.ready", self._save)
         on("run.failed", self._save)
-        on("run.completed", self._disarm, order=Order.REPORT + 100)
+        on("run.completed", self._disarm, order=Slot.DISARM)
 
     def state_dict(self) -> dict[str, Any]:
         return {"continued_from": self._continued_from}

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from stepwell.checkpoints.contents import stateful_plugins
 from stepwell.checkpoints.format.pickled import Held, is_scheduler
+from stepwell.orders import Slot
 from stepwell.recovery.buffers import Buffers
 from stepwell.recovery.gradients import Gradients, ManualGradients, gradients_of
 from stepwell.recovery.reentry import stateful_callbacks
@@ -23,7 +24,6 @@ from stepwell_runtime.api import (
     Event,
     GeneratorStates,
     OptimizerLoop,
-    Order,
     Position,
     RestorePointEvent,
     Runtime,
@@ -32,7 +32,6 @@ from stepwell_runtime.api import (
     fixed_name,
 )
 
-_FIRST = Order.PLACE - 50
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES = 16, 8
 
 
@@ -86,10 +85,12 @@ class Points:
         self._schedulers: tuple[list[Any], list[list[Any]]] | None = None
         automatic = runtime.module.automatic_optimization and runtime.has_loop(OptimizerLoop)
         self._manual = None if automatic else ManualGradients(runtime)
-        on = partial(runtime.on, order=_FIRST, durable=True, this_run=True)
+        on = partial(runtime.on, order=Slot.RECOVER, durable=True, this_run=True)
         on("restore_point", self._begin_unit)
         on("sanity_check.ready", self._take_near)
-        on("validation.ready", self._sample_weights, order=Order.USER - 1)  # WeightAveraging looks after its own swap.
+        on(
+            "validation.ready", self._sample_weights, order=Slot.BEFORE_USER
+        )  # WeightAveraging looks after its own swap.
         on("validation.completed", self._forget_validation)
         on("scheduler_step.started", self._keep_schedulers)
 

@@ -13,11 +13,12 @@ from types import FrameType
 from typing import Any
 
 from stepwell.checkpoints import cluster
+from stepwell.orders import Slot
 from stepwell.recovery.auto_save import connector_of
 from stepwell.recovery.deadline import Deadline
 from stepwell.recovery.shield import Shield
 from stepwell.strategies.votes import VoteEvent, declare_votes
-from stepwell_runtime.api import Event, LoaderEvent, MisconfigurationException, Order, RunEvent, Runtime, TrainerFn
+from stepwell_runtime.api import Event, LoaderEvent, MisconfigurationException, RunEvent, Runtime, TrainerFn
 
 log = logging.getLogger("stepwell")
 
@@ -25,7 +26,6 @@ log = logging.getLogger("stepwell")
 #: the rest of that time.
 TRAINERS_GRACE_PERIOD = 20.0
 
-_LAST = Order.REPORT + 1000
 _REQUEUE = getattr(signal, "SIGUSR1", None)
 _REQUEUE_TIMEOUT_SECONDS = 60
 #: How long a second Ctrl-C waits, if it comes at a moment from which no resume could be exact.
@@ -54,18 +54,18 @@ class Signals:
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        on = partial(runtime.on, order=Order.PLACE - 20, durable=True)
+        on = partial(runtime.on, order=Slot.SIGNALS, durable=True)
         declare_votes(runtime)
         on("run.started", self._install)
-        on("prepare_loader.completed", self._cover, order=_LAST)
+        on("prepare_loader.completed", self._cover, order=Slot.SIGNALS_END)
         for machine in ("train_epoch", "validation_loader", "test_loader", "predict_loader"):
-            runtime.bus.around(machine, self._go_through_loader, order=_LAST)
+            runtime.bus.around(machine, self._go_through_loader, order=Slot.SIGNALS_END)
         on("vote", self._vote)
         on("voted", self._follow)
         on("restore.completed", self._note_training)
         on("teardown.ready", self._begin_teardown)
         for ending in ("completed", "failed", "suspended"):
-            on(f"run.{ending}", self._end_run, order=_LAST)
+            on(f"run.{ending}", self._end_run, order=Slot.SIGNALS_END)
 
     def _install(self, event: Event) -> None:
         self._received = self._exception = None

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from stepwell.checkpoints.names import uncompiled
-from stepwell_runtime.api import Event, Order, Position, Runtime, fixed_name, set_modes
+from stepwell.orders import Slot
+from stepwell_runtime.api import Event, Position, Runtime, fixed_name, set_modes
 
 #: For each optimizer, the names of the parameters in each group. `None` for a group that it was made with.
 Groups = list[list[list[str | None] | None]]
@@ -24,7 +25,7 @@ class Switches:
         self._due = False
         self._initial: dict[str, bool] = {}
         self._settled: dict[str, bool] = {}
-        on = partial(runtime.on, order=Order.PLACE - 40, durable=True, this_run=True)
+        on = partial(runtime.on, order=Slot.UNFREEZE, durable=True, this_run=True)
         on("train.started", self._begin)
         on("train_epoch.started", self._settle)
         on("train_epoch.completed", self._settle)

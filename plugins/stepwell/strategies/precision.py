@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.orders import Slot
 from stepwell.strategies.single import BATCHES_READY
 from stepwell_runtime.api import BatchEvent, Event, MisconfigurationException, Order, Runtime, fixed_name, map_tensors
 
@@ -35,9 +36,9 @@ class TruePrecision(Precision):
 
     def attach(self, runtime: Runtime) -> None:
         # Before any checkpoint is loaded, or its weights would be rounded to the module's old type.
-        runtime.on("setup.completed", self._convert_module, order=Order.PLACE - 10, durable=True)
+        runtime.on("setup.completed", self._convert_module, order=Slot.CONVERT, durable=True)
         for signal in BATCHES_READY:
-            runtime.on(signal, self._convert_batch, order=Order.PLACE - 10, durable=True)
+            runtime.on(signal, self._convert_batch, order=Slot.CONVERT, durable=True)
         runtime.bus.around("forward", self._as_default, order=Order.PLACE)
 
     @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stepwell.orders import Slot
 from stepwell.strategies.base import Strategy
 from stepwell.strategies.choice import Choice, choose
 from stepwell.strategies.tensors import move_module, move_to_device
@@ -37,7 +38,7 @@ class OnDevice(Strategy):
         subscribe = partial(runtime.on, durable=True, this_run=True)
         if device.type != "cpu":
             # Subscribed before the move, which may run out of memory halfway.
-            subscribe("teardown.completed", self._release, order=Order.REPORT + 50)
+            subscribe("teardown.completed", self._release, order=Slot.RELEASE_DEVICE)
             subscribe("predict_batch.completed", _keep_prediction_on_cpu, order=Order.PLACE)
         self._move(event.module)
         if stages := route(runtime, device):

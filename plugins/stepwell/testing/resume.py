@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from stepwell.orders import Slot
 from stepwell.testing.outcome import fingerprint, first_difference, outcome_of
 from stepwell.trainer import Trainer
 from stepwell_runtime.api import STEPS, BatchEvent, Event, Generators, MisconfigurationException, Order, whole_number
@@ -156,7 +157,7 @@ class _Runs:
             if isinstance(event.exception, _Interruption) and not trainer.position()["torn"]:
                 trainer.save_checkpoint(path)
 
-        trainer.on("*", note_place, durable=True, order=Order.USER + 1, name="check_resume")
+        trainer.on("*", note_place, durable=True, order=Slot.AFTER_USER, name="check_resume")
         trainer.on("train_batch.started", note_batch, durable=True)
         trainer.on("teardown.ready", save, order=Order.PLACE)
         training, validation = data if isinstance(data, tuple) else (data, None)

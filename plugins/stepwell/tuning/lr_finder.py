@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from stepwell_runtime.api import BackwardEvent, Event, MisconfigurationException, OptimizerEvent, Order, whole_number
+from stepwell.orders import Slot
+from stepwell_runtime.api import BackwardEvent, Event, MisconfigurationException, OptimizerEvent, whole_number
 
 _SMOOTHING = 0.98
 
@@ -78,7 +79,7 @@ class RangeTest:
         runtime.on("configure_optimizers.completed", self._take_over)
         runtime.on("optimizer_step.ready", self._set_rate)
         # Before loss scaling has changed it.
-        runtime.on("backward.ready", self._note_loss, order=Order.PLACE - 1)
+        runtime.on("backward.ready", self._note_loss, order=Slot.BEFORE_PLACE)
         runtime.on("train_batch.completed", self._record)
 
     def _take_over(self, event: Event) -> None:

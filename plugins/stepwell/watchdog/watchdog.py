@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.control import Control
 from stepwell.control.rank_sync import only_waits, strategy_of
+from stepwell.orders import Slot
 from stepwell.watchdog.baselines import Activity, Baselines
 from stepwell.watchdog.path import path_of
 from stepwell.watchdog.stall import Stall, all_stacks
@@ -61,11 +62,11 @@ class Watchdog:
         self._watches: dict[int, _Watch] = {}
 
     def attach(self, runtime: Runtime) -> None:
-        runtime.on("run.ready", self._start, order=Order.PLACE - 80, durable=True)
-        runtime.on("setup.ready", self._join, order=Order.PLACE - 80, durable=True)
+        runtime.on("run.ready", self._start, order=Slot.WATCHDOG_START, durable=True)
+        runtime.on("setup.ready", self._join, order=Slot.WATCHDOG_START, durable=True)
         runtime.on("restore.completed", self._count_from_here, order=Order.REPORT, durable=True)
         for ending in ("completed", "failed", "suspended"):
-            runtime.on(f"run.{ending}", self._end, order=Order.REPORT + 2000, durable=True)
+            runtime.on(f"run.{ending}", self._end, order=Slot.WATCHDOG_END, durable=True)
 
     def _start(self, event: Event) -> None:
         if only_waits(event.trainer):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from stepwell.distributed.sync.lockstep import broadcast, prepare, share_buffers, update_together
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     BackwardEvent,
     Event,
@@ -67,15 +68,15 @@ class DDPWrapper:
 
     def _begin_training(self, event: Event) -> None:
         runtime, self._step = self._runtime, _Step(event.module)
-        update_together(runtime, self._strategy, Order.REPORT + 200)
+        update_together(runtime, self._strategy, Slot.AGREE)
         self._parameters = list(event.module.parameters())
         self._wrap()
-        around = partial(runtime.bus.around, order=Order.PLACE - 10, this_run=True)
+        around = partial(runtime.bus.around, order=Slot.CONVERT, this_run=True)
         self._on("train_epoch.started", self._look_for_new_layers, order=Order.REPORT)
         self._on("train_batch.started", self._follow_freezing, order=Order.REPORT, name_only=True)
         if event.module.automatic_optimization:
             around("forward", self._forward)
-            self._on("closure.processed", self._finish_gradients, order=Order.PLACE - 90, name_only=True)
+            self._on("closure.processed", self._finish_gradients, order=Slot.SYNC, name_only=True)
         else:
             around("forward", self._forward_manually)
             around("backward", self._backward_manually)

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepwell.distributed.fsdp.model import ROOT, ShardedModel
 from stepwell.distributed.sync.lockstep import share_buffers
+from stepwell.orders import Slot
 from stepwell.strategies import Strategy
 from stepwell_runtime.api import DeadlockDetectedException, Event, Order, Runtime
 
@@ -27,7 +28,7 @@ class Evaluation:
             runtime.on(signal, partial(share_buffers, strategy), order=Order.PLACE, durable=True, this_run=True)
         for stage in _STAGES:
             runtime.bus.around(f"{stage}_loader", self._loader, order=Order.PLACE, this_run=True)
-        runtime.bus.around("forward", self._step, order=Order.PLACE - 10, this_run=True)
+        runtime.bus.around("forward", self._step, order=Slot.CONVERT, this_run=True)
 
     def _loader(self, event: Event, work: Callable[[], Any]) -> Any:
         model = self._model

@@ -20,6 +20,7 @@ from stepwell.distributed.launching import environment, processes, rendezvous, s
 from stepwell.distributed.launching.environment import Placement
 from stepwell.distributed.launching.launch import is_interactive
 from stepwell.distributed.launching.spawn_worker import Job, Report
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     DeadlockDetectedException,
     Event,
@@ -34,8 +35,6 @@ from stepwell_runtime.api import (
 if TYPE_CHECKING:
     from stepwell.distributed.base import Distributed
 
-#: Before any other subscriber has opened a file or started a thread, which a copy of the trainer couldn't use.
-_FIRST = -10_000_000
 _POLL_SECONDS = 0.05
 #: The plugins that hear the caller's run too.
 _STEERING = frozenset({"Spawner", "Control", "Signals", "Inspector"})
@@ -73,9 +72,9 @@ class Spawner:
         self._packed = b""
         self._joined = False
         self._subscriptions = [
-            runtime.on("run.ready", self._start, order=_FIRST, durable=True),
-            runtime.on("run.failed", self._clear_away, order=_FIRST, durable=True),
-            runtime.bus.around("run", self._wait_instead, order=_FIRST),
+            runtime.on("run.ready", self._start, order=Slot.LAUNCH, durable=True),
+            runtime.on("run.failed", self._clear_away, order=Slot.LAUNCH, durable=True),
+            runtime.bus.around("run", self._wait_instead, order=Slot.LAUNCH),
             runtime.bus.around_handlers(self._leave_to_workers),
         ]
 

@@ -19,6 +19,7 @@ import torch
 
 from stepwell.distributed.launching import processes, rendezvous, spawn_outcome
 from stepwell.distributed.launching.environment import Placement
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     DeadlockDetectedException,
     Event,
@@ -157,8 +158,8 @@ class _Rank:
         runtime.generators.clear()
         runtime.generators.write(job.generators)
         runtime.on("run.started", self._begin, order=Order.REPORT, durable=True)
-        runtime.on("setup.ready", self._announce, order=Order.PLACE - 100, durable=True)
-        runtime.on("teardown.ready", self._end, order=Order.PLACE - 100, durable=True)
+        runtime.on("setup.ready", self._announce, order=Slot.PREPARE, durable=True)
+        runtime.on("teardown.ready", self._end, order=Slot.PREPARE, durable=True)
         layout = spawn_outcome.layout_of(runtime.module)
         try:
             result = Run(runtime, job.options)()

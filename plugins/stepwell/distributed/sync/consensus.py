@@ -14,6 +14,7 @@ from stepwell.distributed.launching.group import Group
 from stepwell.distributed.sync.exchange import exchange
 from stepwell.distributed.sync.failure_detector import PATIENCE_SECONDS, FailureDetector
 from stepwell.distributed.sync.wakeup import Wakeup
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     DeadlockDetectedException,
     Event,
@@ -27,7 +28,6 @@ from stepwell_runtime.api import (
 #: A rank that has waited this long for the others asks where they are, and again at such intervals.
 ASK_AFTER_SECONDS = 3.0
 _POLL_SECONDS = 0.1
-_FIRST, _LAST = Order.PLACE - 90, Order.REPORT + 200
 _EVALUATIONS = ("validation", "test", "predict")
 
 
@@ -52,16 +52,16 @@ class Consensus:
         self._wakeup = Wakeup(group, self._reply, self._conclude)
         on = partial(runtime.on, durable=True, this_run=True)
         on("leaving", self._permit, order=Order.PLACE)
-        on("forward.ready", self._fall_into_step, once=True, order=_FIRST)
-        on("train_batch.processed", self._after_work, order=_FIRST, name_only=True)
-        on("train_batch.completed", self._after_batch, order=_LAST, name_only=True)
+        on("forward.ready", self._fall_into_step, once=True, order=Slot.SYNC)
+        on("train_batch.processed", self._after_work, order=Slot.SYNC, name_only=True)
+        on("train_batch.completed", self._after_batch, order=Slot.AGREE, name_only=True)
         for name in ("train.started", "train_epoch.started", "train_epoch.completed", "train.completed"):
-            on(name, self._at_a_turn, order=_LAST)
+            on(name, self._at_a_turn, order=Slot.AGREE)
         for stage in _EVALUATIONS:
-            on(f"{stage}_loader.started", self._count_batches, order=_FIRST)
-            on(f"{stage}_batch.processed", self._after_work, order=_FIRST, name_only=True)
-            on(f"{stage}_batch.completed", self._after_batch, order=_LAST, name_only=True)
-            on(f"{stage}.completed", self._at_a_turn, order=_LAST)
+            on(f"{stage}_loader.started", self._count_batches, order=Slot.SYNC)
+            on(f"{stage}_batch.processed", self._after_work, order=Slot.SYNC, name_only=True)
+            on(f"{stage}_batch.completed", self._after_batch, order=Slot.AGREE, name_only=True)
+            on(f"{stage}.completed", self._at_a_turn, order=Slot.AGREE)
 
     def exchange(self, value: Any, label: str) -> list[Any]:
         self._detector.check()
