@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.recovery.pickled import train
 from tests.recovery.release import COMMIT, SETUPS, run
 from tests.recovery.runs import differences
 
@@ -54,3 +55,14 @@ def test_a_run_with_the_default_plugins_from_every_signal(released, first):
 @pytest.mark.parametrize("name", [*SETUPS][1:])
 def test_other_kinds_of_runs_from_every_signal(released, name):
     resume_all(released, name, first=0, stride=1)
+
+
+def test_modules_that_were_pickled_whole_load_and_train(released):
+    source = released("-c", "from tests.recovery.pickled import main; main()")
+    package, expected = torch.load("expected.pt")
+    assert Path(package).is_relative_to(source) and len(expected) == 3
+    for name, weights in expected.items():
+        module = torch.load(f"{name}.pt", weights_only=False)
+        assert module.hparams.lr == 0.1
+        assert differences(weights, module.state_dict()) != [], name
+        assert differences(weights, train(module).state_dict()) == [], name

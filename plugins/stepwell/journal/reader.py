@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from stepwell.journal import format as layout
 from stepwell.journal.format import HEADER_BYTES, UNREADABLE, JournalError
+from stepwell.remote.position_text import pass_text
 
 OPEN_STATES = ("ready", "started", "processed")
 _STATES = frozenset((*OPEN_STATES, "completed", "failed", "suspended"))
@@ -26,7 +27,7 @@ class Pass(NamedTuple):
     number: int | None
 
     def __str__(self) -> str:
-        return " ".join(str(part) for part in (self.machine, self.number, self.state) if part is not None)
+        return pass_text(self.machine, self.number, self.state)
 
 
 class Transition(NamedTuple):

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, TextIO
 
 from stepwell.journal.reader import OPEN_STATES, RecordedRun, Stretch
+from stepwell.remote.position_text import path_text
 
 
 def write_trace(runs: list[RecordedRun], file: TextIO) -> None:
@@ -28,7 +29,7 @@ def _events(run: RecordedRun, offset: float) -> Iterator[dict[str, Any]]:
         for phase, name, seconds, arguments in _edges(stretch):
             latest = max(latest, seconds)
             yield {"ph": phase, "name": name, "cat": "pass", "ts": _microseconds(offset + latest), "args": arguments}
-    arguments = {"path": " › ".join(map(str, run.path)), "exception": run.exception or ""}
+    arguments = {"path": path_text(run.path), "exception": run.exception or ""}
     moment = _microseconds(offset + max(latest, run.seconds))
     yield {"ph": "i", "s": "p", "name": run.outcome, "cat": "ending", "ts": moment, "args": arguments}
 

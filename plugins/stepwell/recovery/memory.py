@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from stepwell.checkpoints import soundness
-from stepwell_runtime.api import Runtime
+from stepwell_runtime.api import Runtime, map_tensors
 
 #: torch raises a plain RuntimeError for the host and for MPS.
 _SAYINGS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
@@ -53,4 +52,4 @@ def non_finite_in(module: nn.Module, checkpoint: Mapping[str, Any]) -> str | Non
         if not ran_out(error):
             raise
     checked = {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
-    return soundness.non_finite_in(module, tree_map_only(torch.Tensor, lambda each: each.cpu(), checked))
+    return soundness.non_finite_in(module, map_tensors(torch.Tensor.cpu, checked))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from stepwell.checkpoints.comparison import same
 from stepwell.checkpoints.live import restored, snapshot
 from stepwell.hooks import Callback, Hooks
 from stepwell.hooks.saving import by_key
@@ -77,26 +76,14 @@ class Reentry:
     @fixed_name("Reentry._put_back")
     def _put_back(self, event: Event) -> None:
         for key, state in self._states.items():
-            if not _same(state, now := self._callbacks[key].state_dict()):
+            if not same(state, now := self._callbacks[key].state_dict()):
                 self._callbacks[key].load_state_dict(_placed_like(now, restored(state)))
         for scheduler, state in self._schedulers:
-            if not _same(state, scheduler.state_dict()):
+            if not same(state, scheduler.state_dict()):
                 scheduler.load_state_dict(restored(state))
         for group, settings in self._groups:
-            group.update({name: value for name, value in settings.items() if not _same(value, group.get(name))})
+            group.update({name: value for name, value in settings.items() if not same(value, group.get(name))})
         self._states, self._groups, self._schedulers = {}, [], []
-
-
-def _same(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return first.layout is second.layout is torch.strided and torch.equal(first.cpu(), second.cpu())
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_same, first, second))
-    return type(first) is type(second) and (first == second) is True
 
 
 def _placed_like(now: Any, state: Any) -> Any:

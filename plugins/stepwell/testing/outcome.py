@@ -1,9 +1,8 @@
-"""What a run has come to, and the first place in which two such outcomes differ."""
+"""What a run has come to, and the first value in which two such outcomes differ."""
 
 from __future__ import annotations
 
 import hashlib
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from stepwell.callbacks import ModelCheckpoint, Timer
+from stepwell.checkpoints.comparison import ABSENT, differing, unequal
 from stepwell.checkpoints.contents import stateful_plugins
 from stepwell.checkpoints.format.codec import Encoder
 from stepwell.interop.kinds import stands_for
@@ -50,26 +50,16 @@ def outcome_of(trainer: Trainer) -> dict[str, Any]:
     return encoded
 
 
-def first_difference(expected: Any, found: Any, where: str = "") -> str | None:
+def first_difference(expected: Any, found: Any) -> str | None:
     """Names the first value that differs in any bit."""
-    if isinstance(expected, list | tuple) and isinstance(found, list | tuple):
-        expected, found = dict(enumerate(expected)), dict(enumerate(found))
-    if isinstance(expected, dict) and isinstance(found, dict):
-        for key in {**expected, **found}:
-            place = f"{where}[{key!r}]" if where else str(key)
-            if key not in expected or key not in found:
-                return f"{place} is {'missing' if key in expected else 'new'}"
-            if difference := first_difference(expected[key], found[key], place):
-                return difference
-        return None
-    if isinstance(expected, torch.Tensor) and isinstance(found, torch.Tensor):
-        if expected.shape != found.shape:
-            return f"{where} has the shape {tuple(found.shape)}, not {tuple(expected.shape)}"
-        if ((expected == found) | (expected.isnan() & found.isnan())).all():
-            return None
-        return (
-            f"{where} differs by up to {(expected.to(torch.cdouble) - found.to(torch.cdouble)).abs().max().item():.3g}"
-        )
-    both_nan = all(isinstance(each, float) and math.isnan(each) for each in (expected, found))
-    same = both_nan or (type(expected) is type(found) and expected == found)
-    return None if same else f"{where} is {found!r}, not {expected!r}"
+    for keys, old, new in differing(expected, found):
+        where = "".join(f"[{key!r}]" if depth else str(key) for depth, key in enumerate(keys))
+        if old is ABSENT or new is ABSENT:
+            return f"{where} is {'missing' if new is ABSENT else 'new'}"
+        if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+            return f"{where} is {new!r}, not {old!r}"
+        if old.shape != new.shape:
+            return f"{where} has the shape {tuple(new.shape)}, not {tuple(old.shape)}"
+        if unequal(old, new).any():
+            return f"{where} differs by up to {(old.to(torch.cdouble) - new.to(torch.cdouble)).abs().max().item():.3g}"
+    return None

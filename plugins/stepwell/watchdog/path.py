@@ -1,16 +1,18 @@
-"""The open passes in one line: `run started › train_epoch 3 started › train_batch 41 started › backward started`."""
+"""The open passes of a running trainer, in one line."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from stepwell.remote.position_text import pass_text, path_text
+
 if TYPE_CHECKING:
     from stepwell_runtime.api import Machine
 
 
 def path_of(machines: Iterable[Machine]) -> str:
-    return " › ".join(map(_describe, machines))
+    return path_text(map(_describe, machines))
 
 
 def _describe(machine: Machine) -> str:
@@ -22,4 +24,4 @@ def _describe(machine: Machine) -> str:
     elif machine.kind == "loader":
         number = machine.fields.dataloader_idx
     state = machine.reached if machine.state == "failed" else machine.state
-    return f"{name} {state}" if number is None else f"{name} {number} {state}"
+    return pass_text(name, number, state)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import random
 import struct
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from stepwell_runtime.resume import generator_memory
 from stepwell_runtime.visibility import internal
 
 GeneratorStates = dict[str, Any]
@@ -21,14 +21,11 @@ _WORDS = struct.Struct("<625I")
 
 
 class _Python:
-    """A `random.Random`. Copying its state takes 11 µs; seeing that its memory hasn't changed, 0.2."""
+    """A `random.Random`. Its state is copied only if its memory has changed."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
-        self._memory: Any = None
-        size = random.Random.__base__.__basicsize__ - object.__basicsize__  # type: ignore[union-attr]
-        if sys.implementation.name == "cpython" and size >= _WORDS.size:
-            self._memory = (ctypes.c_char * size).from_address(id(self._generator) + object.__basicsize__)
+        self._memory = generator_memory.of_python(generator)
         self._seen: Any = None
         self._state: Any = None
 
@@ -61,12 +58,12 @@ class _NumPy:
         if bits is not self._bits:
             self._bits, self._memory = bits, None
             if isinstance(bits, self._twister):
-                self._memory = (ctypes.c_char * _WORDS.size).from_address(bits.ctypes.state_address)
+                self._memory = generator_memory.of_numpy(bits)
         now = None if self._memory is None else self._memory.raw
         # A spare Gaussian is kept outside that memory, and is used up without changing it.
         if now is None or now != self._seen or self._state["has_gauss"]:
             state = self._random.get_state(legacy=False)
-            if self._memory is not None:
+            if isinstance(bits, self._twister):
                 state["state"]["key"] = state["state"]["key"].astype("<u4").tobytes()
             self._seen, self._state = now, state
         return self._state

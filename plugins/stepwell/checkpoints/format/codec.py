@@ -68,7 +68,7 @@ def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
                 os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
                 memory = mmap.mmap(file.fileno(), tensor.nbytes)
         with suppress(OSError):  # A kernel may be built without them.
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(mmap.MADV_HUGEPAGE)  # Copying 64 MB takes 7 ms of CPU time with this, and 40 ms without.
         return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
     return tensor.to("cpu", copy=True)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepwell.checkpoints.comparison import ABSENT, dense, differing, unequal
 from stepwell.checkpoints.names import uncompiled
 from stepwell.cli.checkpoint.summary import brief
 
@@ -22,7 +23,6 @@ _PARTS = {
     "schedulers": ("lr_schedulers",),
 }
 _MOST_LISTED = 10
-_ABSENT: Any = object()
 
 
 class _Difference(NamedTuple):
@@ -32,7 +32,7 @@ class _Difference(NamedTuple):
 
 def lines(first: dict[str, Any], second: dict[str, Any], only_weights: bool, list_all: bool) -> Iterator[str]:
     for part in ("weights",) if only_weights else _PARTS:
-        found = sorted(_compare(_part(first, part), _part(second, part), ""), key=lambda each: -each.size)
+        found = sorted(_compare(_part(first, part), _part(second, part)), key=lambda each: -each.size)
         if found:
             yield f"{part}: {len(found)} {'differs' if len(found) == 1 else 'differ'}"
             listed = found if list_all else found[:_MOST_LISTED]
@@ -47,18 +47,16 @@ def _part(checkpoint: dict[str, Any], part: str) -> Any:
     return {key: checkpoint[key] for key in _PARTS[part] if key in checkpoint}
 
 
-def _compare(first: Any, second: Any, name: str) -> Iterator[_Difference]:
-    first, second = _opened(first), _opened(second)
-    if first is _ABSENT or second is _ABSENT:
-        yield _Difference(math.inf, f"{name}: only in {'B' if first is _ABSENT else 'A'}")
-    elif isinstance(first, Mapping) and isinstance(second, Mapping):
-        for key in {**first, **second}:
-            inner = f"{name}.{key}" if name else str(key)
-            yield from _compare(first.get(key, _ABSENT), second.get(key, _ABSENT), inner)
-    elif isinstance(first, Tensor) and isinstance(second, Tensor):
-        yield from _compare_tensors(first, second, name)
-    elif repr(first) != repr(second) and (isinstance(first, Tensor) or isinstance(second, Tensor) or first != second):
-        yield _Difference(math.inf, f"{name}: {brief(first)} in A, {brief(second)} in B")
+def _compare(one: Any, other: Any) -> Iterator[_Difference]:
+    for keys, first, second in differing(one, other, _opened):
+        name = ".".join(map(str, keys))
+        tensors = isinstance(first, Tensor) + isinstance(second, Tensor)
+        if first is ABSENT or second is ABSENT:
+            yield _Difference(math.inf, f"{name}: only in {'B' if first is ABSENT else 'A'}")
+        elif tensors == 2:
+            yield from _compare_tensors(first, second, name)
+        elif repr(first) != repr(second) and (tensors or first != second):
+            yield _Difference(math.inf, f"{name}: {brief(first)} in A, {brief(second)} in B")
 
 
 def _opened(value: Any) -> Any:
@@ -76,11 +74,11 @@ def _compare_tensors(first: Tensor, second: Tensor, name: str) -> Iterator[_Diff
         yield _Difference(math.inf, f"{name}: the shape {tuple(first.shape)} in A, {tuple(second.shape)} in B")
         return
     types = "" if first.dtype == second.dtype else f"{first.dtype} in A, {second.dtype} in B"
-    first, second = (each.dequantize() if each.is_quantized else each.to_dense() for each in (first, second))
+    first, second = dense(first), dense(second)
     wide = torch.complex128 if first.is_complex() or second.is_complex() else torch.float64
     if types:
         first, second = first.to(wide), second.to(wide)
-    differs = (first != second) & ~(first.isnan() & second.isnan())
+    differs = unequal(first, second)
     if not (count := int(differs.sum())):
         if types:
             yield _Difference(0.0, f"{name}: {types}, with equal values")

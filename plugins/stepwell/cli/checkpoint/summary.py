@@ -16,6 +16,7 @@ from stepwell.checkpoints import CheckpointError, search
 from stepwell.checkpoints.format import files, parts, sharded
 from stepwell.checkpoints.format.pickled import unwrap
 from stepwell.cli.train import paths
+from stepwell.remote.position_text import path_text
 from stepwell_runtime.api import MisconfigurationException
 
 _LONGEST_VALUE = 200
@@ -92,7 +93,7 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
         "written": " at ".join(filter(None, [f"by {found['written_by']}", found["saved_at"]])),
         "epoch": found["epoch"],
         "step": found["global_step"],
-        "position": " › ".join(found["position"]) or None,
+        "position": path_text(found["position"]) or None,
         "ranks": f"{found['ranks']}, as {found['layout']}" if found["ranks"] else None,
         "weights": f"{found['tensors']:,} tensors, {found['values']:,} values",
         "resume": resume,

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from stepwell.remote.position_text import path_text
 from stepwell.remote.text import printable
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def _describe(run: RecordedRun) -> Iterator[str]:
         ago = f", {max(0.0, time.time() - moment):.1f} s ago" if run.outcome == "running" else ""
         yield f"  last     {name} {last.state}, at {_clock(moment)}{ago}"
     if run.path:
-        yield f"  where    {' › '.join(map(str, run.path))}"
+        yield f"  where    {path_text(run.path)}"
     if run.exception is not None:
         first, *rest = run.exception.split("\n")
         yield f"  {'raised' if run.global_step is None else 'why':<9}{first}"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
-from stepwell.remote.position_text import label, path
+from stepwell.remote.position_text import SEPARATOR, label, path, path_text
 from stepwell.remote.text import printable
 
 Snapshot = dict[str, Any]
@@ -29,7 +29,7 @@ def duration(seconds: float) -> str:
 def headline(snapshot: Snapshot) -> str:
     """The open machines from the outside in, and how long the innermost has been in its state."""
     innermost = snapshot["machines"][(snapshot["active"] or ["run"])[-1]]
-    return printable(f"{' › '.join(path(snapshot))} ({duration(innermost['seconds'])})")
+    return printable(f"{path_text(path(snapshot))} ({duration(innermost['seconds'])})")
 
 
 def report(snapshot: Snapshot, full: bool = False) -> list[str]:
@@ -76,7 +76,7 @@ def listing(snapshots: list[Snapshot]) -> list[str]:
         script = os.path.basename(each["command"][0]) if each["command"] else ""
         what = (each["pid"], each["id"], script or "-", each["module"], status(each))
         age = duration(time.time() - each["started_at"])
-        rows.append((*what, each["epoch"], each["global_step"], age, headline(each).rpartition(" › ")[2]))
+        rows.append((*what, each["epoch"], each["global_step"], age, headline(each).rpartition(SEPARATOR)[2]))
     if any(each.get("job") for each in snapshots):
         parts, previous = [("JOB", "RANK")], None
         for each in snapshots:
