@@ -21,6 +21,9 @@ _SETTINGS = (bool, int, float, str, tuple)
 class Optimizing:
     """What a wrapped model's `configure_optimizers` returns. An instance is kept, and a factory called in each fit."""
 
+    #: Each parameter's type when it was last seen. A model that an older release pickled has only this default.
+    _dtypes: Mapping[str, Any] = {}
+
     def __init__(self, model: nn.Module, optimizer: Any, scheduler: Any) -> None:
         self._timing = dict(scheduler) if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
         self._optimizer, self._scheduler = optimizer, self._timing.pop("scheduler", self._timing)
@@ -30,7 +33,6 @@ class Optimizing:
         self.hparams = _describe(*made, self._timing)
         #: The name of the parameter at each place in the instance's groups.
         self._names: dict[tuple[int, int], str] = {}
-        self._dtypes: dict[str, Any] = {}
         if self._is_kept:
             self._scheduler = made[1]
             self._follow(model)
