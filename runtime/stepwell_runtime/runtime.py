@@ -370,3 +370,6 @@ class Runtime(GoingBack):
     def root_loop(self) -> Loop:
         loop: Loop = getattr(self, LOOPS[self._last_fn])
         return loop
+
+
+Loop._runtime_class = Runtime

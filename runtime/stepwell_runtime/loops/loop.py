@@ -52,6 +52,8 @@ class Loop(ABC):
     #: The attributes that a resume needs beyond `state_dict`. Those of the base classes count too.
     _SAVED: ClassVar[tuple[str, ...]] = ("_advancing", "_result")
     _saved: ClassVar[tuple[str, ...]] = _SAVED
+    #: Supplied by `runtime.py`, which imports the loops.
+    _runtime_class: ClassVar[type[Runtime]]
 
     _trainer: Runtime | None
     _runtime: Runtime
@@ -207,9 +209,7 @@ class Loop(ABC):
 
     @trainer.setter
     def trainer(self, trainer: Runtime) -> None:
-        from stepwell_runtime.runtime import Runtime
-
-        if not isinstance(trainer, Runtime):
+        if not isinstance(trainer, Loop._runtime_class):
             raise MisconfigurationException(f"{trainer!r} isn't a trainer. Attach the loop to a Trainer or a Runtime.")
         self._host_in(trainer)
         for _, loop in self.walk():
@@ -219,9 +219,7 @@ class Loop(ABC):
     def machine(self) -> Machine:
         """This loop's machine. A loop without a trainer runs in a bare runtime of its own."""
         if self._machine is None:
-            from stepwell_runtime.runtime import Runtime
-
-            self._host_in(Runtime())
+            self._host_in(Loop._runtime_class())
         assert self._machine is not None
         return self._machine
 
