@@ -127,7 +127,8 @@ def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) ->
 
 def fitting_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> Any:
     """The saved weights as `module` takes them. Raises if they are another model's."""
-    own, saved = module.state_dict(), copy.copy(named_for(module, checkpoint["state_dict"]))
+    own = module.state_dict()
+    saved = copy.copy(named_for(module, checkpoint["state_dict"]))
     saved.update({key: sharded.like(each, own.get(key)) for key, each in saved.items()})
     if lazy := {key: each for key, each in own.items() if nn.parameter.is_lazy(each)}:
         # A layer that had no values yet was saved as an empty one, and would be given that shape.

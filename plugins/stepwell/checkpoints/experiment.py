@@ -67,7 +67,8 @@ class Experiment:
 
     def differences(self, header: Header) -> list[str]:
         """In what the checkpoint with this header is another experiment's. Empty if it is this one's."""
-        theirs, own = header.get("experiment") or {}, self._digests
+        theirs = header.get("experiment") or {}
+        own = self._digests
         # Lazy layers get their shapes in training, and this module may be one that has them already.
         if own not in (theirs, {**theirs, "shapes": header.get("shapes")}):
             return [key for key in {**own, **theirs} if theirs.get(key) != own.get(key)]
@@ -115,7 +116,8 @@ class Experiment:
 
     def report_finished(self, path: str, header: Header) -> None:
         """Says that `fit` has only returned the run at `path`, and warns if that may not be the one that was meant."""
-        finished, doubt = f"{path} is of a finished run, so nothing was trained", None
+        finished = f"{path} is of a finished run, so nothing was trained"
+        doubt = None
         if "objects" not in header and self._objects:
             doubt = f"doesn't record the hyperparameters {list(self._objects)}, which may have been others"
         elif self.has_same_data(header) is not False and "data" in header:

@@ -175,7 +175,8 @@ def _is_a_tool(kind: type) -> bool:
 
 def _surroundings_of(function: types.FunctionType) -> list[Any]:
     """A function is known by its name, so that mending it doesn't end the experiment. A lambda has only its code."""
-    code, reached = function.__code__, []
+    code = function.__code__
+    reached = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It has no value yet.
             reached.append(cell.cell_contents)

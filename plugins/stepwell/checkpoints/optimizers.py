@@ -23,7 +23,8 @@ class _Shielded:
 
 def load_state(optimizer: Any, saved: dict[str, Any], dtypes: Mapping[int, torch.dtype]) -> None:
     """`dtypes` has the types that the parameters had, by their `id`. If one has changed, its state follows it."""
-    states, pairs = saved.get("state", {}), []
+    states = saved.get("state", {})
+    pairs = []
     for group, saved_group in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False):
         for parameter, key in zip(group["params"], saved_group["params"], strict=False):
             if isinstance(state := states.get(key), dict):

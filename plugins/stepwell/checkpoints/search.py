@@ -72,7 +72,9 @@ def choose(
     weights_only: bool,
 ) -> Loaded | None:
     """The sound checkpoint of this experiment that ranks highest."""
-    own, foreign, only_weights = {}, {}, {}
+    own = {}
+    foreign = {}
+    only_weights = {}
     for path in dict.fromkeys(map(storage.normalize, paths)):
         stored = _unless_damaged(files.peek, path, weights_only)
         header = {} if stored is None else stored.get(files.HEADER, {})

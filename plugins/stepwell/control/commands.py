@@ -68,7 +68,8 @@ class Commands:
         return self._session.break_at(pattern, when)
 
     def _until_held(self, timeout: float | None, ask: Callable[[Session], Future[bool]]) -> bool:
-        session, limit = self._session, seconds(timeout)
+        session = self._session
+        limit = seconds(timeout)
         future = ask(session)
         if session.on_training_thread:
             return session.held

@@ -44,7 +44,8 @@ class RankSync:
     """One rank's side. `propose` is for any thread, and the rest for the training thread."""
 
     def __init__(self, runtime: Runtime, strategy: Strategy) -> None:
-        self._runtime, self._strategy = runtime, strategy
+        self._runtime = runtime
+        self._strategy = strategy
         #: The calls that all ranks have been given.
         self.calls: deque[AllRanksCall] = deque()
         #: Whether the last meeting heard of a rank that has been told to leave the run.

@@ -191,7 +191,9 @@ class _RunHooks:
     """The subscriptions of one run."""
 
     def __init__(self, runtime: Any, module: Any, callbacks: list[Callback], training_outputs: TrainingOutputs) -> None:
-        self._runtime, self._module, self._callbacks = runtime, module, callbacks
+        self._runtime = runtime
+        self._module = module
+        self._callbacks = callbacks
         self._training_outputs = training_outputs
         self._readers: dict[str, Callable[[Event], list[Any]]] = {}
         self._skipper: EpochSkipper | None = None
@@ -222,7 +224,8 @@ class _RunHooks:
         }
         if ends:
             # Outermost, since Lightning runs these outside autocast.
-            wrapper, bus = partial(_end_step, ends), self._runtime.bus
+            wrapper = partial(_end_step, ends)
+            bus = self._runtime.bus
             self._subscriptions.append(bus.around("forward", wrapper, order=Slot.BEFORE_PLACE, this_run=True))
 
     def _on(self, hook: Hook, owner: str, handler: Callable[[Any], Any], order: int = Order.USER) -> None:

@@ -73,7 +73,8 @@ class TrainingOutputs:
 
     def read(self, event: Event) -> list[Any]:
         """A list of outputs, or with several optimizers a list for each."""
-        on_device, device = iter(self._on_device), event.module.device
+        on_device = iter(self._on_device)
+        device = event.module.device
         earlier = map_tensors(lambda tensor: tensor.to(device) if next(on_device) else tensor, self._earlier)
         entries = [*earlier, *self._recent]
         if not _takes_turns(event):

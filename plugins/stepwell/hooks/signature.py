@@ -36,7 +36,8 @@ def fit_hook(owner: Any, name: str, offered: tuple[str, ...]) -> Fitted:
     function = getattr(owner, name)
     # Another library's hook that takes `*args` may pass them on to a base class that knows fewer.
     offered = offered[: getattr(type(owner), "_hook_lengths", {}).get(name)]
-    label, wanted = f"{type(owner).__name__}.{name}", f"({', '.join(offered)})"
+    label = f"{type(owner).__name__}.{name}"
+    wanted = f"({', '.join(offered)})"
     if _runs_later(function):
         raise MisconfigurationException(
             f"{label} is a coroutine or a generator, so calling it would run nothing. Make it a plain method."

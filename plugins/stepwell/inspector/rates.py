@@ -17,7 +17,8 @@ _SCHEDULER_LISTS = ("base_lrs", "max_lrs")
 
 def current(runtime: Runtime) -> dict[str, float]:
     """Each group's rate by a name such as "SGD" or "1:Adam/pg2". One that is kept on a device is left out."""
-    optimizers, found = list(runtime.optimizers), {}
+    optimizers = list(runtime.optimizers)
+    found = {}
     for index, optimizer in enumerate(optimizers):
         name = f"{index}:" * (len(optimizers) > 1) + type(optimizer).__name__
         groups = list(optimizer.param_groups)

@@ -47,7 +47,8 @@ class Server:
     """Listens at `address` from its making until `close`. `respond` must not wait for anything."""
 
     def __init__(self, address: RunAddress, respond: Callable[[str, dict[str, Any]], Answer]) -> None:
-        self._address, self._respond = address, respond
+        self._address = address
+        self._respond = respond
         self._clients: list[_Client] = []
         self._sockets: list[socket.socket] = []
         self._closing = threading.Event()

@@ -13,11 +13,13 @@ from stepwell.remote.stack import describe_thread
 from stepwell_runtime.api import Runtime
 
 # These keep a reply within a message's limit.
-_MAX_METRICS, _MAX_TEXT = 2000, 200
+_MAX_METRICS = 2000
+_MAX_TEXT = 200
 
 
 def describe(runtime: Runtime, thread: int) -> dict[str, Any]:
-    batches, learning_rates = runtime.num_training_batches, rates.current(runtime)
+    batches = runtime.num_training_batches
+    learning_rates = rates.current(runtime)
     return {
         **runtime.snapshot(),
         "module": type(runtime.module).__name__,

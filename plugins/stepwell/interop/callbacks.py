@@ -49,7 +49,8 @@ def class_for(own: type) -> type:
         _refuse_clashes(own, *insertion)
     # As in Lightning, these two hear of an epoch's end after the module has logged its values.
     late = "EarlyStopping" in bases or (name == "Callback" and "Checkpoint" in bases)
-    order, not_hooks = Order.DECIDE if late else Order.USER, REFUSED_HOOKS.keys() - dir(bases["Callback"])
+    order = Order.DECIDE if late else Order.USER
+    not_hooks = REFUSED_HOOKS.keys() - dir(bases["Callback"])
     loading = {"_loads_after_weights": True, "_loads_in_any_run": name not in _TRANSLATED}
     return visiting_class(own, insertions, _hook_order=order, _not_hooks=not_hooks, **loading)
 

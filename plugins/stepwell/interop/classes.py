@@ -115,7 +115,8 @@ def _unaware_of_subclasses(kind: type) -> Iterator[None]:
 
 def _from_behind(own: type, ours: type, theirs: type) -> dict[str, Any]:
     """What `ours` would hide of the user's mixins that come after `theirs`, as one derived from `ModelHooks` does."""
-    behind, found = own.__mro__[own.__mro__.index(theirs) :], {}
+    behind = own.__mro__[own.__mro__.index(theirs) :]
+    found = {}
     for name in dir(ours):
         owner = next((each for each in behind if name in vars(each)), theirs)
         if owner not in (*theirs.__mro__, *lightning_bases(own).values()) and callable(getattr(theirs, name, None)):

@@ -61,9 +61,13 @@ def class_for(own: type) -> type:
     ours: type
     names: tuple[str, ...]
     if "LightningModule" in bases:
-        ours, theirs, names = _Module, bases["LightningModule"], (*_SHARED, *_OF_MODULES)
+        ours = _Module
+        theirs = bases["LightningModule"]
+        names = (*_SHARED, *_OF_MODULES)
     else:
-        ours, theirs, names = DataModule, bases["LightningDataModule"], (*_SHARED, "from_datasets")
+        ours = DataModule
+        theirs = bases["LightningDataModule"]
+        names = (*_SHARED, "from_datasets")
     front = type(ours.__name__, (ours,), {name: inspect.getattr_static(theirs, name) for name in names})
     on_top = _for_torchscript(own) if ours is _Module else {}
     return visiting_class(own, [(front, theirs)], _not_hooks=REFUSED.keys() - dir(theirs), **on_top)

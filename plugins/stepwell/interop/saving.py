@@ -21,7 +21,8 @@ def add_for_lightning(event: CheckpointEvent) -> None:
 
 def _mark_left_out(owner: Any, checkpoint: dict[str, Any]) -> None:
     """Or Lightning would silently build the object with the default of `__init__`."""
-    key, parameters = owner.CHECKPOINT_HYPER_PARAMS_KEY, inspect.signature(type(owner).__init__).parameters
+    key = owner.CHECKPOINT_HYPER_PARAMS_KEY
+    parameters = inspect.signature(type(owner).__init__).parameters
     for name in checkpoint.get(f"{key}_left_out", ()):
         default = parameters[name].default if name in parameters else None
         if default is not inspect.Parameter.empty and default is not owner.hparams[name]:
@@ -30,7 +31,8 @@ def _mark_left_out(owner: Any, checkpoint: dict[str, Any]) -> None:
 
 def _with_step_counts(fit: dict[str, Any], event: CheckpointEvent) -> dict[str, Any]:
     """Lightning takes `global_step` from the counters of loops that have other names here."""
-    done, none = event.checkpoint["global_step"], {"ready": 0, "completed": 0}
+    done = event.checkpoint["global_step"]
+    none = {"ready": 0, "completed": 0}
     steps = {"total": {"ready": done, "completed": done}, "current": none}
     cleared = {part: {**none, "started": 0} for part in ("total", "current")}
     logged = {"_batches_that_stepped": steps_done(event.trainer)}

@@ -72,7 +72,8 @@ class TrainerShims:
         self._steps = self._trainer.training_loop.epoch_loop._batches_that_stepped = steps_done(self._trainer)
 
     def _validates_this_epoch(self) -> bool:
-        trainer, every = self._trainer, self._trainer.check_val_every_n_epoch
+        trainer = self._trainer
+        every = self._trainer.check_val_every_n_epoch
         return bool(trainer.enable_validation and (every is None or (trainer.current_epoch + 1) % every == 0))
 
     @property
@@ -116,7 +117,8 @@ def _ignores_checkpoints(logger: Any) -> bool:
 
 def _seed_workers(event: LoaderEvent) -> None:
     """What Lightning's `seed_everything(workers=True)` asks a trainer for."""
-    loader, names = event.loader, ("lightning.fabric.utilities.seed", "lightning_fabric.utilities.seed")
+    loader = event.loader
+    names = ("lightning.fabric.utilities.seed", "lightning_fabric.utilities.seed")
     seeds = next((sys.modules[name] for name in names if name in sys.modules), None)
     asked = seeds is not None and os.environ.get("PL_SEED_WORKERS") == "1"
     if seeds and asked and isinstance(loader, DataLoader) and loader.num_workers and loader.worker_init_fn is None:

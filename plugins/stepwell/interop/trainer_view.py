@@ -24,7 +24,8 @@ def subscribe(trainer: Any) -> None:
 def _begin_run(event: Event) -> None:
     if not is_a(event.module, "LightningModule"):
         return
-    trainer, loop = event.trainer, event.trainer.training_loop
+    trainer = event.trainer
+    loop = event.trainer.training_loop
     for name, unset in (("max_epochs", -1), ("max_steps", -1), ("min_epochs", 0)):
         if getattr(loop, name) is None:
             setattr(loop, name, unset)

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("stepwell")
 
 _LEAST_BYTES = 4 * BLOCK_BYTES
-_MESSAGE_BYTES, _TRACEBACK_BYTES = 1500, 5000
+_MESSAGE_BYTES = 1500
+_TRACEBACK_BYTES = 5000
 
 
 class Journal:
@@ -61,7 +62,8 @@ class _Recorder:
     """One runtime's subscribers. None of them raises."""
 
     def __init__(self, journal: Journal, runtime: Runtime) -> None:
-        self._journal, self._runtime = journal, runtime
+        self._journal = journal
+        self._runtime = runtime
         self._path = journal.path
         self._ring: Ring | None = None
         self._origin = 0.0
@@ -194,7 +196,8 @@ def _texts(exception: BaseException | None) -> tuple[str | None, str | None]:
 
 
 def _shortened(text: str, size: int, share_of_head: float) -> str:
-    data, head = text.encode(errors="backslashreplace"), int(size * share_of_head)
+    data = text.encode(errors="backslashreplace")
+    head = int(size * share_of_head)
     if len(data) > size:
         data = data[:head] + b" [...] " + data[head - size :]
     return data.decode(errors="ignore")

@@ -119,12 +119,15 @@ def read_journal(path: str | os.PathLike[str]) -> Contents:
 
 
 def _read_blocks(descriptor: int, size: int, live: bool) -> tuple[list[_Block], list[str]]:
-    blocks, problems = [], []
+    blocks = []
+    problems = []
     for offset in range(HEADER_BYTES, os.fstat(descriptor).st_size, size):
         data = os.pread(descriptor, size, offset)
         if len(data) < size and not live:
             problems.append(f"The file is cut short at byte {offset + len(data)}.")
-        records, block, at = layout.unpacker(data), None, 0
+        records = layout.unpacker(data)
+        block = None
+        at = 0
         try:
             while at < len(data) and data[at]:
                 if block is None:
@@ -190,7 +193,9 @@ def _passes(path: Any) -> list[Pass]:
 
 
 def _assemble(blocks: list[_Block]) -> RecordedRun:
-    run, previous, last = RecordedRun(**blocks[0].run), None, blocks[-1]
+    run = RecordedRun(**blocks[0].run)
+    previous = None
+    last = blocks[-1]
     for block in blocks:
         if previous is None or previous.damaged or block.part != previous.part + 1:
             run.stretches.append(Stretch(block.open, []))

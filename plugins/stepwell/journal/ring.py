@@ -22,7 +22,10 @@ from stepwell.journal import format as layout
 from stepwell.journal.format import CONTINUED, HEADER_BYTES, JournalError
 
 # msgpack's marks for an array of three, a double, nil and a 32-bit number.
-_ARRAY_OF_3, _DOUBLE, _NIL, _UINT32 = 0x93, b"\xcb", 0xC0, 0xCE
+_ARRAY_OF_3 = 0x93
+_DOUBLE = b"\xcb"
+_NIL = 0xC0
+_UINT32 = 0xCE
 
 #: What stores a transition but for its first byte, the bytes before its time, and its whole size.
 Template = tuple[Callable[..., None], bytes, int]
@@ -109,7 +112,8 @@ class Ring:
         """Settles the order in which blocks will be used, and returns the number of the file's latest run."""
         present = -(-(os.fstat(self._file).st_size - HEADER_BYTES) // self._block_bytes)
         count = max(present, (max_bytes - HEADER_BYTES) // self._block_bytes, 3)
-        serials, runs = {}, {}
+        serials = {}
+        runs = {}
         for slot in range(present):
             data = os.pread(self._file, self._block_bytes, self._offset(slot))
             with contextlib.suppress(*layout.UNREADABLE):

@@ -13,7 +13,8 @@ from stepwell.remote.position_text import path_text
 
 def write_trace(runs: list[RecordedRun], file: TextIO) -> None:
     file.write('{"displayTimeUnit": "ms", "traceEvents": [')
-    separator, origin = "\n", min((run.started_at for run in runs), default=0.0)
+    separator = "\n"
+    origin = min((run.started_at for run in runs), default=0.0)
     for run in runs:
         for event in _events(run, run.started_at - origin):
             file.write(separator + json.dumps({**event, "pid": run.number, "tid": run.number}))

@@ -79,7 +79,8 @@ class CSVLogger(FolderLogger):
 
     def rewind(self, mark: Any, folder: str, identity: Mapping[str, Any] | None) -> None:
         earlier = self._join(self._join(self.root_dir, folder), self.NAME_METRICS_FILE)
-        table, mark = self.experiment, (mark[0], mark[1])
+        table = self.experiment
+        mark = (mark[0], mark[1])
         # A mark from before the first row has no checksum by which to tell this run's rows from another's.
         if mark == START and table.is_written:
             if not (identity and self._is_version(identity) and identity["first"] in ("", first_row(table.path))):

@@ -33,7 +33,8 @@ def load_hparams_from_tags_csv(path: PathLike) -> dict[str, Any]:
     delimiter, rows = _table(read_text(path), os.fspath(path))
     found: dict[str, Any] = {}
     for line, cells in rows:
-        where, key = f"{os.fspath(path)}, line {line}", from_text(cells[0])
+        where = f"{os.fspath(path)}, line {line}"
+        key = from_text(cells[0])
         if len(cells) > 2 or not key:
             raise ValueError(f"{where}: {cells} isn't one key and one value. Quote a value that holds {delimiter!r}.")
         if key in found:
@@ -68,7 +69,8 @@ def _table(text: str, name: str) -> tuple[str, list[tuple[int, list[str]]]]:
                     rows.append((reader.line_num, [*(cells[at] for at in columns), *more]))
         except csv.Error as error:
             if columns is not None:
-                problem, columns = f"is broken at line {reader.line_num}: {error}. Close every quotation mark.", None
+                problem = f"is broken at line {reader.line_num}: {error}. Close every quotation mark."
+                columns = None
         if columns is not None:
             return delimiter, rows
     raise ValueError(f"{name} {problem}")

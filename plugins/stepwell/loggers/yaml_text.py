@@ -105,7 +105,8 @@ def _check_size(text: str | bytes) -> None:
             anchor, before, deepest = opened.pop()
             levels = deepest - len(opened)
             sizes[anchor] = count - before, levels
-        count, level = count + values, len(opened) + levels
+        count = count + values
+        level = len(opened) + levels
         if opened:
             opened[-1][2] = max(opened[-1][2], level)
         if count > _MOST_VALUES or level > _MOST_LEVELS:

@@ -46,7 +46,8 @@ class Ledger:
             self.counted = {key: watchers for key, watchers in self.counted.items() if key not in keys}
 
     def add(self, route: Route, value: Scalar, weight: int) -> None:
-        reduction, entry = route.reduction, self.sums.get(route.slot)
+        reduction = route.reduction
+        entry = self.sums.get(route.slot)
         if reduction == "mean":
             value = value * weight if weight else 0.0  # The mean of no samples is NaN, and must not spread.
         if entry is None:

@@ -106,7 +106,8 @@ class Metrics:
 
     def glance(self) -> dict[str, float]:
         """The latest values that are known on the host. Safe in any thread: it computes nothing and never waits."""
-        ledger, fetched = self._ledger, self._fetched.copy()
+        ledger = self._ledger
+        fetched = self._fetched.copy()
         values = {key: value for key, (value, _) in ledger.values.copy().items()}
         for way, total, weight, name in ledger.sums.copy().values():
             if way.epoch_key is not None and name is None:
@@ -212,7 +213,8 @@ class Metrics:
             self._ledger.add(way, value, batch_size(self._trainer.fields.batch) if place[1] == "batch" else 1)
 
     def _record_step(self, way: Route, value: Scalar) -> None:
-        ledger, key = self._ledger, way.step_key
+        ledger = self._ledger
+        key = way.step_key
         assert key is not None
         ledger.values[key] = (value, way.shown)
         if way.alias is not None:
@@ -306,7 +308,9 @@ class Metrics:
 
     @fixed_name("{cls}._end_pass")
     def _end_pass(self, event: Event) -> None:
-        ledger, objects, settled = self._ledger, self._objects.by_name, []
+        ledger = self._ledger
+        objects = self._objects.by_name
+        settled = []
         sums = ledger.of(event.machine)
         if self._synced is not None:
             sums, computed = self._pool({**ledger.of(""), **sums}, event.name)

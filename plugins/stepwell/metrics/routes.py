@@ -43,7 +43,9 @@ class Route(NamedTuple):
 def route(name: str, options: LogOptions, site: LogSite) -> Route:
     if not isinstance(name, str) or not name:
         raise MisconfigurationException(f"{name!r} can't name a logged value. Give some text, such as 'val_loss'.")
-    on_step, on_epoch, in_batch = options.on_step, options.on_epoch, site.phase == "batch"
+    on_step = options.on_step
+    on_epoch = options.on_epoch
+    in_batch = site.phase == "batch"
     training_batch = in_batch and site.scope == "train_epoch"
     if on_step is None:
         on_step = in_batch and (training_batch or on_epoch is False)

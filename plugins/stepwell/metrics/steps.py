@@ -24,7 +24,8 @@ class SyncedSteps:
     """
 
     def __init__(self, trainer: Any, record: Callable[[Route, Scalar], None]) -> None:
-        self._trainer, self._record = trainer, record
+        self._trainer = trainer
+        self._record = record
         self._waiting: dict[str, Sum] = {}
         self._meets_each_batch = False
         #: The machine of the batch whose step is under way, and that of the one whose step is over.

@@ -126,7 +126,8 @@ class _Prefix(NamedTuple):
         items, length = self.items, self.length
         grown = len(state) > length if updates > self.updates else (len(state), updates) == (length, self.updates)
         if not (grown and length and state[0] is items[0] and state[length - 1] is items[-1]):
-            items, length = [], 0
+            items = []
+            length = 0
         items.extend(state[length:])
         return _Prefix(items, len(items), updates)
 

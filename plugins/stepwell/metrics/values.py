@@ -30,9 +30,11 @@ def scalar(key: str, value: Any) -> Scalar:
     elif getattr(value, "size", None) == 1 and getattr(getattr(value, "dtype", None), "kind", "?") in "biuf":
         return float(value.item())
     elif isinstance(value, Mapping):
-        found, fix = "a dict", "Use self.log_dict for several values."
+        found = "a dict"
+        fix = "Use self.log_dict for several values."
     else:
-        found, fix = f"{value!r:.80}", "Log a number, a tensor of one element or a torchmetrics Metric."
+        found = f"{value!r:.80}"
+        fix = "Log a number, a tensor of one element or a torchmetrics Metric."
     raise ValueError(f"self.log({key!r}) needs one real number, and got {found}. {fix}")
 
 

@@ -81,7 +81,8 @@ class Optimizing:
 
     def _follow(self, model: nn.Module) -> None:
         """Fits the instance to the parameters as they are now: a run may have moved, converted or replaced them."""
-        optimizer, live = self._optimizer, dict(model.named_parameters())
+        optimizer = self._optimizer
+        live = dict(model.named_parameters())
         known = {parameter: name for name, parameter in live.items()}
         names = {place: known.get(each, self._names.get(place, "")) for place, each in _by_place(optimizer).items()}
         if strays := sum(name not in live for name in names.values()):

@@ -62,7 +62,8 @@ class _Builder:
             return value
 
     def _convert(self, value: Any, hint: Any) -> Any:
-        origin, members = get_origin(hint) or hint, get_args(hint)
+        origin = get_origin(hint) or hint
+        members = get_args(hint)
         if origin in (Union, UnionType):
             return self._first_that_fits(value, members)
         if hint in (Any, object):

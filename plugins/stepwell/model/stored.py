@@ -37,7 +37,8 @@ class Hyperparameters:
                 self._add_those_of(owner, event.checkpoint)
 
     def _add_those_of(self, owner: Any, checkpoint: dict[str, Any]) -> None:
-        hparams, left_out = owner.hparams, []
+        hparams = owner.hparams
+        left_out = []
         if not (is_omegaconf(hparams) and storable(hparams)):
             values = {key: dict(each) if isinstance(each, AttributeDict) else each for key, each in hparams.items()}
             left_out = [key for key, value in values.items() if not storable(value)]

@@ -52,7 +52,8 @@ class AdvancedProfiler(SimpleProfiler):
             self._running.enable()
 
     def _end_run(self) -> None:
-        timings, text = {**self.machines, **self.handlers}, io.StringIO()
+        timings = {**self.machines, **self.handlers}
+        text = io.StringIO()
         for name in sorted(timings, key=lambda name: -timings[name].own)[:_MOST_SECTIONS]:
             text.write(f"\n\nFunctions in {printable(name)}\n")
             stats = pstats.Stats(self._profiles[name], stream=text).strip_dirs()

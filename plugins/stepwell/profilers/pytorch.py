@@ -46,7 +46,9 @@ class PyTorchProfiler(SimpleProfiler):
         self.skip_batches = limits.whole_number("skip_batches", skip_batches, 0)
         self.batches = limits.whole_number("batches", batches, 1)
         row_limit = limits.int_if_whole(row_limit)
-        self.export_to_chrome, self.row_limit, self.sort_by_key = export_to_chrome, row_limit, sort_by_key
+        self.export_to_chrome = export_to_chrome
+        self.row_limit = row_limit
+        self.sort_by_key = sort_by_key
         self._options = options
         #: The last run's trace, for Perfetto or chrome://tracing.
         self.trace_path: str | None = None

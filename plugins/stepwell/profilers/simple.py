@@ -77,7 +77,8 @@ class SimpleProfiler:
         for title, timings, most in (("Machine", self.machines, None), ("Handler", self.handlers, _MOST_HANDLERS)):
             rows = [[title, "Calls", "Total (s)", "Mean (ms)", "Own (s)", "Own (%)"]]
             for name, each in sorted(timings.items(), key=lambda item: -item[1].own)[:most]:
-                mean, share = 1e3 * each.total / max(each.calls, 1), 100 * each.own / whole
+                mean = 1e3 * each.total / max(each.calls, 1)
+                share = 100 * each.own / whole
                 rows.append(
                     [name, f"{each.calls:,}", *(f"{x:.3f}" for x in (each.total, mean, each.own)), f"{share:.1f}"]
                 )
@@ -103,7 +104,8 @@ class SimpleProfiler:
                 self._end_run()
 
     def _time_handler(self, event: Event, work: Callable[[], Any]) -> None:
-        subscription, depth = self._trainer.bus.current, len(self._open)
+        subscription = self._trainer.bus.current
+        depth = len(self._open)
         if not depth or isinstance(getattr(subscription.handler, "__self__", None), SimpleProfiler):
             work()
             return
@@ -121,7 +123,8 @@ class SimpleProfiler:
     def _pop_to(self, depth: int) -> None:
         while len(self._open) > depth:
             span = self._open.pop()
-            seconds, timing = perf_counter() - span.began, span.timing
+            seconds = perf_counter() - span.began
+            timing = span.timing
             timing.calls += 1
             timing.total += seconds
             timing.own += seconds - span.inside

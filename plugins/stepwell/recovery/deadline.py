@@ -17,7 +17,8 @@ class Deadline:
     """Calls `expire` once `seconds` are over, and a little later if `inconvenient()`. Make it on the main thread."""
 
     def __init__(self, seconds: float, inconvenient: Callable[[], object], expire: Callable[[], None]) -> None:
-        self._inconvenient, self._expire = inconvenient, expire
+        self._inconvenient = inconvenient
+        self._expire = expire
         self._began = monotonic()
         self._latest = self._began + seconds * (1 + _EXTENSION)
         self._over = threading.Event()

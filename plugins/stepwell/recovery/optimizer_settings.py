@@ -25,7 +25,10 @@ Settings = dict[tuple[Any, ...], str]
 _UNSAVED = ("function", "timing")
 #: What a scheduler counts or copies from its optimizer.
 _NO_SETTINGS = frozenset({"last_epoch", "_step_count", "_last_lr", "base_lrs", "verbose", "optimizer", "lr_lambdas"})
-_DEEPEST, _MOST_ITEMS, _MOST_LISTED, _LONGEST_SHOWN = 6, 64, 5, 160
+_DEEPEST = 6
+_MOST_ITEMS = 64
+_MOST_LISTED = 5
+_LONGEST_SHOWN = 160
 
 #: For an optimizer that outlives its `fit`, its settings when that began and when it ended.
 _USED: WeakKeyDictionary[Any, tuple[Settings, Settings]] = WeakKeyDictionary()

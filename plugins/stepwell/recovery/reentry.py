@@ -64,7 +64,8 @@ class Reentry:
     def _keep(self, event: Event) -> None:
         if not event.resumed:
             return
-        runtime, cut = self._runtime, self._cuts.get(event.machine, _HEARD_BY_ALL)
+        runtime = self._runtime
+        cut = self._cuts.get(event.machine, _HEARD_BY_ALL)
         heard = [key for key in self._callbacks if self._has_heard(key, event.machine)]
         self._states = {key: snapshot(runtime, self._callbacks[key].state_dict()) for key in heard}
         if cut["reached"] != "ready" or cut["durable"]:

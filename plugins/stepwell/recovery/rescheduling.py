@@ -23,13 +23,17 @@ class Rescheduling:
     """
 
     def __init__(self, runtime: Runtime, parts: set[str], saved: list[Settings], present: list[Settings]) -> None:
-        self._runtime, self._parts, self._saved, self._present = runtime, parts, saved, present
+        self._runtime = runtime
+        self._parts = parts
+        self._saved = saved
+        self._present = present
         #: The schedulers that have to catch up, with the steps that each has to take if the checkpoint tells.
         self._behind: list[tuple[SchedulerConfig, int | None]] = []
 
     def edit(self, checkpoint: dict[str, Any], kinds: list[str] | None) -> None:
         """`kinds` are the names of the saved optimizers' classes, if those are known."""
-        runtime, states = self._runtime, list(checkpoint["optimizer_states"])
+        runtime = self._runtime
+        states = list(checkpoint["optimizer_states"])
         if not states:
             return
         old_schedulers = checkpoint.get("lr_schedulers", [])
@@ -64,7 +68,8 @@ class Rescheduling:
         """The keys of the settings that have changed, come or gone. `None` if any may have."""
         if index >= len(self._saved):
             return None
-        saved, present = self._saved[index], self._present[index]
+        saved = self._saved[index]
+        present = self._present[index]
         come_or_gone = [key for key in saved.keys() ^ present.keys() if key[-1] == "timing"]
         return [*changed(saved, present, groups), *come_or_gone]
 

@@ -43,7 +43,8 @@ def labels_of(option: Option) -> dict[str, str]:
 
 def drop(runtime: Runtime, checkpoint: dict[str, Any], parts: set[str]) -> tuple[str, ...]:
     """Takes the callbacks' and the data's `parts` out of `checkpoint`, and returns where all of `parts` lie in it."""
-    states, own = checkpoint.get("callbacks") or {}, by_key(callbacks_of(runtime))
+    states = checkpoint.get("callbacks") or {}
+    own = by_key(callbacks_of(runtime))
     keys = set(states) if "callbacks" in parts else set()
     for part in sorted(part for part in parts if part.startswith(_ONE_CALLBACK)):
         name = part.removeprefix(_ONE_CALLBACK)

@@ -32,7 +32,8 @@ from stepwell_runtime.api import (
     fixed_name,
 )
 
-_SAMPLED_WEIGHTS, _SAMPLED_VALUES = 16, 8
+_SAMPLED_WEIGHTS = 16
+_SAMPLED_VALUES = 8
 
 
 @dataclass
@@ -114,7 +115,8 @@ class Points:
         return point
 
     def _pick(self, position: Position) -> Point:
-        runtime, passes = self._runtime, {entry["machine"]: entry for entry in position["open"]}
+        runtime = self._runtime
+        passes = {entry["machine"]: entry for entry in position["open"]}
         # Ranks hold different gradients inside a window, and may be at different batches of it.
         unshared = self._ranks > 1 and position["optimization"]["accumulating"]
         if unshared and self._window is not None and self._steps_before_window == self._steps():
@@ -149,7 +151,8 @@ class Points:
         self.buffers = Buffers(torch.nn.Module())
 
     def _begin_unit(self, event: RestorePointEvent) -> None:
-        runtime, unit = self._runtime, event.unit
+        runtime = self._runtime
+        unit = event.unit
         if unit == "train_epoch.advance":
             if runtime.optimization.window > 1 and not runtime.optimization.accumulating:
                 self._keep_window(runtime.position())

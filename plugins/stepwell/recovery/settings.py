@@ -20,7 +20,8 @@ _FLAGS = (
     "check_val_every_n_epoch",
     "reload_dataloaders_every_n_epochs",
 )
-OPTIMIZERS, SCHEDULERS = "the optimizers", "the schedulers"
+OPTIMIZERS = "the optimizers"
+SCHEDULERS = "the schedulers"
 
 
 def settings_of(runtime: Runtime) -> dict[str, str]:
@@ -61,7 +62,8 @@ def with_present_lengths(settings: dict[str, str], runtime: Runtime) -> dict[str
         # The length of any other loader may take work to count, or differ from pass to pass.
         if loaders and all(hasattr(each, "dataset") or isinstance(each, Sequence) for each in loaders):
             found = [length_of(getattr(each, "dataset", each)) for each in loaders]
-            name, length = f"the length of the {words} data", str(found[0] if len(found) == 1 else found)
+            name = f"the length of the {words} data"
+            length = str(found[0] if len(found) == 1 else found)
             if settings.get(name, length) != length:
                 settings[name] = length
                 settings.pop(f"the number of {words} batches", None)  # It follows only when the next pass begins.

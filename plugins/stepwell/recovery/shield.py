@@ -77,7 +77,8 @@ class _Context(BaseContext):
     """Stands in for a loader's `own` context. It keeps the start method, and changes only the processes."""
 
     def __init__(self, own: BaseContext | None, shield: Shield) -> None:
-        self.own, self.shield = own, shield
+        self.own = own
+        self.shield = shield
 
     def get_context(self, method: str | None = None) -> Any:
         """Queues and events are made through this, before any process."""

@@ -178,7 +178,8 @@ class Signals:
             deadline.cancel()
 
     def _requeue(self) -> None:
-        runtime, job = self._runtime, cluster.slurm_job()
+        runtime = self._runtime
+        job = cluster.slurm_job()
         assert job is not None
         connector = connector_of(runtime, "Requeueing") if self._trained else None
         if connector is not None and connector.team.intact:

@@ -53,7 +53,8 @@ class Switches:
         if not self._due:
             return
         self._initial, self._due = self._initial or self._read(), False
-        wanted, modes = {**self._initial, **self._loaded}, {}
+        wanted = {**self._initial, **self._loaded}
+        modes = {}
         for key, (owner, flag) in self._slots().items():
             if flag == "training":
                 modes[owner] = wanted.get(key, owner.training)

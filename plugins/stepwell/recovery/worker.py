@@ -123,7 +123,8 @@ class _Served(_Worker, context.ForkServerProcess):
         # The server must outlive the signals too, and it hands on the blocked ones to all that it forks. So it can't
         # be the one that serves the host's own processes.
         hosts: Any = forkserver._forkserver
-        server, connect = _own_server(os.getpid(), frozenset(self._numbers)), forkserver.connect_to_new_process
+        server = _own_server(os.getpid(), frozenset(self._numbers))
+        connect = forkserver.connect_to_new_process
         server.set_forkserver_preload(hosts._preload_modules)
         with _blocked(self._numbers):
             server.ensure_running()

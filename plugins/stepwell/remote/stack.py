@@ -11,7 +11,8 @@ import traceback
 from typing import Any
 
 # These keep a reply within a message's limit.
-_MAX_FRAMES, _MAX_TEXT = 200, 200
+_MAX_FRAMES = 200
+_MAX_TEXT = 200
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[0-9.]+)/|^<frozen ")
 _COLLECTIVE = ("torch.distributed.", "torch.nn.parallel.distributed.", "stepwell.distributed.")
 #: A collective is reached through these, which say nothing themselves.

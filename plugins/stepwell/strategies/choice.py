@@ -78,7 +78,8 @@ def count_devices(kind: str) -> int:
 
 def device_indices(flag: str, value: Any, kind: str) -> list[int]:
     """The devices that a count, a list, -1 for all, or the same as text, stands for."""
-    wanted, available = _read(flag, value), count_devices(kind)
+    wanted = _read(flag, value)
+    available = count_devices(kind)
     if wanted == -1:
         wanted = max(available, 1)
     if (wanted if isinstance(wanted, int) else max(wanted) + 1) > available:

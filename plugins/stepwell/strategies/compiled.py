@@ -19,7 +19,9 @@ class _CompiledStep:
     def __init__(self, module: Module, name: str, compiler: Any) -> None:
         step = getattr(module, name)
         update_wrapper(self, step)
-        self._module, self._name, self._compiled = module, name, compiler(step)
+        self._module = module
+        self._name = name
+        self._compiled = compiler(step)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)

@@ -79,7 +79,8 @@ class MixedPrecision(Precision):
         runtime.on("place.completed", self._wrap, order=Order.PLACE, durable=True)
 
     def _wrap(self, event: Event) -> None:
-        kind, automatic = event.module.device.type, event.module.automatic_optimization
+        kind = event.module.device.type
+        automatic = event.module.automatic_optimization
         if not torch.amp.is_autocast_available(kind):
             raise MisconfigurationException(f"torch can't autocast on {kind} devices. Give precision=32.")
         # A manual step holds its backward passes and updates, which are not to be cast. Autocast's cache of weights

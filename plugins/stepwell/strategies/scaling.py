@@ -66,7 +66,8 @@ class LossScaling:
                 f"{init_scale=}, {growth_factor=} and {backoff_factor=} can't scale a loss. "
                 "Give a scale above 0, a growth above 1, and a backoff between 0 and 1."
             )
-        self.growth_factor, self.backoff_factor = growth_factor, backoff_factor
+        self.growth_factor = growth_factor
+        self.backoff_factor = backoff_factor
         self.growth_interval = limits.whole_number("growth_interval", growth_interval, 1)
         self._state = _State(_float32(init_scale))
         self._scaler: Any = None
@@ -131,7 +132,8 @@ class LossScaling:
         event.loss = self._scaler_on(event.loss.device).scale(event.loss)
 
     def _unscale(self, event: OptimizerEvent) -> None:
-        state, index = self._state, event.optimizer_idx
+        state = self._state
+        index = event.optimizer_idx
         if index in state.unscaled or not (gradients := _gradients([event.optimizer])):
             return
         scaler = self._scaler_on(next(iter(gradients)).device)
@@ -153,7 +155,8 @@ class LossScaling:
 
     @fixed_name("{cls}._forget")
     def _forget(self, event: OptimizerEvent) -> None:
-        state, index = self._state, event.optimizer_idx
+        state = self._state
+        index = event.optimizer_idx
         if state.unscaled or state.overflowed:
             self._state = state._replace(
                 unscaled=tuple(each for each in state.unscaled if each != index),
@@ -165,12 +168,15 @@ class LossScaling:
         state = self._state
         if not state.checked:
             return
-        scale, good_batches = state.scale, state.good_batches + 1
+        scale = state.scale
+        good_batches = state.good_batches + 1
         if state.found_inf:
-            scale, good_batches = _float32(scale * self.backoff_factor), 0
+            scale = _float32(scale * self.backoff_factor)
+            good_batches = 0
         elif good_batches >= self.growth_interval:
             grown = _float32(scale * self.growth_factor)
-            scale, good_batches = grown if math.isfinite(grown) else scale, 0
+            scale = grown if math.isfinite(grown) else scale
+            good_batches = 0
         if scale == 0:
             raise FloatingPointError(
                 "The gradients hold nan or inf at every loss scale, so no update can be made. "

@@ -34,7 +34,8 @@ class OnDevice(Strategy):
             return work()
 
     def _place(self, event: Event) -> None:
-        runtime, device = event.trainer, self.root_device
+        runtime = event.trainer
+        device = self.root_device
         subscribe = partial(runtime.on, durable=True, this_run=True)
         if device.type != "cpu":
             # Subscribed before the move, which may run out of memory halfway.

@@ -141,7 +141,8 @@ class _Runs:
         random.seed(self.seed)
         if "numpy" in sys.modules:
             sys.modules["numpy"].random.seed(self.seed)
-        module, data = self.module(), self.data() if self.data else None
+        module = self.module()
+        data = self.data() if self.data else None
         trainer = self._make_trainer(folder)
 
         def note_place(event: Event) -> None:

@@ -62,7 +62,8 @@ def either(new_name: str, new: Any, old_name: str, old: Any) -> Any:
 
 def take_loaders(fn: str, loaders: dict[str, Any], options: dict[str, Any]) -> None:
     """Moves what a call was given under 1.5's name from its `options` to its `loaders`."""
-    name, stage = _OLD_LOADERS.get(fn, ""), next(iter(loaders))
+    name = _OLD_LOADERS.get(fn, "")
+    stage = next(iter(loaders))
     if (old := options.pop(name, None)) is None:
         return
     if loaders[stage] is not None:
@@ -120,7 +121,9 @@ def device_flags(given: DeviceFlags, gpus: Any, num_processes: Any) -> DeviceFla
             )
         accelerator, strategy = "auto", accelerator
     if strategy == "ddp_cpu":
-        accelerator, strategy, gpus = "cpu", "ddp_spawn", None
+        accelerator = "cpu"
+        strategy = "ddp_spawn"
+        gpus = None
         as_accelerator = False
 
     counted = _counted(accelerator, devices, gpus, num_processes)
@@ -153,12 +156,14 @@ def _counted(accelerator: Any, devices: Any, gpus: Any, num_processes: Any) -> t
     if not no_gpus:
         if processes not in (None, 1):
             raise MisconfigurationException(f"{num_processes=} counts CPU processes, and {gpus=} was given. Drop one.")
-        flag, fitting = f"{gpus=}", ("auto", "gpu", "cuda")
+        flag = f"{gpus=}"
+        fitting = ("auto", "gpu", "cuda")
         counted = ("cuda", device_indices("gpus", gpus, "cuda"))
     elif gpus is None and (processes is None or (processes == 1 and (accelerator, devices) != ("auto", "auto"))):
         return None
     else:
-        flag, fitting = f"{num_processes=}" if gpus is None else f"{gpus=}", ("auto", "cpu", "cpu")
+        flag = f"{num_processes=}" if gpus is None else f"{gpus=}"
+        fitting = ("auto", "cpu", "cpu")
         counted = ("cpu", processes or (1 if devices == "auto" else devices))
     if accelerator not in fitting or devices not in ("auto", counted[1], gpus):
         raise MisconfigurationException(

@@ -186,8 +186,10 @@ class Trainer(Accessors):
         self.detect_anomaly = switch("detect_anomaly", detect_anomaly, False)
         self.inspector = switch("inspector", inspector, usual)
         self.watchdog = preset.switch_or_seconds("watchdog", watchdog, usual)
-        self.gpus, self.auto_select_gpus = gpus, switch("auto_select_gpus", auto_select_gpus, False)
-        self.weights_summary, self.progress_bar_refresh_rate = weights_summary, progress_bar_refresh_rate
+        self.gpus = gpus
+        self.auto_select_gpus = switch("auto_select_gpus", auto_select_gpus, False)
+        self.weights_summary = weights_summary
+        self.progress_bar_refresh_rate = progress_bar_refresh_rate
         self.flush_logs_every_n_steps = flush_logs_every_n_steps
         self.reload_dataloaders_every_epoch = bool(reload_dataloaders_every_epoch)
 
@@ -205,7 +207,8 @@ class Trainer(Accessors):
         self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
         self.profiler = preset.profiler(profiler)
         self._guests = Guests()
-        self._hooks, self._metrics = Hooks(heard, _guests=self._guests), Metrics()
+        self._hooks = Hooks(heard, _guests=self._guests)
+        self._metrics = Metrics()
         self._logging = Logging(
             self._metrics,
             preset.loggers(False if self.barebones or self.fast_dev_run else logger, root),

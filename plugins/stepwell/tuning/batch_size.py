@@ -15,7 +15,9 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 
 def search(attempt: Callable[[int], int | None], first: int, trials: int, bisect: bool, most: int | None) -> int:
     """The largest size found to fit. `attempt` runs with a size, and returns that of the data if it has one."""
-    fits, fails, size = 0, None, first if most is None else min(first, most)
+    fits = 0
+    fails = None
+    size = first if most is None else min(first, most)
     for _ in range(trials):
         try:
             samples = attempt(size)

@@ -45,10 +45,12 @@ class LRFinder:
 
     def _steepest(self, skip_begin: int, skip_end: int) -> int | None:
         losses = self.results["loss"]
-        first, last = skip_begin, len(losses) - skip_end - 1
+        first = skip_begin
+        last = len(losses) - skip_end - 1
         slopes = {}
         for index in range(first, last + 1) if last > first else ():
-            before, after = max(index - 1, first), min(index + 1, last)
+            before = max(index - 1, first)
+            after = min(index + 1, last)
             slopes[index] = (losses[after] - losses[before]) / (after - before)
         falling = [index for index, slope in slopes.items() if -math.inf < slope < 0]
         return min(falling, key=slopes.__getitem__, default=None)
@@ -73,7 +75,9 @@ class RangeTest:
         self._threshold = threshold
         #: The loss of each batch since the last step, by index. A closure that runs again doesn't count again.
         self._losses: dict[int, float] = {}
-        self._smoothed, self._best, self._step = 0.0, math.inf, 0
+        self._smoothed = 0.0
+        self._best = math.inf
+        self._step = 0
 
     def attach(self, runtime: Any) -> None:
         runtime.on("configure_optimizers.completed", self._take_over)

@@ -34,7 +34,9 @@ class Trial(Runtime):
     def __init__(self, trainer: Any, **settings: Any) -> None:
         if trainer.running:
             raise MisconfigurationException(f"A finder was called during {trainer.state.fn}. Call it before.")
-        self._trainer, self._metrics, self._undo = trainer, Metrics(), ExitStack()
+        self._trainer = trainer
+        self._metrics = Metrics()
+        self._undo = ExitStack()
         self.loggers = [Silent() for _ in trainer.loggers]
         self.logger = next(iter(self.loggers), None)
         self.callbacks: list[Any] = []

@@ -174,7 +174,8 @@ def tune(
     lr_find_kwargs: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Runs the finders that the trainer's flags ask for: the batch size first, since the best rate depends on it."""
-    tuner, data = Tuner(trainer), (train_dataloaders, val_dataloaders, datamodule)
+    tuner = Tuner(trainer)
+    data = (train_dataloaders, val_dataloaders, datamodule)
     sizing, rating = trainer.auto_scale_batch_size, trainer.auto_lr_find
     if not (sizing or rating):
         warnings.warn("tune has nothing to do. Give the trainer auto_lr_find or auto_scale_batch_size.", stacklevel=1)

@@ -34,7 +34,8 @@ class Curves:
             if name not in self._points and len(self._points) == MAX_CURVES:
                 self._left_out += 1
                 continue
-            points, value = self._points.setdefault(name, []), plain_number(number)
+            points = self._points.setdefault(name, [])
+            value = plain_number(number)
             if points and points[-1][1] == value:
                 continue
             if points and points[-1][0] == step:

@@ -136,7 +136,8 @@ def serve(listener: socket.socket, pid: int | None, announce: Callable[[str], No
     """Serves until SIGINT or SIGTERM. `announce` gets the page's address once it can be opened."""
 
     async def main() -> None:
-        token, stopping = secrets.token_urlsafe(24), asyncio.Event()
+        token = secrets.token_urlsafe(24)
+        stopping = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         runner = web.AppRunner(make_app(token, pid), access_log=None, shutdown_timeout=0.5)

@@ -34,7 +34,8 @@ class Timing:
             self._paused_at, self._activity = now, None
             return
         self._add_step(now, snapshot["global_step"])
-        machines, active = snapshot["machines"].values(), snapshot["active"]
+        machines = snapshot["machines"].values()
+        active = snapshot["active"]
         moves = sum(sum(machine["total"].values()) for machine in machines)
         if moves != self._moves and self._activity is not None:
             self._spells[self._activity].append(self._quiet)

@@ -91,7 +91,8 @@ class Tree:
 
     def rows(self, snapshot: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The machines that this run has used, in the order in which they are drawn."""
-        machines, opened = snapshot["machines"], self.open_paths(snapshot)
+        machines = snapshot["machines"]
+        opened = self.open_paths(snapshot)
         placed = {path[-1] for path in self._paths}
         paths = [*self._paths, *(("run", name) for name in machines if name not in placed)]
         return [

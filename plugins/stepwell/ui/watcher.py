@@ -31,7 +31,8 @@ _PASSED_ON = (
 class WatchedRun:
     def __init__(self, address: RunAddress) -> None:
         self.address = address
-        self.curves, self.rates = Curves(), Curves()
+        self.curves = Curves()
+        self.rates = Curves()
         self.ended = False
         self.job: Job | None = None
         self.rank: int | None = None
@@ -39,11 +40,14 @@ class WatchedRun:
         self.shown_at = float("-inf")
         self._snapshot: dict[str, Any] = {}
         self._rows: list[dict[str, Any]] = []
-        self._tree, self._timing = Tree(), Timing()
-        self._answered_at, self._age = monotonic(), 0.0
+        self._tree = Tree()
+        self._timing = Timing()
+        self._answered_at = monotonic()
+        self._age = 0.0
 
     def take(self, snapshot: dict[str, Any]) -> None:
-        now, step = monotonic(), snapshot["global_step"]
+        now = monotonic()
+        step = snapshot["global_step"]
         self._rows = self._tree.rows(snapshot)
         self._timing.add(now, snapshot)
         # Until a validation has ended, its metrics are means over only some of its batches.

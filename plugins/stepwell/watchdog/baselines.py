@@ -37,7 +37,8 @@ class Baselines:
 
     def usual(self, activity: Activity, active: list[Machine]) -> float | None:
         """The longest that `activity` ordinarily lasts, or `None` during its first pass."""
-        machines, passes = self._runtime.bus.machines, self._passes(active[-1])
+        machines = self._runtime.bus.machines
+        passes = self._passes(active[-1])
         batches = [machine for machine in active if machine.kind == "batch"]
         if activity.machine == "fetch":
             batches.append(machines.get(f"{active[-1].fields.stage}_batch", active[-1]))

@@ -16,7 +16,8 @@ def path_of(machines: Iterable[Machine]) -> str:
 
 
 def _describe(machine: Machine) -> str:
-    name, number = machine.name, None
+    name = machine.name
+    number = None
     if name == "train_epoch":
         number = machine.bus.runtime.current_epoch
     elif name == "fetch" or machine.kind == "batch":

@@ -27,7 +27,9 @@ _CALL = "latest"
 
 class StallReporter:
     def __init__(self, runtime: Runtime, strategy: Any, training_thread: int) -> None:
-        self._runtime, self._strategy, self._training_thread = runtime, strategy, training_thread
+        self._runtime = runtime
+        self._strategy = strategy
+        self._training_thread = training_thread
         root = next((each.root_dir for each in runtime.plugins if isinstance(each, Checkpoints)), os.getcwd())
         self.folder = stalls.folder_for(root, strategy.job_id)
         self._answered = self._read_call()

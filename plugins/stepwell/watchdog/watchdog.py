@@ -78,7 +78,8 @@ class Watchdog:
             log.warning("The watchdog can't start: %s. The run goes on without it.", error)
 
     def _join(self, event: Event) -> None:
-        watch, strategy = self._watches.get(id(event.trainer)), strategy_of(event.trainer)
+        watch = self._watches.get(id(event.trainer))
+        strategy = strategy_of(event.trainer)
         if watch is not None and strategy is not None:
             watch.reporter = StallReporter(event.trainer, strategy, threading.get_ident())
 
@@ -100,7 +101,8 @@ class _Watch:
     """The sampling of one run. A *wait* is the time from one transition, of any machine, to the next."""
 
     def __init__(self, watchdog: Watchdog, runtime: Runtime) -> None:
-        self._watchdog, self._runtime = watchdog, runtime
+        self._watchdog = watchdog
+        self._runtime = runtime
         self._training_thread = threading.get_ident()
         self._interval = min(1.0, max(0.002, (watchdog.limit or watchdog.floor) / 10))
         self.baselines = Baselines(runtime)
@@ -128,7 +130,9 @@ class _Watch:
 
     def _sample(self) -> None:
         runtime = self._runtime
-        began, active, now = self._last_move(), runtime.active_machines(), perf_counter()
+        began = self._last_move()
+        active = runtime.active_machines()
+        now = perf_counter()
         # A process that was stopped as a whole, as by Ctrl-Z, hasn't stalled for that time.
         elapsed, self._sampled_at = min(now - self._sampled_at, self._interval + 1.0), now
         if began != self._began:
@@ -144,7 +148,8 @@ class _Watch:
             return
         self._activity = activity = Activity(active[-1].name, active[-1].state, runtime.state.stage)
         if not self._reported and self._waited > (allowed := self._allowed(activity, active)):
-            handler, stacks = runtime.bus.current, all_stacks(self._training_thread)
+            handler = runtime.bus.current
+            stacks = all_stacks(self._training_thread)
             name = None if handler is None else handler.name
             stall = Stall(activity.machine, activity.state, path_of(active), self._waited, allowed, name, stacks)
             if self._last_move() == began:  # Or else the stacks are of another activity.

@@ -159,7 +159,9 @@ class Encoder:
     """
 
     def __init__(self, copy: bool = False, strict: bool = False, objects: Callable[[], dict[str, Any]] = dict) -> None:
-        self._copy, self._strict, self._objects = copy, strict, objects
+        self._copy = copy
+        self._strict = strict
+        self._objects = objects
         self._names: dict[int, str] | None = None
         self._pickles: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._copies: dict[Any, torch.Tensor] = {}

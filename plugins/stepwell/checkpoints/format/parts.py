@@ -72,7 +72,8 @@ def path_of(shared: str, rank: int) -> str:
 
 def gather(checkpoint: dict[str, Any], path: str, weights_only: bool) -> list[str]:
     """Adds the parts that lie beside the checkpoint at `path`, and returns what was left out of them."""
-    found, left_out = [], []
+    found = []
+    left_out = []
     for rank in range(1, checkpoint[files.HEADER]["parts"]):
         try:
             part, missing = files.read(path_of(path, rank), weights_only=weights_only)

@@ -92,7 +92,8 @@ class Replacement:
     """No rename puts a folder in a file's place, or the reverse. So the old save waits under another name."""
 
     def __init__(self, path: str, by_folder: bool) -> None:
-        self._path, self._by_folder = path, by_folder
+        self._path = path
+        self._by_folder = by_folder
         self._aside: str | None = None
         self.done = False
 
@@ -139,7 +140,8 @@ class Pieces:
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         """The tensor `name`, or only those of its `rows`."""
         entry = self._tensors[name]
-        corner, shape = [0] * len(entry["shape"]), list(entry["shape"])
+        corner = [0] * len(entry["shape"])
+        shape = list(entry["shape"])
         if rows is not None:
             corner[0], shape[0] = rows.start, rows.stop - rows.start
         result = torch.empty(shape, dtype=entry["dtype"], device="cpu")

@@ -48,7 +48,8 @@ def fill(template: str, metrics: Mapping[str, Any], equals: str | None) -> str:
                     f"filename={template!r} formats {name!r} with {spec!r}, which is no format for a number. "
                     "Give one such as '.2f' or '03d'."
                 )
-            name, text = match[1], "0"
+            name = match[1]
+            text = "0"
         return text if equals is None else f"{name}{equals}{text}"
 
     name = _UNSAFE.sub("_", _PIECE.sub(piece, template))

@@ -59,9 +59,11 @@ def _verify(args: argparse.Namespace) -> int:
         try:
             found = summary.of(path)
         except MisconfigurationException as error:
-            verdict, status = str(error), 2
+            verdict = str(error)
+            status = 2
         else:
-            verdict, status = summary.verdict(found), max(status, bool(found["problems"]))
+            verdict = summary.verdict(found)
+            status = max(status, bool(found["problems"]))
         _print([f"{path}: {verdict}"])
     return int(status)
 

@@ -27,7 +27,8 @@ def export(source: str, target: str, prefix: str, force: bool) -> Iterator[str]:
     if prefix and not chosen:
         modules = {key.rsplit(".", cut)[0] for key in named for cut in range(1, key.count(".") + 1)}
         raise MisconfigurationException(f"No weight's name begins with {start!r}.{nearest(prefix, modules)}")
-    tensors, seen = {}, set()
+    tensors = {}
+    seen = set()
     for key, value in chosen.items():
         if isinstance(value, torch.Tensor):
             value = value.to_dense().resolve_conj().contiguous()

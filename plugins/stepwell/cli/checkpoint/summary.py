@@ -115,7 +115,8 @@ def _described(loaded: search.Loaded) -> dict[str, Any]:
     checkpoint = loaded.checkpoint
     header, position = checkpoint.get(files.HEADER, {}), checkpoint.get("position")
     weights = {key: each for key, each in checkpoint["state_dict"].items() if isinstance(each, torch.Tensor)}
-    resumable, torn = "optimizer_states" in checkpoint, header.get("torn")
+    resumable = "optimizer_states" in checkpoint
+    torn = header.get("torn")
     problems = [f"It is torn: it was saved when {torn}. Use an earlier checkpoint."] if torn else []
     # An inf may be meant, in a mask or a running extreme, and a file doesn't say which tensors are parameters.
     if not torn and (name := next((key for key, each in weights.items() if _has_nan(each)), None)):

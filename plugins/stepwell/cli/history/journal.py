@@ -75,7 +75,8 @@ def _describe(run: RecordedRun) -> Iterator[str]:
     if run.global_step is not None:
         yield f"  ended    {_clock(run.started_at + run.seconds)}, after {run.seconds:.1f} s, at step {run.global_step}"
     elif transitions:
-        last, moment = transitions[-1], run.started_at + run.seconds
+        last = transitions[-1]
+        moment = run.started_at + run.seconds
         name = last.machine if last.number is None else f"{last.machine} {last.number}"
         ago = f", {max(0.0, time.time() - moment):.1f} s ago" if run.outcome == "running" else ""
         yield f"  last     {name} {last.state}, at {_clock(moment)}{ago}"

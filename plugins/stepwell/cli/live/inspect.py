@@ -59,7 +59,8 @@ def _survey(jobs: list[Job], timeout: float) -> list[dict[str, Any]]:
 
 
 def _entry(job: Job, rank: int, timeout: float) -> dict[str, Any] | None:
-    run, part = job.ranks[rank], {"job": job.id, "rank": rank, "world_size": job.world_size}
+    run = job.ranks[rank]
+    part = {"job": job.id, "rank": rank, "world_size": job.world_size}
     try:
         return {**ask(run, "snapshot", timeout), **part}
     except RemoteError as error:

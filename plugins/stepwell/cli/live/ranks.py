@@ -32,12 +32,14 @@ def live(job: str, world_size: int, snapshots: list[Snapshot]) -> dict[str, Any]
 
 def stalled(snapshots: list[Snapshot]) -> dict[str, Any]:
     newest = max(snapshots, key=lambda each: each["written_at"])
-    world_size, oldest = newest["world_size"], newest["written_at"] - _OUTDATED_SECONDS
+    world_size = newest["world_size"]
+    oldest = newest["written_at"] - _OUTDATED_SECONDS
     snapshots = [each for each in snapshots if each["written_at"] >= oldest]
     ranks, reason = compare(snapshots, world_size, stalled=True)
     if missing := sorted(set(range(world_size)) - {each["rank"] for each in snapshots}):
         why = "stopped, cut off from this folder, or in native code that holds the GIL"
-        ranks, reason = ranks or missing, f"{reason} Nothing was written by {name_ranks(missing)}: {why}."
+        ranks = ranks or missing
+        reason = f"{reason} Nothing was written by {name_ranks(missing)}: {why}."
     return {
         "job": newest["job"],
         "world_size": world_size,
@@ -49,7 +51,9 @@ def stalled(snapshots: list[Snapshot]) -> dict[str, Any]:
 
 def report(job: dict[str, Any], full: bool, chosen: int | None = None) -> list[str]:
     """The comparison, and then all about one rank: the `chosen` one, or else one that differs."""
-    snapshots, odd, is_live = job["ranks"], job["differs"]["ranks"], "written_at" not in job
+    snapshots = job["ranks"]
+    odd = job["differs"]["ranks"]
+    is_live = "written_at" not in job
     when = "on this machine" if is_live else f"stalled {render.duration(time.time() - job['written_at'])} ago"
     lines = [
         printable(job["differs"]["reason"]),

@@ -78,7 +78,8 @@ def listing(snapshots: list[Snapshot]) -> list[str]:
         age = duration(time.time() - each["started_at"])
         rows.append((*what, each["epoch"], each["global_step"], age, headline(each).rpartition(SEPARATOR)[2]))
     if any(each.get("job") for each in snapshots):
-        parts, previous = [("JOB", "RANK")], None
+        parts = [("JOB", "RANK")]
+        previous = None
         for each in snapshots:
             job = each.get("job")
             parts.append((job * (job != previous), f"{each['rank']} of {each['world_size']}") if job else ("-", "-"))

@@ -34,8 +34,10 @@ class Recipe:
             misspelt = next((key for key in given if nearest(str(key), [CLASS]) and "class" in str(key)), None)
             hint = f"Did you mean {CLASS!r} for {misspelt!r}?" if misspelt else f"Add '{CLASS}: module.Class' to it."
             raise MisconfigurationException(f"{where} doesn't say which class to build. {hint}")
-        self.role, self.where = role, where
-        name, replaced = plain(given.pop(CLASS)), plain(given.get(EARLIER, {}).get(CLASS))
+        self.role = role
+        self.where = where
+        name = plain(given.pop(CLASS))
+        replaced = plain(given.get(EARLIER, {}).get(CLASS))
         if replaced and "." not in str(name):
             with suppress(MisconfigurationException):
                 classes.find(replaced, role, where)  # Imports its module, where a short name may be too.
@@ -206,7 +208,8 @@ def _checked(value: Any, hint: Any, where: str) -> Any:
     if CLASS in value:
         return Recipe(value, _role_of(types), where)
     inner: dict[str, Any] = {}
-    earlier, value = value.get(EARLIER, {}), {key: each for key, each in value.items() if key != EARLIER}
+    earlier = value.get(EARLIER, {})
+    value = {key: each for key, each in value.items() if key != EARLIER}
     record: Any = next((each for each in types if dataclasses.is_dataclass(each)), None)
     if record is not None and not {dict, list} & set(types):
         inner = {key: each.annotation for key, each in hints.parameters(record).items()}

@@ -80,7 +80,8 @@ def _classes_in(module: Any) -> list[str]:
 
 
 def _imported(name: str, where: str) -> Any:
-    parts, found = name.split("."), None
+    parts = name.split(".")
+    found = None
     for count, part in enumerate(parts, 1):
         path = ".".join(parts[:count])
         if count > 1 and hasattr(found, part):

@@ -22,7 +22,8 @@ def parameters(kind: Any) -> dict[str, inspect.Parameter]:
     """The named parameters with their hints evaluated, and those of the bases that `**kwargs` may be passed to."""
     found: dict[str, inspect.Parameter] = {}
     for owner in getattr(kind, "__mro__", [kind]):
-        own, hints = signature(owner), _hints(owner)
+        own = signature(owner)
+        hints = _hints(owner)
         for key, each in own.items():
             if each.kind not in STARRED:
                 found.setdefault(key, each.replace(annotation=hints.get(key, each.annotation)))

@@ -16,7 +16,9 @@ from stepwell.cli.train import config_text
 from stepwell.loggers import yaml_text
 from stepwell_runtime.api import MisconfigurationException, nearest
 
-CLASS, ARGUMENTS, UNCHECKED = "class_path", "init_args", "dict_kwargs"
+CLASS = "class_path"
+ARGUMENTS = "init_args"
+UNCHECKED = "dict_kwargs"
 #: What a dict has replaced. A class keeps those of the arguments that it takes too, and a dataclass keeps all.
 EARLIER = "(earlier)"
 
@@ -48,7 +50,8 @@ class Request:
 
 
 def read(command: str, words: Sequence[str]) -> Request:
-    request, left = Request(), list(words)
+    request = Request()
+    left = list(words)
     while left:
         word = left.pop(0)
         option, equals, text = word.partition("=")

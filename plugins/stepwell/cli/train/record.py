@@ -88,7 +88,8 @@ class Record:
         if self.best is not None:
             return self.best if storage.exists(self.best) else None
         # The run was killed, or is still going on. Its furthest checkpoint knows the best so far.
-        traits, found = traits_of(self.settings).items(), []
+        traits = traits_of(self.settings).items()
+        found = []
         for path in (
             *(path for each in self.checkpoints for path in sharded.checkpoints_in(each)),
             *auto_saves_in(root),

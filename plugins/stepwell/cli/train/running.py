@@ -53,7 +53,9 @@ def carry_out(command: str, request: Request) -> None:
 
 
 def _fit(trainer: Trainer, config: Config, resolved: dict[str, Any]) -> None:
-    settings, limits, root = record.settings_of(resolved), record.limits_of(resolved), trainer.default_root_dir
+    settings = record.settings_of(resolved)
+    limits = record.limits_of(resolved)
+    root = trainer.default_root_dir
     path = config.options["ckpt_path"] or trainer.resume_from_checkpoint
     if path in (None, "auto") and not trainer.fast_dev_run:
         path = "auto"
@@ -108,7 +110,8 @@ def _best(trainer: Trainer, settings: dict[str, str]) -> str:
 
 
 def _evaluate(command: str, trainer: Trainer, config: Config, resolved: dict[str, Any]) -> None:
-    settings, path = record.settings_of(resolved), config.options["ckpt_path"]
+    settings = record.settings_of(resolved)
+    path = config.options["ckpt_path"]
     if path in (None, "best"):
         path = _best(trainer, settings)
     elif path == "none":

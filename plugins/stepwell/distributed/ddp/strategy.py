@@ -37,7 +37,8 @@ class DDP(Distributed):
         **options: Any,
     ) -> None:
         super().__init__(process_group_backend=process_group_backend, timeout=timeout, link_timeout=link_timeout)
-        self.find_unused_parameters, self.options = find_unused_parameters, options
+        self.find_unused_parameters = find_unused_parameters
+        self.options = options
         if start_method not in ("popen", "spawn", "fork"):
             raise MisconfigurationException(f"{start_method=} is unknown. Give 'popen', 'spawn' or 'fork'.")
         self.start_method = start_method

@@ -13,14 +13,16 @@ from stepwell.strategies import Strategy
 from stepwell_runtime.api import DeadlockDetectedException, Event, Order, Runtime
 
 _STAGES = ("validation", "test", "predict")
-_STEP_OVER, _LOADER_OVER = -1, -2
+_STEP_OVER = -1
+_LOADER_OVER = -2
 
 
 class Evaluation:
     """Ranks say which unit they need next, and all gather it. One that has nothing to do only lends its shards."""
 
     def __init__(self, runtime: Runtime, strategy: Strategy, model: ShardedModel) -> None:
-        self._strategy, self._model = strategy, model
+        self._strategy = strategy
+        self._model = model
         #: The units whose `forward` is running here.
         self._inside: list[int] = []
         self._active = False

@@ -46,7 +46,9 @@ class FSDP(Distributed):
             raise MisconfigurationException(f"{reshard_after_forward=} is not allowed. Give True or False.")
         if not (mp_policy is None or hasattr(mp_policy, "param_dtype")):
             raise MisconfigurationException(f"{mp_policy=} is not allowed. Give a MixedPrecisionPolicy, or None.")
-        self.shard, self.reshard_after_forward, self.mp_policy = units.checked(shard), reshard_after_forward, mp_policy
+        self.shard = units.checked(shard)
+        self.reshard_after_forward = reshard_after_forward
+        self.mp_policy = mp_policy
 
     @property
     def mesh(self) -> Any:
@@ -84,7 +86,8 @@ class FSDP(Distributed):
         from stepwell.distributed.fsdp.model import ShardedModel
         from stepwell.distributed.fsdp.training import Training
 
-        runtime, model = module.trainer, ShardedModel.of(module, self)
+        runtime = module.trainer
+        model = ShardedModel.of(module, self)
         Evaluation(runtime, self, model)
         if runtime.state.fn is TrainerFn.FITTING:
             Training(runtime, self, model, self._count_reduction)

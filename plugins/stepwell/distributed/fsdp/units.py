@@ -52,7 +52,8 @@ def choose(module: nn.Module, rule: Rule, is_sharded: Callable[[nn.Module], bool
                 # A block may read its own layers' weights without calling them, as attention does.
                 descend = not (wanted and may_be_unit(layer)) or any(_holds_blocks(each) for each in layer.modules())
             else:
-                wanted, descend = isinstance(layer, rule) if isinstance(rule, tuple) else bool(rule(layer)), True
+                wanted = isinstance(layer, rule) if isinstance(rule, tuple) else bool(rule(layer))
+                descend = True
             if descend:
                 yield from within(layer)
             if wanted and may_be_unit(layer) and not is_sharded(layer):

@@ -98,7 +98,8 @@ def fit_to_launcher(choice: Choice, devices_given: bool, nodes_given: bool) -> C
             f"devices={len(choice.devices)} and num_nodes={choice.num_nodes}. Leave both out and give "
             "strategy='ddp' or 'fsdp', or start as many processes as they ask for."
         )
-    devices, kind = choice.devices, choice.devices[0].type
+    devices = choice.devices
+    kind = choice.devices[0].type
     if not devices_given:
         # With --gpus-per-task, each task sees only its own GPU, under the index 0.
         confined = launcher.name == _SRUN and count_devices(kind) == 1
@@ -108,7 +109,10 @@ def fit_to_launcher(choice: Choice, devices_given: bool, nodes_given: bool) -> C
 
 def find_placement(choice: Choice) -> Placement | None:
     """This process's place. `None` if it's alone, or if nothing says which of several machines it is on."""
-    launcher, given, size, per_node = find_launcher(), os.environ, choice.world_size, len(choice.devices)
+    launcher = find_launcher()
+    given = os.environ
+    size = choice.world_size
+    per_node = len(choice.devices)
     if size == 1:
         return None
     if launcher is None or own_launch or launcher.world_size == 1:
@@ -116,7 +120,8 @@ def find_placement(choice: Choice) -> Placement | None:
     if launcher.name == _SRUN:
         first = LOOPBACK if choice.num_nodes == 1 else slurm.first_host(_text("SLURM_STEP_NODELIST"))
         rank, local_rank, node_rank = (_number(f"SLURM_{name}") for name in ("PROCID", "LOCALID", "NODEID"))
-        address, port = given.get("MASTER_ADDR") or first, _number("MASTER_PORT", slurm.port())
+        address = given.get("MASTER_ADDR") or first
+        port = _number("MASTER_PORT", slurm.port())
         return Placement(rank, local_rank, node_rank, size, address, port)
     rank = _below("RANK", size, "WORLD_SIZE")
     return Placement(
@@ -140,12 +145,14 @@ def unplaced(choice: Choice) -> MisconfigurationException:
 
 
 def _as_first_of_its_machine(choice: Choice) -> Placement | None:
-    per_node, size = len(choice.devices), choice.world_size
+    per_node = len(choice.devices)
+    size = choice.world_size
     if choice.num_nodes == 1:
         return Placement(0, 0, 0, size, LOOPBACK, 0, starts=per_node)
     if "NODE_RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
         return None
-    node, port = _below("NODE_RANK", choice.num_nodes, "num_nodes"), _number("MASTER_PORT", _USUAL_PORT)
+    node = _below("NODE_RANK", choice.num_nodes, "num_nodes")
+    port = _number("MASTER_PORT", _USUAL_PORT)
     return Placement(node * per_node, 0, node, size, _text("MASTER_ADDR"), port, starts=per_node)
 
 

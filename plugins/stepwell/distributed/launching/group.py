@@ -35,11 +35,14 @@ class Group:
     """Three groups of the same ranks: torch's default for tensors, `control` for objects, and the idle `lifeline`."""
 
     def __init__(self, placement: Placement, backend: str, timeout: timedelta, link_timeout: float) -> None:
-        self.placement, self.rank, self.size = placement, placement.rank, placement.world_size
+        self.placement = placement
+        self.rank = placement.rank
+        self.size = placement.world_size
         self.timeout = timeout
         self.broken = False
         self.runs = 0
-        self._pid, self._owns_default = os.getpid(), not dist.is_initialized()
+        self._pid = os.getpid()
+        self._owns_default = not dist.is_initialized()
         prefix = str(next(_generations))
         with _watched_by_the_kernel(link_timeout):
             # A connection serves one call at a time, so each thread has its own.

@@ -67,7 +67,9 @@ class Children:
     """This machine's other ranks."""
 
     def __init__(self, placement: Placement, command: list[str]) -> None:
-        self.placement, self._pid, folder = placement, os.getpid(), _first_folder()
+        self.placement = placement
+        self._pid = os.getpid()
+        folder = _first_folder()
         environment.own_launch.append(Launcher("An earlier run of this script", placement.world_size, placement.starts))
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         atexit.register(self._see_out)
@@ -130,11 +132,14 @@ def _exit_with(code: int) -> None:
 def _command() -> list[str]:
     """The command that started this process, with the interpreter's options."""
     if is_interactive():
-        where, instead = "an interactive session, which has none", "ddp_notebook"
+        where = "an interactive session, which has none"
+        instead = "ddp_notebook"
     elif "PYTEST_CURRENT_TEST" in os.environ and "_pytest" in sys.modules:
-        where, instead = "pytest, which would run all its tests again", "ddp_spawn"
+        where = "pytest, which would run all its tests again"
+        instead = "ddp_spawn"
     elif multiprocessing.parent_process() is not None:
-        where, instead = "a worker of multiprocessing, which has none of its own", "ddp_spawn"
+        where = "a worker of multiprocessing, which has none of its own"
+        instead = "ddp_spawn"
     else:
         return [sys.executable, *sys.orig_argv[1:]]
     raise MisconfigurationException(
@@ -146,7 +151,8 @@ def _command() -> list[str]:
 def _first_folder() -> str | None:
     """Where the command was given, as far as that can be told: the script may have changed folders since."""
     main = sys.modules["__main__"]
-    path, spec = getattr(main, "__file__", None) or "", getattr(main, "__spec__", None)
+    path = getattr(main, "__file__", None) or ""
+    spec = getattr(main, "__spec__", None)
     if spec is not None and "-m" in sys.orig_argv:
         # Python has put that folder on the path. A module that was found elsewhere will be found again.
         root = path.removesuffix(f"{os.sep}{spec.name.replace('.', os.sep)}.py")

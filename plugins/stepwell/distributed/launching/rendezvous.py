@@ -73,7 +73,9 @@ class RollCall:
     """Waits for all ranks. `check` is called meanwhile, and raises if one is known never to come."""
 
     def __init__(self, placement: Placement, timeout: timedelta, check: Callable[[], None]) -> None:
-        self._placement, self._timeout, self._check = replace(placement, attempt=""), timeout, check
+        self._placement = replace(placement, attempt="")
+        self._timeout = timeout
+        self._check = check
         self._began = self._told = time.monotonic()
         self.store: Any = None
 
@@ -102,7 +104,8 @@ class RollCall:
         return False
 
     def _call(self) -> str:
-        store, attempt = self.store, secrets.token_hex(8)
+        store = self.store
+        attempt = secrets.token_hex(8)
         missing = list(range(1, self._placement.world_size))
         while missing := [rank for rank in missing if not store.check([f"{attempt}/{rank}"])]:
             for rank in missing:
@@ -114,7 +117,9 @@ class RollCall:
         return attempt
 
     def _answer(self) -> str:
-        store, rank, word = self.store, self._placement.rank, secrets.token_hex(8)
+        store = self.store
+        rank = self._placement.rank
+        word = secrets.token_hex(8)
         store.set(f"word/{rank}", word)
         while not store.check([f"prefix/{word}"]):
             self._pause("rank 0")
@@ -125,7 +130,8 @@ class RollCall:
         return attempt
 
     def _pause(self, awaited: str) -> None:
-        now, placement = time.monotonic(), self._placement
+        now = time.monotonic()
+        placement = self._placement
         try:
             self._check()
         except DeadlockDetectedException as error:

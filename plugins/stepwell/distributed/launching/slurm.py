@@ -40,7 +40,8 @@ def first_host(nodes: str) -> str:
 
 def port() -> int:
     """A port that all of this step's tasks agree on, and that differs from those of its neighbours on a node."""
-    job, step = _number("SLURM_JOB_ID") or 0, _number("SLURM_STEP_ID") or 0
+    job = _number("SLURM_JOB_ID") or 0
+    step = _number("SLURM_STEP_ID") or 0
     # A prime that is far from a multiple of the range keeps one job's later steps from the next jobs' first.
     return _PORTS[(job + 7919 * step) % len(_PORTS)]
 

@@ -67,7 +67,9 @@ class Spawner:
     """Makes each run of a trainer in workers that are started by "spawn" or "fork"."""
 
     def __init__(self, runtime: Runtime, strategy: Distributed, method: str) -> None:
-        self._runtime, self._strategy, self._method = runtime, strategy, method
+        self._runtime = runtime
+        self._strategy = strategy
+        self._method = method
         self._workers: list[_Worker] = []
         self._packed = b""
         self._joined = False
@@ -93,7 +95,9 @@ class Spawner:
     # Starting.
 
     def _start(self, event: RunEvent) -> None:
-        runtime, options, placement = self._runtime, event.options, self._strategy.placement
+        runtime = self._runtime
+        options = event.options
+        placement = self._strategy.placement
         self._refuse(options.return_predictions)
         if placement is None:
             raise environment.unplaced(self._strategy.choice)
@@ -189,7 +193,8 @@ class Spawner:
 
     def _listen(self, passed_on: bool = False) -> None:
         """Until each worker has reported or died."""
-        runtime, suspension = self._runtime, self._runtime.suspension if passed_on else None
+        runtime = self._runtime
+        suspension = self._runtime.suspension if passed_on else None
         while waiting := {each.pipe: each for each in self._workers if each.report is None}:
             if runtime.suspension is not suspension and (suspension := runtime.suspension) is not None:
                 self._tell_all("suspend", suspension.exception)
@@ -234,7 +239,8 @@ class Spawner:
         failed = [each for each in reports if each.exception is not None]
         # The cause, and not the other ranks' news of it.
         chief = next((each for each in failed if each.own), failed[0] if failed else reports[0])
-        asked, exception = runtime.suspension, chief.exception
+        asked = runtime.suspension
+        exception = chief.exception
         if isinstance(exception, Exception) and not (chief.died and asked is not None and not self._joined):
             raise exception
         if exception is None and chief.status is TrainerStatus.FINISHED:

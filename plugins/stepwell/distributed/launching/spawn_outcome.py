@@ -76,7 +76,9 @@ def gather(runtime: Runtime, fn: TrainerFn, layout: list[tuple[Any, ...]]) -> di
 
 def adopt(runtime: Runtime, fn: TrainerFn, outcome: dict[str, Any]) -> None:
     """In the caller, at the end of its own run."""
-    module, checkpoint, source = runtime.module, outcome["checkpoint"], "the first worker's state"
+    module = runtime.module
+    checkpoint = outcome["checkpoint"]
+    source = "the first worker's state"
     if outcome["parts"]:
         vars(_holder(module)).update(outcome["parts"])
         module.trainer = runtime

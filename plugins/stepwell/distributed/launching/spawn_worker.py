@@ -85,7 +85,8 @@ def main(descriptor: int, listener: int) -> None:
     def load() -> Job:
         global importing_main
         # A trainer that the script makes at its top level would take this worker for a launcher's, and refuse.
-        importing_main, world_size = True, os.environ.pop("WORLD_SIZE")
+        importing_main = True
+        world_size = os.environ.pop("WORLD_SIZE")
         multiprocessing.spawn.prepare(script)
         importing_main, os.environ["WORLD_SIZE"] = False, world_size
         try:
@@ -126,7 +127,9 @@ def forked(
 
 class _Rank:
     def __init__(self, pipe: Connection, placement: Placement, listener: int) -> None:
-        self._pipe, self._placement, self._listener = pipe, placement, listener
+        self._pipe = pipe
+        self._placement = placement
+        self._listener = listener
         self._runtime: Any = None
         self._urgent: BaseException | None = None
         self._interruptible = False

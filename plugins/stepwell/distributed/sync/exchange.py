@@ -40,11 +40,13 @@ def exchange(group: Group, value: Any, label: str, meanwhile: Callable[[float], 
 
 
 def _gather(group: Group, message: bytes, size: int, meanwhile: Callable[[float], None] | None) -> list[bytearray]:
-    own, received = bytearray(message.ljust(size, b"\0")), [bytearray(size) for _ in range(group.size)]
+    own = bytearray(message.ljust(size, b"\0"))
+    received = [bytearray(size) for _ in range(group.size)]
     # gloo's thread isn't in inference mode, and couldn't write to tensors that were made in it.
     with torch.inference_mode(False):
         tensors = [torch.frombuffer(each, dtype=torch.uint8) for each in (own, *received)]
-        work, began = dist.all_gather(tensors[1:], tensors[0], group.control, async_op=True), time.monotonic()
+        work = dist.all_gather(tensors[1:], tensors[0], group.control, async_op=True)
+        began = time.monotonic()
     while True:
         try:
             work.wait(_SLICE)

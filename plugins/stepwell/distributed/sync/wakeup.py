@@ -21,8 +21,10 @@ class Wakeup:
     """Lives for one run. `reply` and `conclude` are called on its thread, once for each call."""
 
     def __init__(self, group: Group, reply: Callable[[], Any], conclude: Callable[[list[Any]], None]) -> None:
-        self._group, self._prefix = group, f"{group.runs}/call"
-        self._reply, self._conclude = reply, conclude
+        self._group = group
+        self._prefix = f"{group.runs}/call"
+        self._reply = reply
+        self._conclude = conclude
         #: How many calls have been concluded.
         self.count = 0
         self._thread = threading.Thread(target=self._listen, name="stepwell-calls", daemon=True)
@@ -34,7 +36,8 @@ class Wakeup:
 
     def close(self, seconds: float | None = None) -> None:
         """Ends the threads of all ranks, also those that wait for a reply which won't come."""
-        store, number = self._group.store, self.count
+        store = self._group.store
+        number = self.count
         with suppress(RuntimeError):
             while _settle(store, f"{self._prefix}/{number}", "end") != _END:
                 _settle(store, f"{self._prefix}/{number}/all", "end")
@@ -42,7 +45,8 @@ class Wakeup:
         self._thread.join(seconds)
 
     def _listen(self) -> None:
-        store, group = self._group.listeners_store, self._group
+        store = self._group.listeners_store
+        group = self._group
 
         def read(key: str) -> bytes:
             store.wait([key], FOREVER)
