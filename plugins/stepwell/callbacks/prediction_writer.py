@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from stepwell.callbacks.batch_indices import recording
 from stepwell.hooks import Callback
 from stepwell.metrics.scores import check_choice
 from stepwell_runtime.api import (
     BatchEvent,
     Event,
-    LoaderEvent,
     MisconfigurationException,
     Order,
     TrainerFn,
@@ -29,7 +25,6 @@ class BasePredictionWriter(Callback):
         super().__init__()
         check_choice("write_interval", write_interval, "batch", "epoch", "batch_and_epoch")
         self.interval = write_interval
-        self._drawn: deque[list[Any]] = deque()
         self._predictions: list[list[Any]] = []
         self._indices: list[list[list[Any]]] = []
 
@@ -61,15 +56,10 @@ class BasePredictionWriter(Callback):
                     f"write_interval={self.interval!r} needs write_on_{unit}_end, and {type(self).__name__} has none. "
                     "Add that method, or change write_interval."
                 )
-        trainer.bus.around("predict_loader", self._record, this_run=True)
         trainer.on("predict.started", self._begin, this_run=True)
         trainer.on("predict_batch.processed", self._after_batch, order=Order.PERSIST, this_run=True)
         trainer.on("predict.processed", self._after_all, order=Order.PERSIST, this_run=True)
         trainer.on("teardown.ready", self._let_go, this_run=True)
-
-    def _record(self, event: LoaderEvent, work: Callable[[], Any]) -> Any:
-        with recording(event.loader) as self._drawn:
-            return work()
 
     @fixed_name("{cls}._begin")
     def _begin(self, event: Event) -> None:
@@ -78,10 +68,10 @@ class BasePredictionWriter(Callback):
 
     @fixed_name("{cls}._after_batch")
     def _after_batch(self, event: BatchEvent) -> None:
-        indices, loader = self._drawn.popleft() if self._drawn else [], event.dataloader_idx
+        indices, loader = event.sample_indices or [], event.dataloader_idx
         if self.interval != "batch":
             self._predictions[loader].append(event.outputs)
-            self._indices[loader].append(list(indices))
+            self._indices[loader].append(event.sample_indices or [])
         if self.interval != "epoch":
             self.write_on_batch_end(
                 event.trainer, event.module, event.outputs, indices, event.batch, event.batch_idx, loader
@@ -93,4 +83,4 @@ class BasePredictionWriter(Callback):
             self.write_on_epoch_end(event.trainer, event.module, self._predictions, self._indices)
 
     def _let_go(self, event: Event) -> None:
-        self._drawn, self._predictions, self._indices = deque(), [], []
+        self._predictions, self._indices = [], []

@@ -146,6 +146,22 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+class _Counted(Iterator[Any]):
+    """One pass. A generator couldn't go on after a batch that raises."""
+
+    def __init__(self, owner: SeededLoader, batches: Iterator[Any]) -> None:
+        self._owner, self.batches = owner, batches
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self.batches)
+        except Exception as error:
+            self._owner._index += not isinstance(error, StopIteration) and workers.is_about_the_batch(error)
+            raise
+        self._owner._index += 1
+        return batch
+
+
 class SeededLoader:
     """Wraps a `DataLoader` of a map-style dataset, and seeds each batch from `(seed, epoch, index)`.
 
@@ -194,12 +210,7 @@ class SeededLoader:
                 sampler.set_epoch(self._epoch)
         workers.end_iterator(self._inner, self._iterator)
         self._iterator = iter(self._inner)
-        return self._counted(self._iterator)
-
-    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            self._index += 1
-            yield batch
+        return _Counted(self, self._iterator)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that of `epoch`. Without this, each pass is the next epoch."""
@@ -212,6 +223,12 @@ class SeededLoader:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._epoch, self._index = state["epoch"], state["index"]
         self._resuming = self._index < len(self)
+
+    @property
+    @internal
+    def seeded_batches(self) -> DataLoader[Any]:
+        """The loader that does the work. Its sampler gives each batch's `(seed, indices)`."""
+        return self._inner
 
     @property
     @internal

@@ -160,7 +160,8 @@ class Sharding:
     def _end_together(self, event: FetchEvent) -> None:
         # A batch that is fetched again for the hooks that missed it may be so on this rank only.
         if event.stage == "train" and not self._runtime.bus.machines["train_batch"].work_was_done:
-            own = event.is_last_batch, event.is_last_batch and event.batch is None
+            no_batch = event.batch is None and not self._runtime.data.feeds["train"][0].passed_over_error
+            own = event.is_last_batch, event.is_last_batch and no_batch
             last, empty = map(any, zip(*self._strategy.exchange(own, "fetching from a stream"), strict=True))
             event.is_last_batch = last
             if empty:

@@ -7,6 +7,7 @@ subscriber copies the fields of its event class from there.
 from __future__ import annotations
 
 import inspect
+from itertools import compress
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 
 _ALL_FIELDS: dict[str, None] = {}
+#: The loops give these as a function, which is called only if the field is read. `Event.values` leaves them out.
+_LAZY = ("sample_indices",)
 
 
 class Fields:
@@ -44,6 +47,10 @@ def _field(name: str, index: int) -> property:
     def read(event: Event) -> Any:
         return event._values[index]
 
+    def work_out(event: Event) -> Any:
+        value = event._values[index]
+        return value() if callable(value) else value
+
     def amend(event: Event, value: Any) -> None:
         states = event.OPEN.get(name)
         if states is None:
@@ -55,7 +62,7 @@ def _field(name: str, index: int) -> property:
         setattr(event._fields, name, value)
         event._values = (*event._values[:index], value, *event._values[index + 1 :])
 
-    return property(read, amend)
+    return property(work_out if name in _LAZY else read, amend)
 
 
 class Event:
@@ -74,6 +81,8 @@ class Event:
         for index, name in enumerate(cls.FIELDS):
             setattr(cls, name, _field(name, index))
             _ALL_FIELDS[name] = None
+        if not all(eager := [name not in _LAZY for name in cls.FIELDS]):
+            cls.values = property(lambda event: tuple(compress(event._values, eager)))  # type: ignore[assignment]
 
     _signal: Signal
     _module: Any
@@ -135,7 +144,8 @@ class LoaderEvent(Event):
 class FetchEvent(Event):
     """Waiting for a batch. `batch` is `None` until `processed`, and stays so if the loader had no more.
 
-    Assigning `None` to it and true to `is_last_batch` ends the pass without the batch that was fetched.
+    Assigning `None` to it and true to `is_last_batch` ends the pass without the batch that was fetched. At `failed`,
+    `sample_indices` are those of the batch that raised. If that batch is skipped, nothing fails and `batch` is `None`.
     """
 
     __slots__ = ()
@@ -145,10 +155,15 @@ class FetchEvent(Event):
     dataloader_idx: int
     is_last_batch: bool
     stage: str
+    sample_indices: Any
 
 
 class BatchEvent(Event):
-    """A batch of any stage. `outputs` is `None` until `processed`."""
+    """A batch of any stage. `outputs` is `None` until `processed`.
+
+    `sample_indices` lists the dataset's indices of the batch, or is `None` if it has none, as in a stream. For a list
+    or dict of loaders it is a list or dict of those.
+    """
 
     __slots__ = ()
     OPEN: ClassVar = {"batch": ("ready",), "is_last_batch": ("ready",)}
@@ -158,6 +173,7 @@ class BatchEvent(Event):
     is_last_batch: bool
     outputs: Any
     stage: str
+    sample_indices: Any
 
 
 class SkipEvent(Event):
@@ -166,6 +182,7 @@ class SkipEvent(Event):
     __slots__ = ()
     batch_idx: int
     is_last_batch: bool
+    sample_indices: Any
 
 
 class OptimizerEvent(Event):
@@ -178,6 +195,7 @@ class OptimizerEvent(Event):
     optimizer_idx: int
     loss: Tensor
     updating: bool
+    sample_indices: Any
 
 
 class ForwardEvent(OptimizerEvent):

@@ -29,13 +29,13 @@ def is_length_sure(loader: Any) -> bool:
     return not isinstance(loader.dataset, IterableDataset) and all(sure)
 
 
-def read_on(iterator: Iterator[Any], first: Any, most: int, least: int) -> tuple[list[Any], bool]:
-    """`first` and the batches after it, and whether they are all. After `least` of them, memory sets a limit too."""
-    batches, held = [first], _bytes_of(first)
-    for batch in iterator:
-        batches.append(batch)
-        held += _bytes_of(batch)
-        if len(batches) > least and (len(batches) > most or held > _MOST_BYTES):
+def read_on(rest: Iterator[tuple[Any, Any]], most: int, least: int) -> tuple[list[tuple[Any, Any]], bool]:
+    """The `rest` of the batches with their indices, and whether they are all. After `least`, memory is a limit too."""
+    batches, held = [], 0
+    for pair in rest:
+        batches.append(pair)
+        held += _bytes_of(pair[0])
+        if len(batches) > max(1, least) and (len(batches) > most or held > _MOST_BYTES):
             return batches, False
     return batches, True
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import logging
+import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain, takewhile
 from time import monotonic
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from stepwell_runtime.data import hidden_state, lengths, workers
 from stepwell_runtime.data.digests import digest, first_digest
+from stepwell_runtime.data.indices import IndexRecorder, LazyIndices
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.position import LoaderPosition
 from stepwell_runtime.data.structure import is_stateful, length_of
@@ -25,7 +28,17 @@ log = logging.getLogger("stepwell")
 #: Stands for the batch after the last.
 END: Any = object()
 
+#: A batch, a `Failure` or `END`, and its indices.
+Fetched = tuple[Any, LazyIndices]
+
 _REPORT_SECONDS = 5.0
+
+
+class Failure:
+    """Stands for a batch whose loading raised. It keeps its turn in the pass, and its error is raised at that turn."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 class ResumableLoader:
@@ -43,6 +56,7 @@ class ResumableLoader:
         self._stateful = is_stateful(loader)
         self._checks_state = self._stateful and not getattr(loader, "state_is_complete", False)
         self._stream = workers.stream_with_epochs(loader) if stage == "train" else None
+        self._recorder = IndexRecorder(loader)
         self._iterator: Iterator[Any] | None = None
         self._opened_with: GeneratorStates | None = None
         self._taken = self._passes = self._epoch = 0
@@ -52,12 +66,13 @@ class ResumableLoader:
         self._first_digest: int | None = None
         self._last: tuple[Any, GeneratorStates, int] | None = None
         #: As the pass began: its "length", its number of "samples", and the loader's "state". The generators with
-        #: which it "overran" its length. Between passes, digests of the samplers' "attributes". Never edited in place.
+        #: which it "overran" its length, and the numbers of the batches that "failed". Between passes, digests of the
+        #: samplers' "attributes". Never edited in place.
         self._notes: dict[str, Any] = {}
         #: Batches that have been read and not yet taken, and those that an iterator may have to give again.
-        self._waiting: deque[Any] = deque()
-        self._recent: deque[Any] = deque(maxlen=2)
-        self._endless = False
+        self._waiting: deque[Fetched] = deque()
+        self._recent: deque[Fetched] = deque(maxlen=2)
+        self._endless = self._has_died = False
 
     def measure(self) -> None:
         """Reads the length again. That of an iterator may count down, and stays as it was."""
@@ -84,25 +99,32 @@ class ResumableLoader:
         # An iterator's pass, or one that began in mid-epoch, doesn't end with the epoch, so the count has to do.
         return "overran" not in self._notes
 
-    def take(self) -> Any:
-        """The next batch, or `END`. The call after the end of a pass begins another."""
+    def take(self) -> Fetched:
+        """The next batch. The call after the end of a pass begins another."""
         if self._waiting:
             return self._take_waiting()
-        iterator = self._open() if self._iterator is None else self._iterator
+        if self._has_died:
+            self._warn_of_death()
+        if self._iterator is None:
+            self._open()
         before = (self._state, self._generators.read()) if self._checks_state and self.watched else None
-        batch = next(iterator, END) if self._taken else self._take_first(iterator, load=True)
+        fetched = self._next() if self._taken else self._take_first(load=True)
+        batch = fetched[0]
         if batch is END:
             self._run_out()
-            return END
+            return fetched
+        if type(batch) is Failure:
+            self._notes = {**self._notes, "failed": [*self._notes.get("failed", ()), self._taken]}
+            self._has_died = workers.dies_of_errors(self._iterator)
         self._taken += 1
         self._last = before and (*before, digest(batch))
         if self.single_pass:
-            self._recent.append(batch)
+            self._recent.append(fetched)
             if self._taken == self.length and self.may_overrun and self._stage in ("test", "predict"):
-                self._read_past_length(iterator)
+                self._read_past_length()
         elif self.length is not None and self._taken >= self.length:
-            self._read_past_length(iterator)
-        return batch
+            self._read_past_length()
+        return fetched
 
     def end_pass(self) -> None:
         if self._iterator is not None and not self.single_pass:
@@ -116,6 +138,8 @@ class ResumableLoader:
             workers.end_iterator(self.loader, self._iterator)
             self._iterator, self._opened_with, self._taken, self._last, self._state = None, None, 0, None, None
             self._waiting.clear()
+            self._recorder.close()
+            self._has_died = False
 
     def place(self, with_state: bool) -> tuple[Any, ...]:
         """The fields of a `LoaderPosition`. A plain tuple is quicker to make, and can be saved."""
@@ -147,7 +171,7 @@ class ResumableLoader:
             self._notes = notes if place.opened_with is None else {}
             return None
         samples = self._samples()
-        if place.state is not None and ((place.passes and self._reuses_workers) or not self._draws):
+        if self._can_load(place):
             same = self._load(place)
             reason = f"the {name}'s state_dict doesn't lead back to its batches (add to it what it lacks, such as a "
             reason += "shuffle buffer)"
@@ -155,6 +179,10 @@ class ResumableLoader:
             same = self._replay(place)
             reason = f"the {name} didn't give the batch that it gave before, so its order rests on something unsaved "
             reason += "(give the loader state_dict and load_state_dict)"
+            failed = notes.get("failed", [])
+            if self._notes.get("failed", []) != failed and (self._draws or not self._recorder.has_indices):
+                same, reason = False, f"other batches of the {name} have raised than before (repair its data)"
+            self._notes = {**self._notes, "failed": failed}
         if notes.get("samples", samples) != samples:
             return (
                 f"this pass over the {self._stage} data began with {notes['samples']} samples, and there are now "
@@ -188,51 +216,68 @@ class ResumableLoader:
 
     # Reading.
 
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> None:
         if self.cycles:
             self.measure()
         if self._renews_workers:
             workers.shut_down(self.loader)
         workers.forget_loaded_state(self.loader)
         self._opened_with = self._generators.read()
-        iterator: Iterator[Any] = iter(self.loader)
-        self._iterator = iterator
+        self._iterator = self._recorder.open(self.loader)
         self._state = self._own_state() if self._checks_state and self.watched else None
         self._notes = {"length": self.length, "samples": self._samples(), "state": self._state}
-        return iterator
 
-    def _take_first(self, iterator: Iterator[Any], load: bool) -> Any:
-        indices = workers.peek_indices(iterator)
-        batch = next(iterator if load or indices is None else workers.indices_of(iterator) or iterator, END)
-        self._beginning = digest(batch if indices is None else indices)
-        self._first_digest = None if load else first_digest(batch if indices is None else indices)
-        return batch
+    def _next(self, source: Any = None) -> Fetched:
+        try:
+            batch = next(self._iterator if source is None else source, END)  # type: ignore[arg-type]
+        except Exception as error:
+            if not workers.is_about_the_batch(error):
+                raise
+            batch = Failure(error)
+        return batch, self._recorder.pop() if self._recorder.has_indices else None
 
-    def _take_waiting(self) -> Any:
-        batch = self._waiting.popleft()
+    def _take_first(self, load: bool) -> Fetched:
+        indices = workers.peek_indices(self._iterator)
+        with self._recorder.listening():  # A subclass's `__iter__` may be a generator, which begins only now.
+            fetched = self._next(None if load else workers.indices_of(self._iterator))
+        self._beginning = digest(fetched[0] if indices is None else indices)
+        self._first_digest = None if load else first_digest(fetched[0] if indices is None else indices)
+        return fetched
+
+    def _take_waiting(self) -> Fetched:
+        fetched = self._waiting.popleft()
         self._taken += 1
         if self.single_pass:
-            self._recent.append(batch)
+            self._recent.append(fetched)
         if not self._waiting and "overran" in self._notes:
             self._run_out()
-        return batch
+        return fetched
+
+    def _warn_of_death(self) -> None:
+        self._has_died = False
+        warnings.warn(
+            f"The {self._stage} data comes from a generator, which can't go on after it has raised, so the rest of "
+            "what it had for this pass is lost. Catch the error inside it, or give an iterator with __next__.",
+            stacklevel=1,
+        )
 
     def _run_out(self) -> None:
         self.cycles += 1
         self.end_pass()
 
-    def _read_past_length(self, iterator: Iterator[Any]) -> None:
+    def _read_past_length(self) -> None:
         """Ends the pass, unless the loader has some more batches and then ends by itself."""
         generators = self._generators.read()
-        workers.hush_length_warning(iterator)
+        workers.hush_length_warning(self._iterator)
         # A `for` loop asks once more, and samplers and generators do their last work then.
-        extra = next(iterator, END)
-        if extra is END or self._endless or not self.may_overrun:
+        extra = self._next()
+        if extra[0] is END or self._endless or not self.may_overrun:
             self._run_out()
             return
         state, after_extra = self._own_state(), self._generators.read()
         most, least = lengths.OVERRUN[self._stage], getattr(self.loader, "num_workers", 0)
-        batches, ended = lengths.read_on(iterator, extra, most, least)
+        rest = takewhile(lambda fetched: fetched[0] is not END, iter(self._next, None))
+        batches, ended = lengths.read_on(chain([extra], rest), most, least)
         if ended or self.single_pass:
             self._waiting.extend(batches)
         if ended:
@@ -281,15 +326,25 @@ class ResumableLoader:
             self._waiting.appendleft(self._recent.pop())
             self._taken -= 1
         if "overran" in notes and self._taken < notes["length"]:
-            assert self._iterator is not None
             self._pass_over(notes["length"])
             self._generators.write(notes["overran"])
-            self._read_past_length(self._iterator)
+            self._read_past_length()
             while self._waiting and self._taken < place.taken:
                 self._take_waiting()
         else:
             self._pass_over(place.taken)
         return place.beginning in (None, self._beginning, self._first_digest)
+
+    def _can_load(self, place: LoaderPosition) -> bool:
+        failed = (place.notes or {}).get("failed")
+        # torchdata's state leaves out a batch that raised: for good in a stream, and otherwise until the next batch.
+        if (
+            failed
+            and isinstance(self.loader, DataLoader)
+            and (not self._recorder.has_indices or place.taken <= failed[-1] + 2)
+        ):
+            return False
+        return place.state is not None and ((place.passes > 0 and self._reuses_workers) or not self._draws)
 
     def _load(self, place: LoaderPosition) -> bool:
         """Goes to `place` by the loader's own state, which is tried on the last batch, since it may lack something."""
@@ -319,22 +374,24 @@ class ResumableLoader:
         workers.end_iterator(self.loader, self._iterator)
         self._generators.write(place.opened_with or {})  # For a sampler that the state doesn't cover.
         self.loader.load_state_dict(copy.deepcopy(state))
-        self._iterator, self._opened_with, self._taken = iter(self.loader), place.opened_with, taken
+        self._iterator, self._opened_with, self._taken = self._recorder.open(self.loader), place.opened_with, taken
 
     def _repeats(self, last: tuple[Any, GeneratorStates, int]) -> bool:
-        assert self._iterator is not None
         self._generators.write(last[1])
         self._taken += 1
-        return digest(next(self._iterator, END)) == last[2]
+        return digest(self._next()[0]) == last[2]
 
     def _pass_over(self, count: int) -> None:
-        assert self._iterator is not None
-        if count and not self._taken:
-            self._taken += self._take_first(self._iterator, load=False) is not END
-        indices = workers.indices_of(self._iterator)
-        skipped: Any = self._iterator if indices is None else indices
-        report_at = monotonic() + _REPORT_SECONDS
-        while self._taken < count and next(skipped, END) is not END:
+        report_at, failure = monotonic() + _REPORT_SECONDS, None
+        while self._taken < count:
+            batch, _ = self._next(workers.indices_of(self._iterator)) if self._taken else self._take_first(load=False)
+            if batch is END:
+                if failure is not None:  # It has ended a generator that went further before.
+                    raise failure.error
+                return
+            if type(batch) is Failure:
+                failure = batch
+                self._notes = {**self._notes, "failed": [*self._notes.get("failed", ()), self._taken]}
             self._taken += 1
             if monotonic() > report_at:
                 report_at = monotonic() + _REPORT_SECONDS

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from stepwell_runtime import limits
 from stepwell_runtime.data import lengths, workers
+from stepwell_runtime.data.indices import LazyIndices
 from stepwell_runtime.data.position import LoaderPosition
-from stepwell_runtime.data.resumable_loader import END, ResumableLoader
+from stepwell_runtime.data.resumable_loader import END, Failure, Fetched, ResumableLoader
 from stepwell_runtime.data.structure import flatten, map_loaders
 from stepwell_runtime.resume.generators import Generators, GeneratorStates
 
@@ -48,10 +50,13 @@ class BatchStream:
         self.sought: dict[str, Any] | None = None
         #: Whether that position was loaded for this run, rather than left by the last.
         self.resuming = False
+        #: The indices of the batch in hand, and whether it is one that raised and was passed over.
+        self.indices: LazyIndices = None
+        self.passed_over_error = False
         self._stream_epoch: int | None = None
         self._continuing = self._watched = self._ended = False
         self._pulled = 0
-        self._ahead: list[Any] = []
+        self._ahead: list[Fetched] = []
         self._in_hand = False
         #: A bookmark for each batch that has been pulled, or is being, and isn't done with.
         self._bookmarks: deque[_Bookmark] = deque()
@@ -112,27 +117,39 @@ class BatchStream:
         elif done and self.sought["pulled"] != done:
             self.sought = self._by_count(done)
 
-    def next(self) -> tuple[Any, bool]:
-        """The next batch, or `END`, and whether the loader has run out with it."""
+    def next(self, skipping: bool = False) -> tuple[Any, bool]:
+        """The next batch, or `END`, and whether the loader has run out with it.
+
+        If loading it raised, so does this, and another call gives the batch after it. If `skipping`, it is `None`.
+        """
+        self.indices, self.passed_over_error = None, False
         if self.sought is not None:
             self._seek(self.sought)
+        while self._in_hand and len(self._bookmarks) > len(self._ahead):  # A wrapper of "fetch" is trying again.
+            self._bookmarks.popleft()
         self._in_hand = True
-        if self.length is not None:
-            if self._ended or not self.length:
-                self._mark()
-                return END, True
-            self._ended = (batch := self._pull()) is END or self._is_through()
+        sized = self.length is not None
+        if sized and (self._ended or not self.length):
+            self._mark()
+            return END, True
+        batch, self.indices = self._ahead.pop() if self._ahead else self._pull()
+        if sized:
+            self._ended = batch is END or self._is_through()
+        if type(batch) is Failure:
+            if not skipping:
+                self._pulled -= 1
+                raise batch.error
+            batch, self.passed_over_error = None, True
+        if sized:
             return batch, self._ended
-        batch = self._ahead.pop() if self._ahead else self._pull()
         if batch is END or self._pulled >= self.size:
             self._mark()  # Nothing is read ahead, but a resume must leave the generators as this fetch found them.
             return batch, batch is END
         self._ahead.append(self._pull())
-        return batch, self._ahead[0] is END
+        return batch, self._ahead[0][0] is END
 
     def next_or_nothing(self) -> tuple[Any, bool]:
-        """Like `next`, for a batch that will be passed over. If fetching it raises, the batch is `None`."""
-        return self.next()
+        return self.next(skipping=True)
 
     def release(self) -> None:
         """Says that the last batch will never be wanted again."""
@@ -228,28 +245,30 @@ class BatchStream:
             self._generators.write(generators)
         self._bookmarks.append(self._bookmark(self._watched))
 
-    def _pull(self) -> Any:
+    def _pull(self) -> Fetched:
         if self._combined or self._rng_replay:
             self._mark()
-            batch = self._pull_together() if self._combined else self._sources[0].take()
+            fetched = self._pull_together() if self._combined else self._sources[0].take()
         else:
             source, exact = self._sources[0], self._watched
             self._bookmarks.append((self._generators.read() if exact else None, self._pulled, [source.place(exact)]))
-            batch = source.take()
-        self._pulled += batch is not END
-        return batch
+            fetched = source.take()
+        self._pulled += fetched[0] is not END
+        return fetched
 
-    def _pull_together(self) -> Any:
-        batches = [END if source.cycles else source.take() for source in self._sources]
-        if all(batch is END for batch in batches):
-            return END
+    def _pull_together(self) -> Fetched:
+        parts = [(END, None) if source.cycles else source.take() for source in self._sources]
+        if all(batch is END for batch, _ in parts):
+            return END, None
         for index, source in enumerate(self._sources):
             for _ in range(2):
-                if batches[index] is END:
-                    batches[index] = source.take()
-            if batches[index] is END:
+                if parts[index][0] is END:
+                    parts[index] = source.take()
+            if parts[index][0] is END:
                 raise ValueError(f"The loader {source.loader!r} is empty, so it can't be cycled beside the others.")
-        return _arrange(self._layout, batches)
+        batches, indices = zip(*parts, strict=True)
+        failure = next((batch for batch in batches if type(batch) is Failure), None)
+        return failure or _arrange(self._layout, batches), partial(_arrange_indices, self._layout, indices)
 
 
 def _closed(place: LoaderPosition) -> tuple[Any, ...]:
@@ -259,7 +278,11 @@ def _closed(place: LoaderPosition) -> tuple[Any, ...]:
     return tuple(place)
 
 
-def _arrange(layout: Any, batches: list[Any]) -> Any:
+def _arrange_indices(layout: Any, indices: Sequence[LazyIndices]) -> Any:
+    return _arrange(layout, [each and each() for each in indices])
+
+
+def _arrange(layout: Any, batches: Sequence[Any]) -> Any:
     if isinstance(layout, int):
         return batches[layout]
     if isinstance(layout, dict):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Iterator
 from itertools import chain, islice
+from traceback import walk_tb
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from stepwell_runtime.data.own_generators import own_generators
+from stepwell_runtime.resume.asynchronous import asynchronous_origin
 from stepwell_runtime.resume.generators import Generators, same_state
 
 _PROBED_SAMPLES = 8
@@ -103,6 +106,22 @@ def shut_down(loader: Any) -> None:
         if hasattr(loader._iterator, "_shutdown_workers"):
             loader._iterator._shutdown_workers()
         loader._iterator = None
+
+
+def is_about_the_batch(error: Exception) -> bool:
+    """False for a signal handler's error, and for a worker's death or timeout, which leave the batch still to come."""
+    waiting = any(
+        frame.f_code.co_name == "_get_data" and frame.f_globals["__name__"].startswith(("torch.", "torchdata."))
+        for frame, _ in walk_tb(error.__traceback__)
+    )
+    return not waiting and asynchronous_origin(error) is None
+
+
+def dies_of_errors(iterator: Any) -> bool:
+    """Whether the batches come from a generator, which Python ends once it has raised."""
+    if getattr(iterator, "_num_workers", 0):
+        return isinstance(stream := iterator._dataset, IterableDataset) and inspect.isgeneratorfunction(stream.__iter__)
+    return inspect.isgenerator(getattr(getattr(iterator, "_dataset_fetcher", None), "dataset_iter", iterator))
 
 
 def indices_of(iterator: Any) -> Iterator[Any] | None:

@@ -76,7 +76,7 @@ class LoaderLoop(Loop):
         machine.commit()
         feed.release()
         self._batch_over = True
-        self._outputs = fields.batch = fields.outputs = fields.loss = None
+        self._outputs = fields.batch = fields.outputs = fields.loss = fields.sample_indices = None
 
     def _run_batch(self, feed: BatchStream) -> None:
         if not self._fetch(feed.next):
@@ -105,12 +105,19 @@ class LoaderLoop(Loop):
 
     def _fetch(self, take: Callable[[], tuple[Any, bool]]) -> bool:
         fields, fetch = self._runtime.fields, self._fetch_machine
-        fields.is_last_batch = False
-        batch, fields.is_last_batch = fetch.begin(take)
-        fields.batch = None if batch is END else batch
+        fields.is_last_batch, fields.sample_indices = False, None
+        batch, was_last = fetch.begin(self._take_with_indices, take)
+        fields.batch, fields.is_last_batch = None if batch is END else batch, was_last
         fetch.finish()
-        self.batch_progress.is_last_batch = fields.is_last_batch
-        return batch is not END and not (fields.batch is None and batch is not None and fields.is_last_batch)
+        is_last = self.batch_progress.is_last_batch = fields.is_last_batch
+        taken_away = is_last and fields.batch is None and (batch is not None or not was_last)
+        return batch is not END and not taken_away
+
+    def _take_with_indices(self, take: Callable[[], tuple[Any, bool]]) -> tuple[Any, bool]:
+        try:
+            return take()
+        finally:
+            self._runtime.fields.sample_indices = take.__self__.indices  # type: ignore[attr-defined]
 
     @property
     def _batch_is_wanted(self) -> bool:
