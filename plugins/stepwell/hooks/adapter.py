@@ -49,11 +49,11 @@ class Hooks:
     """Calls the hooks of `callbacks`, in their order, and then the module's. Only overridden hooks are subscribed."""
 
     def __init__(
-        self, callbacks: Iterable[Callback] | Callback | None = None, *, _guests: Adopter | None = None
+        self, callbacks: Iterable[Callback] | Callback | None = None, *, _adopter: Adopter | None = None
     ) -> None:
-        self._guests = _guests
+        self._adopter = _adopter
         #: Changes to this list take effect when the next run begins, or in `setup` when that is over.
-        self.callbacks = _as_callbacks(callbacks, "callbacks", _guests)
+        self.callbacks = _as_callbacks(callbacks, "callbacks", _adopter)
         self._configured: list[Callback] = []
         self._training_outputs = TrainingOutputs()
         self._subscriptions: list[Subscription] = []
@@ -62,7 +62,7 @@ class Hooks:
 
     def attach(self, runtime: Any) -> None:
         for callback in self.callbacks:
-            if self._guests is None or not self._guests.knows(callback):
+            if self._adopter is None or not self._adopter.knows(callback):
                 _greet(callback, runtime)
         # A second adapter would call the module's hooks again, so this one takes the place of any other.
         for other in [each for each in runtime.plugins if isinstance(each, Hooks) and each is not self]:
@@ -146,10 +146,10 @@ class Hooks:
             _refuse_unsupported(event.module, added)
 
     def _admitted(self, given: Any, source: str) -> list[Callback]:
-        callbacks = _as_callbacks(given, source, self._guests)
+        callbacks = _as_callbacks(given, source, self._adopter)
         for callback in callbacks:
-            if self._guests is not None:
-                self._guests.admit(callback)
+            if self._adopter is not None:
+                self._adopter.admit(callback)
         return callbacks
 
     def _release(self, callbacks: list[Callback], event: Event) -> None:

@@ -206,8 +206,8 @@ class Trainer(Accessors):
         self.precision_plugin = preset.precision(precision, self.strategy, own)
         self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
         self.profiler = preset.profiler(profiler)
-        self._guests = Guests()
-        self._hooks = Hooks(heard, _guests=self._guests)
+        self._adopter = Guests()
+        self._hooks = Hooks(heard, _adopter=self._adopter)
         self._metrics = Metrics()
         self._logging = Logging(
             self._metrics,
@@ -236,7 +236,7 @@ class Trainer(Accessors):
             self._logging,
             Console(),
             self.profiler,
-            self._guests,
+            self._adopter,
             self._hooks,
             preset.default_plugin(own, Inspector, Inspector, "inspector", inspector, usual),
             preset.default_plugin(own, Watchdog, partial(Watchdog, limit), "watchdog", watchdog, usual),
@@ -251,7 +251,7 @@ class Trainer(Accessors):
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:
         legacy_flags.take_loaders(fn.value, loaders, options)
-        with self._guests.visit(module, datamodule, *loaders.values()), compiled.unwrapped(module) as plain:
+        with self._adopter.visit(module, datamodule, *loaders.values()), compiled.unwrapped(module) as plain:
             return super()._run(fn, plain, loaders, datamodule, **options)
 
     def start(self, *args: Any, fn: str = "fit", paused: bool = False, **kwargs: Any) -> RunHandle:
