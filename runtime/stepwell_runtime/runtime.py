@@ -293,7 +293,7 @@ class Runtime(GoingBack):
         if found is None:
             who = needed_by if isinstance(needed_by, str) else "This" if needed_by is None else type(needed_by).__name__
             raise MisconfigurationException(
-                f"{who} needs the plugin {kind.__name__}, and this runtime has none. Add one to its plugins."
+                f"{who} needs the plugin {kind.__name__}, which this runtime lacks. Put one before it in plugins."
             )
         return cast(_Plugin, found)
 

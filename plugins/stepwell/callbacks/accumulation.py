@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from stepwell.hooks import Callback
 from stepwell.metrics import moments
-from stepwell_runtime.api import Event, MisconfigurationException, Order, fixed_name, limits
+from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, fixed_name, limits
 
 
 class GradientAccumulationScheduler(Callback):
@@ -26,7 +25,7 @@ class GradientAccumulationScheduler(Callback):
     def get_accumulate_grad_batches(self, epoch: int) -> int:
         return limits.accumulation_at(self.scheduling, epoch)
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         if not moments.fitting(trainer):
             return
         if trainer.accumulate_grad_batches != 1:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepwell.hooks.hook_override import Gated, deciding_hook
 from stepwell.metrics import Metrics, moments, scores
-from stepwell_runtime.api import Event, MisconfigurationException, Order, fixed_name, whole_number
+from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, fixed_name, whole_number
 
 log = logging.getLogger("stepwell")
 
@@ -88,7 +88,7 @@ class EarlyStopping(Gated):
         self._validated_at: int | None = state.get("validated_at")
         self._passed = dict(state.get("passed", {}))
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         if moments.fitting(trainer) and not trainer.fast_dev_run:
             trainer.require_plugin(Metrics, self)
             handlers = {
@@ -127,11 +127,11 @@ class EarlyStopping(Gated):
         if self.check_on_train_epoch_end or validated or not any(trainer.num_val_batches):
             self._check(trainer)
 
-    def _check(self, trainer: Any) -> None:
+    def _check(self, trainer: Runtime) -> None:
         if self._may_act(trainer, deciding_hook(trainer, self.check_on_train_epoch_end)):
             self._run_early_stopping_check(trainer)
 
-    def _run_early_stopping_check(self, trainer: Any) -> None:
+    def _run_early_stopping_check(self, trainer: Runtime) -> None:
         """Subclasses written for Lightning call it by this name, to check at a moment of their own."""
         done = moments.batches_done(trainer)
         if done == self._checked_at or trainer.sanity_checking:
@@ -172,7 +172,7 @@ class EarlyStopping(Gated):
             return f"{self.monitor!r} hasn't improved on {float(self.best_score):.5g} in {self.wait_count} checks"
         return None
 
-    def _report(self, trainer: Any, message: str) -> None:
+    def _report(self, trainer: Runtime, message: str) -> None:
         if self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):
             log.info("%s", message)
 

@@ -17,7 +17,7 @@ from stepwell.hooks.adapter import callbacks_of
 from stepwell.metrics import moments
 from stepwell.metrics.scores import check_choice
 from stepwell.orders import Slot
-from stepwell_runtime.api import STEP_ENDS, Event, MisconfigurationException, Order, fixed_name, whole_number
+from stepwell_runtime.api import STEP_ENDS, Event, MisconfigurationException, Order, Runtime, fixed_name, whole_number
 
 #: Where a checkpoint whose "state_dict" is the average keeps the weights that training goes on from.
 TRAINED_KEY = "unaveraged_state_dict"
@@ -92,7 +92,7 @@ class WeightAveraging(Callback):
         self._trained, self.n_averaged = state_dict["trained"], state_dict["n_averaged"]
         self._seen_step, self._loaded = state_dict["seen_step"], True
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         if not moments.fitting(trainer):
             return
         if any(isinstance(each, WeightAveraging) and each is not self for each in callbacks_of(trainer)):

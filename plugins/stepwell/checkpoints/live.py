@@ -33,7 +33,7 @@ from stepwell.checkpoints.format.pickled import (
     unwrap,
 )
 from stepwell.checkpoints.names import uncompiled
-from stepwell_runtime.api import TrainerFn, add_note
+from stepwell_runtime.api import Runtime, TrainerFn, add_note
 
 #: A container with more items is taken for data, and isn't searched for objects.
 _MOST_SEARCHED = 1000
@@ -51,7 +51,7 @@ class _HasCallbacks(Protocol):
     def take_modules_callbacks(self) -> None: ...
 
 
-def objects_of(runtime: Any) -> dict[str, Any]:
+def objects_of(runtime: Runtime) -> dict[str, Any]:
     """The objects whose states a checkpoint has in places of their own, by name."""
     found = {"trainer": runtime, "datamodule": runtime.datamodule, **_layers_of(runtime.module)}
     found.update({f"optimizer {index}": each for index, each in enumerate(runtime.optimizers)})
@@ -94,7 +94,7 @@ def share_weights(state: Any, first: Any, weights: Mapping[str, Any], own: Mappi
     return replace_in(state, first, shared)
 
 
-def snapshot(runtime: Any, state: Any) -> Any:
+def snapshot(runtime: Runtime, state: Any) -> Any:
     """A deep copy of `state` that shares the run's objects. `restored` makes it ready to be loaded again."""
     memo = {id(each): each for each in (*objects_of(runtime).values(), *_tensors_of(runtime.module))}
 
@@ -129,7 +129,7 @@ def restored(state: Any) -> Any:
 class Ties:
     """Ties the states in `checkpoint` to the objects of `runtime`, or outside a run to those of one `owner`."""
 
-    def __init__(self, checkpoint: Mapping[str, Any], runtime: Any = None, owner: Any = None) -> None:
+    def __init__(self, checkpoint: Mapping[str, Any], runtime: Runtime | None = None, owner: Any = None) -> None:
         self._runtime = runtime
         module = owner if runtime is None else runtime.module
         self._objects = _layers_of(owner) if runtime is None else objects_of(runtime)

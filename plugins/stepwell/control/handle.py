@@ -45,7 +45,7 @@ class RunHandle(Commands):
     """One run in the background, as `Trainer.start` returns it. `await run` is `run.wait()` for asyncio."""
 
     def __init__(self, runtime: Runtime, work: Callable[[], Any], paused: bool) -> None:
-        self.trainer: Any = runtime
+        self.trainer: Runtime = runtime
         self._control = control_of(runtime)
         self._session = self._control._session
         self._ending: Status | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 from stepwell.display.text import table, write
 from stepwell.orders import Slot
-from stepwell_runtime.api import Event, Order, RunEvent, TrainerFn
+from stepwell_runtime.api import Event, Order, RunEvent, Runtime, TrainerFn
 
 log = logging.getLogger("stepwell")
 
@@ -67,7 +67,7 @@ class Console:
     def __init__(self) -> None:
         self._quiet = _OnlyWarnings()
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         runtime.on("run.ready", self._show_messages, order=Slot.PREPARE, durable=True)
         runtime.on("run.completed", self._print_results, order=Order.REPORT, durable=True)
         for state in ("completed", "failed", "suspended"):

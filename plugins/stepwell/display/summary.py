@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from stepwell.display.text import table, write
 from stepwell.hooks import Callback
-from stepwell_runtime.api import Event, Order, TrainerFn, limits, modes_kept
+from stepwell_runtime.api import Event, Order, Runtime, TrainerFn, limits, modes_kept
 
 
 class ModelSummary(Callback):
@@ -27,7 +27,7 @@ class ModelSummary(Callback):
     def __init__(self, max_depth: int = 1) -> None:
         self.max_depth = limits.whole_number("max_depth", max_depth, -1)
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         if self.max_depth and trainer.state.fn is TrainerFn.FITTING:
             trainer.on("restore.completed", self._print, order=Order.REPORT, once=True, durable=True, this_run=True)
 

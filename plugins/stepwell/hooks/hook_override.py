@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stepwell.hooks import Callback
-from stepwell_runtime.api import overridden, placeholder
+from stepwell_runtime.api import Runtime, overridden, placeholder
 
 
 class Gated(Callback):
@@ -17,25 +17,25 @@ class Gated(Callback):
         self._passed: dict[str, int] = {}
 
     @placeholder
-    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Runtime, *args: Any, **kwargs: Any) -> None:
         self._passed["on_train_batch_end"] = _batches(trainer)
 
     @placeholder
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Runtime, pl_module: Any) -> None:
         self._passed["on_validation_end"] = _batches(trainer)
 
     @placeholder
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Runtime, pl_module: Any) -> None:
         self._passed["on_train_epoch_end"] = _batches(trainer)
 
-    def _may_act(self, trainer: Any, hook: str) -> bool:
+    def _may_act(self, trainer: Runtime, hook: str) -> bool:
         if not overridden(self, hook):
             return True
         passed = self._passed.get(hook) == _batches(trainer)
         return any(trainer.ranks.exchange(passed, f"{hook}'s super()"))
 
 
-def deciding_hook(trainer: Any, on_train_epoch_end: bool | None) -> str:
+def deciding_hook(trainer: Runtime, on_train_epoch_end: bool | None) -> str:
     """The hook in which Lightning acts on a validation or an epoch, and which subclasses therefore override."""
     if on_train_epoch_end is None:
         interval = trainer.val_check_interval
@@ -44,6 +44,6 @@ def deciding_hook(trainer: Any, on_train_epoch_end: bool | None) -> str:
     return "on_train_epoch_end" if on_train_epoch_end else "on_validation_end"
 
 
-def _batches(trainer: Any) -> int:
+def _batches(trainer: Runtime) -> int:
     processed: int = trainer.machine("train_batch").total.processed
     return processed

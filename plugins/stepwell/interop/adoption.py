@@ -4,28 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
 from stepwell.interop import classes
 from stepwell.interop.kinds import in_use, is_a
 from stepwell.orders import Slot
-from stepwell_runtime.api import Event, RunEvent
+from stepwell_runtime.api import Event, RunEvent, Runtime
+
+if TYPE_CHECKING:
+    from stepwell.trainer import Trainer
 
 
 class Guests:
     """A trainer's Lightning objects. It subscribes to nothing until it has met one."""
 
     def __init__(self) -> None:
-        self._trainer: Any = None
+        self._trainer = cast("Trainer", None)  # Until `attach`.
         self._present: list[Any] = []
         #: What each callback had borrowed when it last left.
         self._kept: list[tuple[Any, dict[str, Any]]] = []
         self._equipped = self._open = self._saving = False
 
-    def attach(self, runtime: Any) -> None:
-        self._trainer = runtime
+    def attach(self, runtime: Runtime) -> None:
+        self._trainer = cast("Trainer", runtime)
 
     @contextmanager
     def visit(self, *given: Any) -> Iterator[None]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepwell.interop.kinds import is_a
 from stepwell_runtime.api import MisconfigurationException, workers
 
+if TYPE_CHECKING:
+    from stepwell.trainer import Trainer
+
 
 class Uncombined:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
     def __call__(self, stage: str, loaders: Any) -> Any:

@@ -10,8 +10,8 @@ import torch
 from stepwell.callbacks import BasePredictionWriter, ModelCheckpoint, WeightAveraging
 from stepwell.callbacks.weight_averaging import TRAINED_KEY
 from stepwell.checkpoints import LoadEvent
-from stepwell.metrics import moments
-from stepwell_runtime.api import Event, fixed_name
+from stepwell.metrics import Metrics, moments
+from stepwell_runtime.api import Event, Runtime, fixed_name
 
 _RESULTS = (
     "best_k_models",
@@ -34,10 +34,14 @@ _NAMING = (
 class Checkpoints(ModelCheckpoint):
     _own_class: type
 
-    def _metrics(self, trainer: Any) -> dict[str, Any]:
+    def _metrics(self, trainer: Runtime) -> dict[str, Any]:
         """Lightning's names count the steps done, and scripts look for files by those names."""
         metrics = super()._metrics(trainer)
-        return metrics if "step" in trainer.callback_metrics else {**metrics, "step": trainer.global_step}
+        return (
+            metrics
+            if "step" in trainer.require_plugin(Metrics).callback_metrics
+            else {**metrics, "step": trainer.global_step}
+        )
 
     def _borrowed(self, kept: dict[str, Any]) -> dict[str, Any]:
         theirs = vars(self)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepwell_runtime.api import MisconfigurationException, TrainerFn
+from stepwell_runtime.api import MisconfigurationException, Runtime, TrainerFn
 
 TRAINING_BATCH = ("train_epoch", "batch", None, False)
 
 
-def site_of(trainer: Any, key: str, several_loaders: bool) -> tuple[Any, ...]:
+def site_of(trainer: Runtime, key: str, several_loaders: bool) -> tuple[Any, ...]:
     """The fields of a `LogSite`. A plain tuple is quicker to build, and this runs for each logged value."""
     machines = trainer.bus.machines
     if machines["validation_batch"].state == "started":

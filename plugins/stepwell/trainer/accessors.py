@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -14,6 +13,7 @@ from stepwell.checkpoints import Checkpoints
 from stepwell.hooks import Callback, Hooks
 from stepwell.interop.kinds import stands_for
 from stepwell.loggers import Logging
+from stepwell.loggers.lookup import folder_of
 from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
 from stepwell.strategies import Precision, Strategy
@@ -136,10 +136,7 @@ class Accessors(Runtime):
     @property
     def log_dir(self) -> str:
         """The first logger's folder, or without one `default_root_dir`."""
-        folder = getattr(self.logger, "log_dir", None)
-        # A mock has a log_dir, and may even pass for a path.
-        is_path = isinstance(folder, str | os.PathLike) and not callable(folder)
-        return str(folder if is_path and folder else self.default_root_dir)
+        return folder_of(self.logger) or str(self.default_root_dir)
 
     # Checkpoints.
 

@@ -18,7 +18,7 @@ from stepwell.checkpoints.format import lightning, sharded
 from stepwell.checkpoints.format.codec import Decoder, Encoder
 from stepwell.checkpoints.format.pickled import unwrap
 from stepwell.storage.retries import watched
-from stepwell_runtime.api import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException, Runtime
 
 #: The key of our own header in a checkpoint, and the version of the format that this release writes.
 HEADER = "stepwell"
@@ -35,7 +35,7 @@ class CheckpointError(MisconfigurationException):
     """A file can't be used as a checkpoint: it is damaged, of a newer format, for another model, or none at all."""
 
 
-def encode(checkpoint: dict[str, Any], copy: bool, runtime: Any = None) -> dict[str, Any]:
+def encode(checkpoint: dict[str, Any], copy: bool, runtime: Runtime | None = None) -> dict[str, Any]:
     """`checkpoint` as it will be stored. With `copy`, training can go on while that is written."""
     encoder = Encoder(copy, objects=dict if runtime is None else partial(live.objects_of, runtime))
     encoded: dict[str, Any] = encoder.encode(checkpoint)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from stepwell_runtime.api import Runtime
+
 
 class Alarm:
     """The ranks' clocks differ, so one that is past the time calls a meeting, and it rings from then on."""
@@ -15,7 +17,7 @@ class Alarm:
         self._key: str | None = None
         self._past = self._called = self._agreed = False
 
-    def subscribe(self, trainer: Any, key: str) -> None:
+    def subscribe(self, trainer: Runtime, key: str) -> None:
         self._key, self._called = key if trainer.world_size > 1 else None, False
         if self._key is not None:
             trainer.on("vote", self._vote, durable=True, this_run=True)
@@ -24,7 +26,7 @@ class Alarm:
     def set(self, due: float) -> None:
         self._due, self._past, self._agreed = due, False, False
 
-    def rings(self, trainer: Any, now: float) -> bool:
+    def rings(self, trainer: Runtime, now: float) -> bool:
         self._past = now >= self._due
         if self._key is None:
             return self._past

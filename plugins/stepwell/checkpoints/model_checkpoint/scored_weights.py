@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from stepwell.checkpoints import CheckpointEvent
 from stepwell.checkpoints.format import sharded
 from stepwell.checkpoints.format.files import TRAINED
-from stepwell_runtime.api import overridden
+from stepwell_runtime.api import Runtime, overridden
 
 
-def may_be_swapped(trainer: Any) -> bool:
+def may_be_swapped(trainer: Runtime) -> bool:
     """Whether any code of the user's runs as a validation begins."""
     hooked = not all(each.durable for each in trainer.bus.subscribers("validation.ready"))
     return hooked or overridden(trainer.module, "on_validation_model_eval")
 
 
-def copy_of_weights(trainer: Any) -> dict[str, Tensor]:
+def copy_of_weights(trainer: Runtime) -> dict[str, Tensor]:
     """On the host. Of ranks that all hold the whole model, only the one that writes needs a copy."""
     if not (trainer.is_global_zero or trainer.ranks.shards_weights):
         return {}
@@ -29,7 +29,7 @@ def copy_of_weights(trainer: Any) -> dict[str, Tensor]:
     }
 
 
-def since_replaced(trainer: Any, copies: dict[str, Tensor]) -> dict[str, Tensor]:
+def since_replaced(trainer: Runtime, copies: dict[str, Tensor]) -> dict[str, Tensor]:
     """Those of `copies` in whose place the module now has other values."""
     now = _tensors(trainer.module) if copies else {}
     names = {name for name, each in copies.items() if name in now and not _same(each, now[name])}
