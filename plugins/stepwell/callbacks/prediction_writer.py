@@ -11,6 +11,7 @@ from stepwell_runtime.api import (
     Event,
     MisconfigurationException,
     Order,
+    Runtime,
     TrainerFn,
     fixed_name,
     overridden,
@@ -31,7 +32,7 @@ class BasePredictionWriter(Callback):
     @placeholder
     def write_on_batch_end(
         self,
-        trainer: Any,
+        trainer: Runtime,
         module: Any,
         prediction: Any,
         batch_indices: list[int],
@@ -43,11 +44,11 @@ class BasePredictionWriter(Callback):
 
     @placeholder
     def write_on_epoch_end(
-        self, trainer: Any, module: Any, predictions: list[list[Any]], batch_indices: list[list[list[int]]]
+        self, trainer: Runtime, module: Any, predictions: list[list[Any]], batch_indices: list[list[list[int]]]
     ) -> None:
         """Takes all predictions and their indices, per loader and then per batch."""
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         if trainer.state.fn is not TrainerFn.PREDICTING:
             return
         for unit in self.interval.split("_and_"):

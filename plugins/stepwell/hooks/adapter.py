@@ -60,7 +60,7 @@ class Hooks:
         #: Whether the present run has got as far as subscribing its hooks.
         self._listening = False
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         for callback in self.callbacks:
             if self._adopter is None or not self._adopter.knows(callback):
                 _greet(callback, runtime)
@@ -82,7 +82,7 @@ class Hooks:
 
     @classmethod
     @internal
-    def adopt(cls, callback: Callback, runtime: Any) -> None:
+    def adopt(cls, callback: Callback, runtime: Runtime) -> None:
         """Gives a callback that came as a plugin to the runtime's adapter, which is made if there is none."""
         # Among the plugins, its state would be saved and loaded a second time.
         runtime.plugins[:] = [each for each in runtime.plugins if each is not callback]
@@ -190,7 +190,9 @@ class Hooks:
 class _RunHooks:
     """The subscriptions of one run."""
 
-    def __init__(self, runtime: Any, module: Any, callbacks: list[Callback], training_outputs: TrainingOutputs) -> None:
+    def __init__(
+        self, runtime: Runtime, module: Any, callbacks: list[Callback], training_outputs: TrainingOutputs
+    ) -> None:
         self._runtime = runtime
         self._module = module
         self._callbacks = callbacks
@@ -278,7 +280,7 @@ def _share_data_pipeline(event: Event) -> None:
         event.module.data_pipeline = pipeline
 
 
-def _greet(callback: Callback, runtime: Any) -> None:
+def _greet(callback: Callback, runtime: Runtime) -> None:
     for name in ("on_init_start", "on_init_end"):
         if overridden(callback, name):
             fit_hook(callback, name, ("trainer",)).call(trainer=runtime)

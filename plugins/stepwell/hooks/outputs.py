@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepwell.checkpoints import storable
 from stepwell.orders import Slot
-from stepwell_runtime.api import BatchEvent, Event, ForwardEvent, fixed_name, map_tensors
+from stepwell_runtime.api import BatchEvent, Event, ForwardEvent, Runtime, fixed_name, map_tensors
 
 _FORMAT = 1
 
@@ -26,7 +26,7 @@ def _detach(tensor: Tensor) -> Tensor:
 class EvaluationOutputs:
     """The outputs of one pass of "validation", "test" or "predict". A resume repeats such a pass, so none are saved."""
 
-    def __init__(self, runtime: Any, stage: str) -> None:
+    def __init__(self, runtime: Runtime, stage: str) -> None:
         self._stage = stage
         self._by_loader: list[list[Any]] = []
         on = partial(runtime.on, order=Slot.BEFORE_USER, durable=True, this_run=True)
@@ -63,7 +63,7 @@ class TrainingOutputs:
         #: The optimizers whose last `training_step` returned `None`, and so have no place in the batch's outputs.
         self._skipped: set[int] = set()
 
-    def subscribe(self, runtime: Any) -> None:
+    def subscribe(self, runtime: Runtime) -> None:
         on = partial(runtime.on, order=Slot.BEFORE_USER, durable=True, this_run=True)
         on("train_epoch.ready", self._begin)
         on("forward.processed", self._note_skip)

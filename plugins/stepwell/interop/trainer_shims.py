@@ -8,7 +8,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -20,16 +20,20 @@ from stepwell.orders import Slot
 from stepwell.strategies import move_to_device
 from stepwell_runtime.api import Event, LoaderEvent, Order, fixed_name, overridden
 
+if TYPE_CHECKING:
+    from stepwell.trainer import Trainer
+
 
 class TrainerShims:
     """One object stands in for the connectors, the results and the profiler that Lightning's code reaches for."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._datahook_selector = trainer, self
         self._steps = 0
-        trainer._data_connector = trainer._logger_connector = trainer._accelerator_connector = trainer._results = self
+        for name in ("_data_connector", "_logger_connector", "_accelerator_connector", "_results"):
+            setattr(trainer, name, self)
         trainer.profiler = trainer.profiler or self
-        trainer.precision_plugin.forward_context = nullcontext
+        trainer.precision_plugin.forward_context = nullcontext  # type: ignore[attr-defined]
         for method in (self.reduce_boolean_decision, self.remove_checkpoint, self.batch_to_device):
             setattr(trainer.strategy, method.__name__, method)
         trainer.on("setup.ready", self._begin_run, order=Slot.BEFORE_PLACE, durable=True)
@@ -38,7 +42,7 @@ class TrainerShims:
 
     def _begin_run(self, event: Event) -> None:
         trainer = self._trainer
-        trainer.training_loop.epoch_loop._should_check_val_epoch = self._validates_this_epoch
+        trainer.training_loop.epoch_loop._should_check_val_epoch = self._validates_this_epoch  # type: ignore[attr-defined]
         if is_a(event.module, "LightningModule") or any(is_a(each, "Callback") for each in trainer.callbacks):
             for signal in ("train.ready", "train_epoch.ready", "train_batch.ready", "train_epoch.processed"):
                 trainer.on(signal, self._count, order=Order.PLACE, durable=True, this_run=True, name_only=True)
@@ -63,13 +67,14 @@ class TrainerShims:
         for logger in trainer.loggers:
             if is_a(logger, "Logger") and vars(logger).get("after_save_checkpoint", True) is None:
                 del logger.after_save_checkpoint
-        trainer.strategy._lightning_optimizers = trainer.optimizers
+        trainer.strategy._lightning_optimizers = trainer.optimizers  # type: ignore[attr-defined]
         if isinstance(bar := trainer.progress_bar_callback, ProgressBar) and not hasattr(bar, "print"):
             vars(bar)["print"] = print
 
     @fixed_name("Insides._count")
     def _count(self, event: Event) -> None:
-        self._steps = self._trainer.training_loop.epoch_loop._batches_that_stepped = steps_done(self._trainer)
+        self._steps = steps_done(self._trainer)
+        self._trainer.training_loop.epoch_loop._batches_that_stepped = self._steps  # type: ignore[attr-defined]
 
     def _validates_this_epoch(self) -> bool:
         trainer = self._trainer

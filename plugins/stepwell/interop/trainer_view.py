@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stepwell.interop.kinds import is_a
 from stepwell.orders import Slot
 from stepwell.strategies.precision import full_name
 from stepwell_runtime.api import Event, MisconfigurationException, RunningStage, TrainerFn, fixed_name
+
+if TYPE_CHECKING:
+    from stepwell.trainer import Trainer
 
 _STAGES = {
     TrainerFn.FITTING: RunningStage.TRAINING,
@@ -17,7 +20,7 @@ _STAGES = {
 }
 
 
-def subscribe(trainer: Any) -> None:
+def subscribe(trainer: Trainer) -> None:
     trainer.on("setup.ready", _begin_run, order=Slot.BEFORE_PLACE, durable=True)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from stepwell_runtime.api import (
     MisconfigurationException,
     Order,
     RunEvent,
+    Runtime,
     SchedulerEvent,
     TrainerFn,
     fixed_name,
@@ -44,7 +45,7 @@ class Metrics:
     """Gathers what is logged. It feeds plateau schedulers, and gives `validate` and `test` their results."""
 
     def __init__(self) -> None:
-        self._trainer: Any = None
+        self._trainer = cast(Runtime, None)  # Until `attach`.
         #: Training's ledger outlasts its run, since a later `fit` goes on from it. `_ledger` is the one in use.
         self._ledger = self._fit_ledger = Ledger()
         self._parked: _Parked | None = None
@@ -64,7 +65,7 @@ class Metrics:
         #: There during a run with several ranks.
         self._synced: SyncedSteps | None = None
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         self._trainer, self._train_batch = runtime, runtime.bus.machines["train_batch"]
         on = partial(runtime.on, durable=True)
         on("log", self._record, order=Order.PLACE)

@@ -11,7 +11,7 @@ from stepwell.metrics.ledger import Sum, plain_sums, reduced, weighted
 from stepwell.metrics.routes import Route
 from stepwell.metrics.values import Scalar
 from stepwell.orders import Slot
-from stepwell_runtime.api import Event, Order, fixed_name
+from stepwell_runtime.api import Event, Order, Runtime, fixed_name
 
 _BALLOT = "step values"
 
@@ -23,7 +23,7 @@ class SyncedSteps:
     say so, and all ranks exchange once more after them.
     """
 
-    def __init__(self, trainer: Any, record: Callable[[Route, Scalar], None]) -> None:
+    def __init__(self, trainer: Runtime, record: Callable[[Route, Scalar], None]) -> None:
         self._trainer = trainer
         self._record = record
         self._waiting: dict[str, Sum] = {}

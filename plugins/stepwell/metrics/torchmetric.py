@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stepwell.checkpoints.names import uncompiled
 from stepwell.hooks.adapter import callbacks_of
+from stepwell_runtime.api import Runtime
 
 #: The number of updates, and the states by name.
 Snapshot = tuple[int, dict[str, Any]]
@@ -147,7 +148,7 @@ class MetricObjects:
         self._idle: dict[str, Snapshot] = {}
         self._lists: dict[tuple[str, str], _Prefix] = {}
 
-    def find(self, trainer: Any) -> None:
+    def find(self, trainer: Runtime) -> None:
         """Collects those among the module's submodules and the callbacks' attributes."""
         self._idle, self._lists = {}, {}
         if "torchmetrics" not in sys.modules or trainer.module is None:

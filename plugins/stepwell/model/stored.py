@@ -15,7 +15,7 @@ from stepwell.checkpoints.format.codec import is_allowed
 from stepwell.loggers import load_hparams_from_tags_csv, load_hparams_from_yaml
 from stepwell.model import recipes
 from stepwell.model.hyperparameters import AttributeDict, HasHyperparameters, is_omegaconf
-from stepwell_runtime.api import MisconfigurationException, Order, add_note, nearest
+from stepwell_runtime.api import MisconfigurationException, Order, Runtime, add_note, nearest
 
 _Built = TypeVar("_Built")
 
@@ -26,7 +26,7 @@ class Hyperparameters:
     def __init__(self) -> None:
         self._warned_of: set[tuple[str, str]] = set()
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         runtime.machine("checkpoint", CheckpointEvent)
         # Early, so that `on_save_checkpoint` finds them.
         runtime.on("checkpoint.processed", self._add, order=Order.PLACE, durable=True)

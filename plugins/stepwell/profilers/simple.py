@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from stepwell.display.text import table, write
+from stepwell.loggers.lookup import log_dir_of
 from stepwell.orders import Slot
 from stepwell.storage import PathLike, write_text
-from stepwell_runtime.api import Event, fixed_name, handed_out
+from stepwell_runtime.api import Event, Runtime, fixed_name, handed_out
 
 _MOST_HANDLERS = 20
 
@@ -50,10 +51,10 @@ class SimpleProfiler:
         self.machines: dict[str, Timing] = {}
         self.handlers: dict[str, Timing] = {}
         self._open: list[_Span] = []
-        self._trainer: Any = None
+        self._trainer = cast(Runtime, None)  # Until `attach`.
         self._fn = ""
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         self._trainer = runtime
         runtime.on("*.ready", self._begin_pass, order=Slot.FIRST, durable=True)
         for state in ("completed", "failed", "suspended"):
@@ -105,6 +106,7 @@ class SimpleProfiler:
 
     def _time_handler(self, event: Event, work: Callable[[], Any]) -> None:
         subscription = self._trainer.bus.current
+        assert subscription is not None
         depth = len(self._open)
         if not depth or isinstance(getattr(subscription.handler, "__self__", None), SimpleProfiler):
             work()
@@ -146,11 +148,11 @@ class SimpleProfiler:
     def _end_run(self) -> None:
         if self.dirpath is not None or self.filename is not None:
             write_text(self._path(".txt"), lambda file: file.write(self.summary() + "\n"))
-        elif getattr(self._trainer, "is_global_zero", True):
+        elif self._trainer is None or self._trainer.is_global_zero:
             write(self.summary())
 
     def _path(self, suffix: str) -> str:
         trainer = self._trainer
-        rank = f"-{trainer.global_rank}" if getattr(trainer, "world_size", 1) > 1 else ""
-        folder = self.dirpath or getattr(trainer, "log_dir", None) or "."
+        rank = f"-{trainer.global_rank}" if trainer.world_size > 1 else ""
+        folder = self.dirpath or log_dir_of(trainer)
         return os.path.join(folder, f"{self._fn}-{self.filename or 'profile'}{rank}{suffix}")

@@ -12,7 +12,8 @@ from stepwell.checkpoints.comparison import same
 from stepwell.checkpoints.live import restored, snapshot
 from stepwell.hooks import Callback, Hooks
 from stepwell.hooks.saving import by_key
-from stepwell_runtime.api import Event, Order, Position, Runtime, fixed_name, overridden
+from stepwell.orders import Slot
+from stepwell_runtime.api import Event, Position, Runtime, fixed_name, overridden
 
 _HEARD_BY_ALL: dict[str, Any] = {"reached": "started"}
 
@@ -43,7 +44,7 @@ class Reentry:
         self._states: dict[str, Any] = {}
         self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._schedulers: list[tuple[Any, Any]] = []
-        on = partial(runtime.on, durable=True, this_run=True, once=True, order=Order.PLACE - 50)
+        on = partial(runtime.on, durable=True, this_run=True, once=True, order=Slot.RECOVER)
         if position["machines"].get("train", {}).get("total", {}).get("ready"):
             # Not the optimizers, since `on_train_start` is where people set another rate for the rest of a run.
             self._states = {key: state for key, state in loaded.items() if self._has_heard(key, "train")}

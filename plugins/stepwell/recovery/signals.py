@@ -12,9 +12,9 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from stepwell.checkpoints import cluster
+from stepwell.checkpoints import Checkpoints, cluster
+from stepwell.loggers.lookup import loggers_of
 from stepwell.orders import Slot
-from stepwell.recovery.auto_save import connector_of
 from stepwell.recovery.deadline import Deadline
 from stepwell.recovery.shield import Shield
 from stepwell.strategies.votes import VoteEvent, declare_votes
@@ -143,7 +143,7 @@ class Signals:
             self._shield.overlook_deaths()
 
     def _would_tear(self) -> bool:
-        return self._runtime.bus.resume_state.torn is not None
+        return self._runtime.torn is not None
 
     def _is_a_bad_moment(self, frame: FrameType | None) -> bool:
         """Whether an exception now would cut an update short, or our own record of the run's progress."""
@@ -151,7 +151,7 @@ class Signals:
         if self._tearing_down or not any(machine.resumable for machine in bus.open_machines):
             return False
         ours = frame is not None and str(frame.f_globals.get("__name__")).startswith(("stepwell.", "stepwell_runtime."))
-        between_units = bus.resume_state.unit is None if bus.current is None else bus.current.durable
+        between_units = self._runtime.current_unit is None if bus.current is None else bus.current.durable
         return ours or between_units or self._would_tear()
 
     def _run_out(self, number: int) -> None:
@@ -181,9 +181,9 @@ class Signals:
         runtime = self._runtime
         job = cluster.slurm_job()
         assert job is not None
-        connector = connector_of(runtime, "Requeueing") if self._trained else None
+        connector = runtime.require_plugin(Checkpoints, "Requeueing") if self._trained else None
         if connector is not None and connector.team.intact:
-            path = connector.hpc_save(connector.root_dir, getattr(runtime, "logger", None), slurm_job=job)
+            path = connector.hpc_save(connector.root_dir, next(iter(loggers_of(runtime)), None), slurm_job=job)
             if not connector.team.leads:
                 return
             log.info("Saved %s for job %s.", path, job)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from stepwell.orders import Slot
-from stepwell_runtime.api import BackwardEvent, Event, MisconfigurationException, OptimizerEvent, whole_number
+from stepwell_runtime.api import BackwardEvent, Event, MisconfigurationException, OptimizerEvent, Runtime, whole_number
 
 _SMOOTHING = 0.98
 
@@ -79,7 +79,7 @@ class RangeTest:
         self._best = math.inf
         self._step = 0
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         runtime.on("configure_optimizers.completed", self._take_over)
         runtime.on("optimizer_step.ready", self._set_rate)
         # Before loss scaling has changed it.

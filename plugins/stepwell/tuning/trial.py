@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -27,11 +27,14 @@ from stepwell_runtime.api import (
     workers,
 )
 
+if TYPE_CHECKING:
+    from stepwell.trainer import Trainer
+
 
 class Trial(Runtime):
     """Has the trainer's strategy, precision and optimization flags, and the module's hooks, but no callbacks."""
 
-    def __init__(self, trainer: Any, **settings: Any) -> None:
+    def __init__(self, trainer: Trainer, **settings: Any) -> None:
         if trainer.running:
             raise MisconfigurationException(f"A finder was called during {trainer.state.fn}. Call it before.")
         self._trainer = trainer

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from stepwell.interop.adoption import Guests
 from stepwell.tuning import attributes, batch_size
@@ -23,6 +23,9 @@ from stepwell_runtime.api import (
     length_of,
     whole_number,
 )
+
+if TYPE_CHECKING:
+    from stepwell.trainer import Trainer
 
 log = logging.getLogger("stepwell")
 
@@ -44,7 +47,7 @@ def _with_adoption(finder: _Finder) -> _Finder:
 class Tuner:
     """Runs trials with the devices and the precision of `trainer`, which it leaves untouched."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
     @_with_adoption
@@ -165,7 +168,7 @@ class Tuner:
 
 
 def tune(
-    trainer: Any,
+    trainer: Trainer,
     module: Module,
     train_dataloaders: Any = None,
     val_dataloaders: Any = None,

@@ -20,6 +20,7 @@ from stepwell.distributed.launching import environment, processes, rendezvous, s
 from stepwell.distributed.launching.environment import Placement
 from stepwell.distributed.launching.launch import is_interactive
 from stepwell.distributed.launching.spawn_worker import Job, Report
+from stepwell.loggers.lookup import loggers_of
 from stepwell.orders import Slot
 from stepwell_runtime.api import (
     DeadlockDetectedException,
@@ -103,7 +104,7 @@ class Spawner:
             raise environment.unplaced(self._strategy.choice)
         if options.fn is TrainerFn.PREDICTING:
             options = replace(options, return_predictions=False)
-        for logger in getattr(runtime, "loggers", ()):
+        for logger in loggers_of(runtime):
             getattr(logger, "hand_over", bool)()  # Or each worker would write the rows that it holds.
         job, self._joined = Job(runtime, self, options, runtime.generators.read()), False
         packed = self._pack(job) if self._method == "spawn" else b""

@@ -13,6 +13,7 @@ from torch import nn
 from stepwell.checkpoints import Checkpoints, contents
 from stepwell.hooks import Hooks
 from stepwell.hooks.saving import by_key
+from stepwell.loggers.lookup import loggers_of
 from stepwell.metrics import Metrics
 from stepwell.model.wrapped import Wrapped
 from stepwell_runtime.api import LOOPS, Runtime, TrainerFn, overridden
@@ -59,7 +60,7 @@ def gather(runtime: Runtime, fn: TrainerFn, layout: list[tuple[Any, ...]]) -> di
         "parameters": dict(module.named_parameters()),
         # Layers that were made in `setup`, or given their shape or type during the run.
         "parts": {} if layout_of(module) == layout else {name: vars(_holder(module))[name] for name in _PARTS},
-        "loggers": [_scalars(each) for each in getattr(runtime, "loggers", ())],
+        "loggers": [_scalars(each) for each in loggers_of(runtime)],
     }
     for plugin in runtime.plugins:
         if isinstance(plugin, Hooks):
@@ -95,7 +96,7 @@ def adopt(runtime: Runtime, fn: TrainerFn, outcome: dict[str, Any]) -> None:
     for path, loop in getattr(runtime, LOOPS[fn]).walk():
         loop.restarting = outcome["restarting"].get(path, False)
     runtime.should_stop = outcome["should_stop"]
-    for logger, scalars in zip(getattr(runtime, "loggers", ()), outcome["loggers"], strict=False):
+    for logger, scalars in zip(loggers_of(runtime), outcome["loggers"], strict=False):
         vars(logger).update(scalars)
     for plugin in runtime.plugins:
         if isinstance(plugin, Hooks):

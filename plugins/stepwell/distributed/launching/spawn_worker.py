@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -28,11 +28,13 @@ from stepwell_runtime.api import (
     Order,
     Run,
     RunOptions,
+    Runtime,
     TrainerStatus,
     add_note,
 )
 
 if TYPE_CHECKING:
+    from stepwell.distributed.base import Distributed
     from stepwell.distributed.launching.spawn import Spawner
 
 #: Whether this is a worker that is importing the caller's script.
@@ -43,7 +45,7 @@ importing_main = False
 class Job:
     """What the caller gives each worker."""
 
-    runtime: Any
+    runtime: Runtime
     spawner: Spawner
     options: RunOptions
     generators: GeneratorStates
@@ -130,7 +132,7 @@ class _Rank:
         self._pipe = pipe
         self._placement = placement
         self._listener = listener
-        self._runtime: Any = None
+        self._runtime = cast(Runtime, None)  # Until the job has arrived.
         self._urgent: BaseException | None = None
         self._interruptible = False
         self._obeying = threading.Thread(target=self._obey, name="stepwell-caller", daemon=True)
@@ -153,7 +155,7 @@ class _Rank:
         job.spawner.step_aside(self._placement)
         if self._listener >= 0:
             os.set_inheritable(self._listener, False)
-            rendezvous.serve(socket.socket(fileno=self._listener), runtime.ranks.timeout)
+            rendezvous.serve(socket.socket(fileno=self._listener), cast("Distributed", runtime.ranks).timeout)
         # The copy was made in the midst of the caller's `run.ready`.
         runtime.bus.current = runtime.suspension = None
         runtime.bus.machines["run"].abandon()
@@ -201,7 +203,7 @@ class _Rank:
         self._obeying.start()
 
     def _announce(self, event: Event) -> None:
-        self._pipe.send_bytes(spawn_outcome.pack(self._runtime.ranks.job_id))
+        self._pipe.send_bytes(spawn_outcome.pack(cast("Distributed", self._runtime.ranks).job_id))
 
     def _end(self, event: Event) -> None:
         self._interruptible = False
