@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from stepwell.checkpoints import cluster, storage
+from stepwell import storage
+from stepwell.checkpoints import cluster
 from stepwell.checkpoints.experiment import Experiment
 from stepwell.checkpoints.format import files, parts, sharded
 from stepwell.checkpoints.soundness import non_finite_in, non_finite_statistics, non_finite_weights

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from stepwell.checkpoints import storage
+from stepwell import storage
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.names import uncompiled
 

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_map_only
 
 from stepwell.display.text import table, write
 from stepwell.hooks import Callback
-from stepwell_runtime.api import Event, Order, Runtime, TrainerFn, limits, modes_kept
+from stepwell_runtime.api import Event, Order, Runtime, TrainerFn, limits, map_tensors, modes_kept
 
 
 class ModelSummary(Callback):
@@ -77,7 +76,7 @@ def _trace_sizes(module: nn.Module, layers: dict[str, nn.Module]) -> dict[str, t
         dtype = getattr(module, "dtype", None) if tensor.is_floating_point() else None
         return tensor.to(device=getattr(module, "device", None), dtype=dtype)
 
-    example = tree_map_only(Tensor, placed, example)
+    example = map_tensors(placed, example)
     with ExitStack() as stack, modes_kept(module), torch.no_grad():
         for name, layer in layers.items():
             if not isinstance(layer, torch.jit.ScriptModule):
