@@ -32,7 +32,9 @@ class GoingBack(RuntimeProperties):
             failure = None
         if self.running and self.state.fn is not TrainerFn.FITTING:
             raise MisconfigurationException(f"rewind takes training back, and was called during {self.state.fn}.")
-        if self.running and (bus.machines["run"].state not in ("ready", "started") or bus.machines["teardown"].is_open):
+        if self.running and (
+            bus.machines["run"].state not in ("ready", "started") or bus.machines["teardown"] in bus.open_machines
+        ):
             raise MisconfigurationException(
                 "rewind was called when the run was already ending. Call it from a signal of the loops, such as "
                 "train_batch.failed, or after fit has returned."

@@ -44,7 +44,7 @@ class Machine(Dispatcher):
         #: After a resume, the pass that is waiting to be entered again, and whether it only has to be finished.
         self.interrupted_pass: InterruptedPass | None = None
         self.work_was_done = False
-        self._open = bus.open_machines
+        self._open, self._resume_state = bus.open_machines, bus.resume_state
         self._odometer = Odometer()
         self._own_progress = self.progress = Progress()
         self.count_in(self._own_progress)
@@ -80,7 +80,10 @@ class Machine(Dispatcher):
         except BaseException as exception:
             self.leave(exception)
             raise
-        self._open.remove(self)
+        if self._open[-1] is self:
+            self._open.pop()
+        else:  # A handler has begun a pass of its own machine, which outlasts this one.
+            self._open.remove(self)
 
     def run(self, work: Callable[..., Any], *args: Any) -> Any:
         """One whole pass around `work(*args)`, whose result it returns."""
@@ -134,7 +137,7 @@ class Machine(Dispatcher):
             if not table.events[move].trigger(self):
                 raise transitions.MachineError(f"A condition on bus.table kept {self.name} from the move {move!r}.")
         except BaseException:
-            self.bus.resume_state.tear_between_units("a callback on bus.table had raised in the middle of a move")
+            self._resume_state.tear_between_units("a callback on bus.table had raised in the middle of a move")
             raise
 
     # Leaving early.
@@ -142,9 +145,9 @@ class Machine(Dispatcher):
     @internal
     def leave(self, exception: BaseException) -> None:
         """Ends the open pass, and first any still open inside it, as `failed` or `suspended`."""
-        if not self.is_open:
+        if self not in self._open:
             return
-        resume = self.bus.resume_state
+        resume = self._resume_state
         resume.note_interruption(exception, self)
         for inner in self._open[: self._open.index(self) : -1]:
             inner.leave(exception)
@@ -189,7 +192,7 @@ class Machine(Dispatcher):
     @internal
     def abandon(self) -> None:
         """Closes the open pass without a signal."""
-        if self.is_open:
+        if self in self._open:
             self._open.remove(self)
         if self.state in ACTIVE:
             self._move("abandon")
@@ -202,7 +205,7 @@ class Machine(Dispatcher):
 
         Call it first, and then write down what was done. Until the next signal or unit the state counts as torn.
         """
-        resume = self.bus.resume_state
+        resume = self._resume_state
         resume.unit = resume.torn = resume.interruption = None
 
     @internal
@@ -215,7 +218,7 @@ class Machine(Dispatcher):
         self._open.append(self)
         self.interrupted_pass, self.work_was_done, self._resumed = None, False, True
         try:
-            self.bus.resume_state.reentered(self)
+            self._resume_state.reentered(self)
             self._send_to_those_named(self.state, interrupted.missed)
             if self.state == "processed":
                 if between is not None:
@@ -286,7 +289,8 @@ class Machine(Dispatcher):
 
     @property
     def is_open(self) -> bool:
-        return self in self._open
+        # At `completed` it stays open while that is being heard.
+        return self.state in ACTIVE or (self._hearing is not None and self in self._open)
 
     @property
     def resumable(self) -> bool:

@@ -92,37 +92,38 @@ class TrainingEpochLoop(LoaderLoop):
             self._skip_the_rest(feed)
 
     def _work_on(self, batch: Any, batch_idx: int) -> Any:
-        self._runtime.fields.updating = self._ends_window(batch_idx + 1)
-        return self._optimize(self.batch_loop.run, batch, batch_idx)
+        runtime = self._runtime
+        optimization = runtime.optimization
+        if not self._optimized:
+            runtime.fields.updating = self._ends_window(batch_idx + 1)
+            if not self.batch_loop.restarting:
+                optimization.stepped.clear()
+            self._outputs = self.batch_loop.run(batch, batch_idx)
+            self._optimized = True
+        if optimization.schedulers:
+            step_schedulers(runtime, "step", batch_idx + 1, self._stepped_at)
+        self._optimized = False
+        return self._outputs
 
     def _ends_window(self, count: int) -> bool:
         runtime = self._runtime
         return count % runtime.optimization.window == 0 or runtime.fields.is_last_batch or count >= self._size
 
-    def _optimize(self, run_optimizers: Callable[[Any, int], Any], batch: Any, batch_idx: int) -> Any:
-        optimization = self._runtime.optimization
-        if not self._optimized:
-            if not (self.batch_loop.restarting or optimization.closing_window):
-                optimization.stepped.clear()
-            self._outputs = run_optimizers(batch, batch_idx)
-            self._optimized = True
-        if optimization.schedulers:
-            step_schedulers(self._runtime, "step", batch_idx + 1, self._stepped_at)
-        self._optimized = False
-        return self._outputs
-
     def _close_window(self, batch_idx: int) -> None:
         """Makes the update of a window that has no last batch to train on."""
         runtime, loop = self._runtime, getattr(self.batch_loop, "optimizer_loop", None)
-        optimization, under_way = runtime.optimization, self._optimized or (loop is not None and loop.restarting)
-        if not under_way:
+        optimization = runtime.optimization
+        if not (self._optimized or (loop is not None and loop.restarting)):
             optimization.stepped.clear()
-        if isinstance(loop, OptimizerLoop) and (under_way or optimization.accumulating):
-            runtime.fields.batch_idx, runtime.fields.updating, optimization.closing_window = batch_idx, True, True
-            try:
-                self._optimize(loop.run, None, batch_idx)
-            finally:
-                optimization.closing_window = False
+            if not (isinstance(loop, OptimizerLoop) and optimization.accumulating):
+                return
+        if loop is not None and not self._optimized:
+            runtime.fields.batch_idx, runtime.fields.updating = batch_idx, True
+            with optimization.without_training_step():
+                loop.run(None, batch_idx)
+            self._optimized = True
+        step_schedulers(runtime, "step", batch_idx + 1, self._stepped_at)
+        self._optimized = False
 
     def _end_without_batch(self) -> None:
         """Makes the update that the last batch would have made, had it been known to be the last."""
@@ -140,11 +141,8 @@ class TrainingEpochLoop(LoaderLoop):
             "optimizer has already learnt from it. To skip all of it, rewind to a point before it.",
             stacklevel=1,
         )
-        runtime.optimization.closing_window = True
-        try:
+        with runtime.optimization.without_training_step():
             super()._run_batch(feed)
-        finally:
-            runtime.optimization.closing_window = False
 
     def _skip_batch(self, feed: BatchStream) -> None:
         fields, skip = self._runtime.fields, self._runtime.bus.machines["skip"]

@@ -8,6 +8,7 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from stepwell_runtime.errors import MisconfigurationException, nearest
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 #: The kinds of progress that machines move, as opposed to a user's own.
 COUNTERS = (Progress, OptimizationProgress)
-_HOOKS = ("on_advance_start", "on_advance_end")
 
 
 class _ClassName:
@@ -61,6 +61,7 @@ class Loop(ABC):
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
     _advance_unit: str
     _advancing: bool
+    _hears_run_start: bool
     _hears_start: bool
     _hears_end: bool
     _result: Any
@@ -69,6 +70,9 @@ class Loop(ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        # Python tunes a function to the one class that it keeps seeing, so each class gets its own copy of this.
+        # On Python 3.11 that saves about a tenth of an empty batch's time.
+        cls._work = FunctionType(Loop._work.__code__.replace(), globals())  # type: ignore[method-assign]
         cls._saved = tuple(name for base in cls.__mro__ for name in vars(base).get("_SAVED", ()))
         # The built-in loops assign no child during a run, and would pay for this on every batch.
         if not cls.__module__.startswith("stepwell_runtime.") and cls.__setattr__ is object.__setattr__:
@@ -113,6 +117,7 @@ class Loop(ABC):
     def on_skip(self) -> Any:
         """What a skipped `run` returns."""
 
+    @placeholder
     def on_run_start(self, *args: Any, **kwargs: Any) -> None:
         """Called once, after `reset` and the signal `started`."""
 
@@ -143,7 +148,8 @@ class Loop(ABC):
                 resume.begin_unit(machine.name)
             self.reset()
             result = machine.begin(self._work, machine, args, kwargs)
-            machine.commit()
+            if resume.unit is not None:  # It has made no advance.
+                machine.commit()
             self._result = result
             machine.finish(self._conclude)
         result, self._result = self._result, None
@@ -151,7 +157,8 @@ class Loop(ABC):
 
     def _work(self, machine: Machine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         runtime, resume = self._runtime, machine.bus.resume_state
-        self.on_run_start(*args, **kwargs)
+        if self._hears_run_start:
+            self.on_run_start(*args, **kwargs)
         if not self.restarting:
             self._advancing = False
         else:
@@ -227,7 +234,9 @@ class Loop(ABC):
         names: dict[str, str] = {}
         for path, loop in self.walk():
             loop._before_attaching()
-            loop._hears_start, loop._hears_end = (not runtime.running or overridden(loop, name) for name in _HOOKS)
+            hooks = ("on_run_start", "on_advance_start", "on_advance_end")
+            heard = (not runtime.running or overridden(loop, name) for name in hooks)
+            loop._hears_run_start, loop._hears_start, loop._hears_end = heard
             # A machine can't run inside itself, so a loop with the name of one around it is numbered.
             around = [name for outer, name in names.items() if path.startswith(outer)]
             names[path] = f"{loop.name}_{len(around) + 1}" if loop.name in around else loop.name

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -106,6 +107,15 @@ class Optimization:
         place = batch_idx % sum(self.frequencies)
         index = sum(place >= end for end in accumulate(self.frequencies))
         return range(index, index + 1)
+
+    @contextmanager
+    def without_training_step(self) -> Iterator[None]:
+        """Inside, an optimizer's turn makes its update from the gradients that are there."""
+        self.closing_window = True
+        try:
+            yield
+        finally:
+            self.closing_window = False
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         fields, backward = self._runtime.fields, self._runtime.bus.machines["backward"]
