@@ -28,6 +28,8 @@ PLAIN_SIGNALS = {
     "resumed": "a resumed run has arrived at its saved place",
     "capture": "`trainer.capture()` was called, and a plugin is to supply the point",
     "rewind": "`trainer.rewind()` was called, and a plugin is to check the point, or supply it",
+    "interrupted": "an exception is about to leave the loops, and may still be turned into a rewind",
+    "going_back": "the loops have been left for a rewind, and several ranks now agree on the point",
     "rewound": "a rewind has arrived at its point, and all state is back",
     "inexact": "a resumed run has found that its loader doesn't repeat itself",
     "leaving": "a loop is about to act on a request to stop or suspend, which several ranks must first agree on",

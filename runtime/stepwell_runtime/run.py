@@ -128,7 +128,7 @@ class Run:
     def _go_back(self) -> None:
         runtime, resume = self._runtime, self._runtime.bus.resume_state
         assert resume.rewind is not None
-        rewind = Rewind(resume.rewind.point)
+        rewind = Rewind(runtime.bus.send("going_back", point=resume.rewind.point).point)
         resume.reset()
         resume.rewinding = rewind
         for machine in self._machines.values():

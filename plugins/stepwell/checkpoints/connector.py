@@ -261,9 +261,14 @@ class Checkpoints:
     def read_point(self, path: _Path, weights_only: bool = True) -> Point:
         """The checkpoint at `path`, in memory, once it is known to be of this model."""
         self.wait()  # It may be one that is still being written.
-        loaded = self._read(path, weights_only)
+        return self.point_from(self.team.own_part(search.load(path, weights_only)), weights_only)
+
+    @internal
+    def point_from(self, loaded: search.Loaded, weights_only: bool) -> Point:
+        contents.check_resumable(loaded.checkpoint, loaded.path)
         contents.fitting_weights(self._runtime.module, loaded.checkpoint, loaded.path)
-        return Point(self._runtime, loaded.checkpoint, loaded.path, copy=False, trusted=weights_only is False)
+        trusted = weights_only is False
+        return self.team.point_type(self._runtime, loaded.checkpoint, loaded.path, copy=False, trusted=trusted)
 
     def _read(self, path: _Path, weights_only: bool) -> search.Loaded:
         loaded = self.team.own_part(search.load(path, weights_only))

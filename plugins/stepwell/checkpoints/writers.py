@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from stepwell.checkpoints.point import Point
 from stepwell.checkpoints.search import Loaded
 
 Write = Callable[[dict[str, Any], str], None]
@@ -12,6 +13,9 @@ Write = Callable[[dict[str, Any], str], None]
 
 class Team:
     """A team of one. A strategy with more processes overrides this."""
+
+    #: What holds this process's state for a rewind.
+    point_type = Point
 
     @property
     def leads(self) -> bool:

@@ -21,6 +21,7 @@ from stepwell.distributed.sync.consensus import Consensus
 from stepwell.distributed.sync.exchange import exchange
 from stepwell.distributed.sync.failure_detector import FailureDetector
 from stepwell.distributed.sync.prepare_data import prepare_once
+from stepwell.distributed.sync.rewinds import CapturedPoints, Rewinds
 from stepwell.orders import Slot
 from stepwell.strategies.choice import Choice
 from stepwell.strategies.single import OnDevice
@@ -32,6 +33,7 @@ from stepwell_runtime.api import (
     RunEvent,
     Runtime,
     Suspension,
+    TrainerFn,
     internal,
 )
 
@@ -87,6 +89,7 @@ class Distributed(OnDevice):
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
         if self.world_size > 1:
+            self._captured = CapturedPoints(runtime)
             runtime.bus.around("run", self._as_a_rank, order=Slot.AFTER_PLACE)
 
     def state_dict(self) -> dict[str, Any]:
@@ -168,24 +171,22 @@ class Distributed(OnDevice):
 
     def _as_a_rank(self, event: RunEvent, work: Callable[[], Any]) -> Any:
         runtime = event.trainer
-        if self.placement is None:
-            raise unplaced(self.choice)
-        backend = self.process_group_backend or ("nccl" if self.root_device.type == "cuda" else "gloo")
-        self.group = group = join(self.placement, backend, self.timeout, self.link_timeout)
+        self.group = group = self._join()
         self.job_id, group.runs = group.job_id, group.runs + 1
-        self._detector = detector = FailureDetector(runtime, group)
-        self._consensus = consensus = Consensus(runtime, group, detector)
+        self._detector = FailureDetector(runtime, group)
+        self._consensus = consensus = Consensus(runtime, group, self._detector)
         try:
             self._begin(runtime)
             try:
                 result = work()
             except Suspension:
-                if not group.broken:
-                    self._part(consensus, detector)
+                if not self.group.broken:
+                    self._part(consensus, consensus.detector)
                 raise
-            self._part(consensus, detector)
+            self._part(consensus, consensus.detector)
             return result
         except BaseException as exception:
+            group, detector = self.group, consensus.detector  # New ones, if the ranks have rejoined.
             if isinstance(exception, Suspension) and not group.broken:
                 raise
             cause = exception.exception or exception if isinstance(exception, Suspension) else exception
@@ -200,6 +201,24 @@ class Distributed(OnDevice):
         finally:
             self._consensus = self._detector = None
 
+    def _join(self) -> Group:
+        if self.placement is None:
+            raise unplaced(self.choice)
+        backend = self.process_group_backend or ("nccl" if self.root_device.type == "cuda" else "gloo")
+        return join(self.placement, backend, self.timeout, self.link_timeout)
+
+    @internal
+    def rejoin(self) -> None:
+        """Replaces the connections that a rank has broken off. All ranks call it, and the run goes on."""
+        assert self._runtime is not None and self._consensus is not None and self.group is not None
+        consensus, runs = self._consensus, self.group.runs
+        consensus.detector.wait_for_all()
+        consensus.detector.close(orderly=False)
+        consensus.close(orderly=False)
+        self.group = self._join()
+        self.group.runs, self._detector = runs, FailureDetector(self._runtime, self.group)
+        consensus.begin(self.group, self._detector)
+
     def _begin(self, runtime: Runtime) -> None:
         runtime.on("teardown.ready", self._report, order=Slot.SYNC, durable=True, this_run=True)
         self._seed = self.broadcast(torch.initial_seed() if self._seed is None else self._seed)
@@ -208,6 +227,9 @@ class Distributed(OnDevice):
         for plugin in runtime.plugins:
             if isinstance(plugin, Checkpoints):
                 plugin.team = self._writers(runtime)
+        if runtime.state.fn is TrainerFn.FITTING:
+            assert self._consensus is not None
+            Rewinds(runtime, self, self._consensus, self._captured)
         self._subscribe(runtime)
 
     def _report(self, event: Event) -> None:

@@ -20,6 +20,7 @@ from stepwell.checkpoints.format import files, parts
 from stepwell.checkpoints.format.codec import Decoder
 from stepwell.checkpoints.search import AUTO_SAVE, Loaded
 from stepwell.checkpoints.writers import Team, Write
+from stepwell.distributed.rank_point import RankPoint
 from stepwell.recovery import AutoSave, memory
 from stepwell.recovery.auto_save import PRUNED, numbered
 from stepwell.strategies import Strategy
@@ -41,6 +42,7 @@ class RankWriters(Team):
 
     #: Whether each rank can save by itself, when the others can't be reached.
     saves_in_parts = True
+    point_type = RankPoint
 
     def __init__(self, runtime: Runtime, strategy: Distributed) -> None:
         self._runtime, self._strategy = runtime, strategy

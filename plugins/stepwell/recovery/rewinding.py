@@ -22,7 +22,7 @@ class Rewinding:
         on("checkpoint_loaded", self._leave_out_kept_states, order=Order.PLACE - 100)
 
     def _capture(self, event: RewindEvent) -> None:
-        event.point = Point(self._runtime, self._checkpoints.dump(), copy=True)
+        event.point = self._checkpoints.team.point_type(self._runtime, self._checkpoints.dump(), copy=True)
 
     def _find_point(self, event: RewindEvent) -> None:
         """Whatever can go wrong is tried here, while the caller can still be told and the run has lost nothing."""
@@ -32,10 +32,11 @@ class Rewinding:
                 raise MisconfigurationException(
                     f"rewind() can't undo this batch, since {torn}. Give it an earlier point from capture()."
                 )
-            event.point = Point(self._runtime, checkpoint, copy=False)
+            event.point = self._checkpoints.team.point_type(self._runtime, checkpoint, copy=False)
         elif not self._runtime.running:
             self._checkpoints.restore(event.point)
-        elif not isinstance(event.point, Point):
+        # Several ranks read a file together, once they have all left their loops.
+        elif not isinstance(event.point, Point) and self._runtime.world_size == 1:
             event.point = self._checkpoints.read_point(event.point)
 
     def _leave_out_kept_states(self, event: LoadEvent) -> None:

@@ -37,7 +37,7 @@ from stepwell_runtime.version import __version__
 # Helpers.
 from stepwell_runtime import limits
 from stepwell_runtime.bus.subscription import check_callable
-from stepwell_runtime.errors import add_note, nearest
+from stepwell_runtime.errors import Rewind, add_note, nearest
 from stepwell_runtime.limits import accumulation_at, int_if_whole, switch, whole_number
 from stepwell_runtime.visibility import handed_out, internal
 

@@ -84,4 +84,5 @@ def declare(bus: Bus, batch_fields: events.Fields) -> None:
     bus.declare("leaving", events.LeavingEvent)
     bus.declare("capture", events.RewindEvent)
     bus.declare("rewind", events.RewindEvent)
+    bus.declare("going_back", events.RewindEvent)
     bus.declare("clip", events.OptimizerEvent)

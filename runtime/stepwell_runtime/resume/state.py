@@ -57,6 +57,7 @@ class ResumeState:
         self._held: Position | None = None
         self._begun = self._unit_is_new = False
         self._restore_point = bus.declare("restore_point", RestorePointEvent)
+        self._interrupted = bus.declare("interrupted", Event)
         self._resumed = bus.declare("resumed", Event)
         self._rewound = bus.declare("rewound", RewindEvent)
 
@@ -98,6 +99,7 @@ class ResumeState:
             return
         passes = open_passes(self._bus.open_machines, raised=True)
         self.interruption = Interruption(exception, passes, self._judge(exception, leaving))
+        self._interrupted.announce(())
 
     def _judge(self, exception: BaseException, leaving: Machine) -> str | None:
         """Marks the state as torn, or says why it is inexact, if a signal handler has raised at a bad moment."""

@@ -52,10 +52,12 @@ class DDPWrapper:
         #: What to go backward from in place of a loss, if this rank's step has returned none.
         self._stand_in: Tensor | None = None
         self._syncing = False
+        self._group, self._rewinds = strategy.group, 0
         self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.PLACE)
         on("place.processed", self._prepare)
         if runtime.state.fn is TrainerFn.FITTING:
             on("configure_optimizers.completed", self._begin_training)
+            on("going_back", self._go_back, order=Slot.AFTER_REPORT)
             on("teardown.started", self._unwrap)
             if strategy.options.get("broadcast_buffers", True):
                 on("validation.started", partial(share_buffers, strategy))
@@ -114,6 +116,14 @@ class DDPWrapper:
         ddp, self._ddp, self._runtime.model = self._ddp, None, self._runtime.module
         if ddp is not None:
             ddp._remove_autograd_hooks()  # A traceback may keep it alive.
+
+    def _go_back(self, event: Event) -> None:
+        self._stand_in, self._syncing, self._rewinds = None, False, self._rewinds + 1
+        if self._group is not self._strategy.group:
+            self._group = self._strategy.group
+            self._wrap()
+        elif self._ddp is not None:
+            self._ddp.require_forward_param_sync = True  # As in a resume. It is off inside an accumulation window.
 
     @fixed_name("Replicas._look_for_new_layers")
     def _look_for_new_layers(self, event: Event) -> None:
@@ -192,7 +202,8 @@ class DDPWrapper:
         group, empty = self._strategy.group, all(each.grad is None for each in filter(_requires_grad, self._parameters))
         assert group is not None
         fields, runtime = self._runtime.fields, self._runtime
-        key = f"{group.runs}/skipped/{runtime.current_epoch}/{runtime.global_step}/{fields.batch_idx}/{optimizer_idx}"
+        place = f"{runtime.current_epoch}/{runtime.global_step}/{fields.batch_idx}/{optimizer_idx}"
+        key = f"{group.runs}/skipped/{self._rewinds}/{place}"
         group.store.add(key, empty)
         stand_in.backward()
         stand_in.item()  # On a GPU the average is only queued, and until it is done not all ranks have been counted.

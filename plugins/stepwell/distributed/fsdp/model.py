@@ -113,6 +113,14 @@ class ShardedModel:
             )
         return found
 
+    def reconnect(self, group: Any) -> None:
+        """After the ranks have rejoined. A mesh finds its groups by name, but FSDP has kept the old ones."""
+        if group is not self._group:
+            self._group = group
+            for weights in filter(None, (unit._get_fsdp_state()._fsdp_param_group for unit in self.units)):
+                info = weights.mesh_info
+                info.shard_process_group = info.mesh.get_group(info.shard_mesh_dim)
+
     def _shard(self, layer: nn.Module, options: dict[str, Any]) -> Any:
         # Each rank keeps a slice of its own copy, so the copies have to be the same.
         whole = [each for each in layer.parameters() if not isinstance(each, DTensor)]

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Shard
 
 from stepwell import storage
-from stepwell.checkpoints import CheckpointError, soundness
+from stepwell.checkpoints import CheckpointError, search, soundness
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.search import Loaded

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell.distributed.fsdp.model import ShardedModel
 from stepwell.distributed.sync.lockstep import update_together
+from stepwell.orders import Slot
 from stepwell_runtime.api import (
     BackwardEvent,
     ClosureEvent,
@@ -38,11 +39,14 @@ class Training:
         model.on_enter = self._note
         self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.PLACE)
         on("configure_optimizers.completed", self._begin)
-        on("backward.ready", self._before_backward, order=Order.REPORT + 200)
-        on("optimizer_step.processed", self._after_update, order=Order.PLACE - 90)
-        on("train_batch.processed", self._settle, order=Order.PLACE - 95)
+        on("backward.ready", self._before_backward, order=Slot.AGREE)
+        on("optimizer_step.processed", self._after_update, order=Slot.SYNC)
+        on("train_batch.processed", self._settle, order=Slot.FINISH_GRADIENTS)
+        on("skip.processed", self._settle, order=Slot.FINISH_GRADIENTS)
+        on("going_back", self._leave_the_step)
+        on("going_back", self._reconnect, order=Slot.AFTER_REPORT)
         on("teardown.started", self._end)
-        runtime.bus.around("forward", self._step, order=Order.PLACE - 10, this_run=True)
+        runtime.bus.around("forward", self._step, order=Slot.CONVERT, this_run=True)
 
     def _begin(self, event: Event) -> None:
         runtime = self._runtime
@@ -56,7 +60,7 @@ class Training:
         if not event.module.automatic_optimization:
             self._on("closure.processed", self._check_reduced)
         # Before clipping too, which is a collective that a veto turns off.
-        update_together(runtime, self._strategy, Order.DECIDE - 1, Order.REPORT + 200)
+        update_together(runtime, self._strategy, Slot.BEFORE_DECIDE, Slot.AGREE)
 
     def _note(self, index: int) -> None:
         self._way.append(index)
@@ -123,6 +127,13 @@ class Training:
     @fixed_name("Training._settle")
     def _settle(self, event: Event) -> None:
         self._model.settle()
+
+    def _leave_the_step(self, event: Event) -> None:
+        self._way = []
+        self._model.settle()
+
+    def _reconnect(self, event: Event) -> None:
+        self._model.reconnect(self._strategy.group)
 
     def _end(self, event: Event) -> None:
         self._model.on_enter = None

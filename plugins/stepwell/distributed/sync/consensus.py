@@ -1,4 +1,4 @@
-"""How the ranks of a run agree on stopping, and on whatever subscribers put to the vote.
+"""How the ranks of a run agree on stopping and going back, and on whatever subscribers put to the vote.
 
 *Gates* are places that all ranks pass in the same order. Passing one costs a count. A rank that wants a meeting waits
 at its gate and makes a call; the others reply with the next gate that they will come to, and all meet at the furthest.
@@ -7,6 +7,8 @@ at its gate and makes a call; the others reply with the next gate that they will
 from __future__ import annotations
 
 import threading
+import time
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -16,11 +18,13 @@ from stepwell.distributed.sync.failure_detector import PATIENCE_SECONDS, Failure
 from stepwell.distributed.sync.wakeup import Wakeup
 from stepwell.orders import Slot
 from stepwell_runtime.api import (
+    STEP_ENDS,
     DeadlockDetectedException,
     Event,
     LeavingEvent,
     LoaderEvent,
     Order,
+    Rewind,
     Runtime,
     fixed_name,
 )
@@ -28,6 +32,7 @@ from stepwell_runtime.api import (
 #: A rank that has waited this long for the others asks where they are, and again at such intervals.
 ASK_AFTER_SECONDS = 3.0
 _POLL_SECONDS = 0.1
+_TRAINING = ("train_batch", "skip", "update")
 _EVALUATIONS = ("validation", "test", "predict")
 
 
@@ -35,26 +40,26 @@ class Consensus:
     """Lives for one run."""
 
     def __init__(self, runtime: Runtime, group: Group, detector: FailureDetector) -> None:
-        self._runtime, self._group, self._detector = runtime, group, detector
+        self._runtime, self._resume = runtime, runtime.bus.resume_state
         self.wanted = self.each_batch_wanted = False
         #: Whether the run is being suspended by agreement.
         self.suspended = False
-        #: The collectives on gradients that this rank has begun. The strategy counts them.
-        self.reductions = 0
-        self._exchanges = self._gates = self._asked = 0
-        self._meets_each_batch = self._deciding = self._stop_agreed = self._suspension_agreed = False
+        #: The batches that all ranks know are to be skipped.
+        self.shared_skips: frozenset[tuple[int, int]] = frozenset()
+        self.after_batch: Callable[[], None] | None = None
+        self._meets_each_batch = self._stop_agreed = self._suspension_agreed = self._rewind_agreed = False
         self._in_step = False
-        self._due: set[int] = set()
-        self._replies: list[Any] = []
         self._common_batches: float = 0
         self._lock = threading.RLock()
         self._decided = threading.Condition(self._lock)
-        self._wakeup = Wakeup(group, self._reply, self._conclude)
-        on = partial(runtime.on, durable=True, this_run=True)
+        self.begin(group, detector)
+        self._on = on = partial(runtime.on, durable=True, this_run=True)
         on("leaving", self._permit, order=Order.PLACE)
         on("forward.ready", self._fall_into_step, once=True, order=Slot.SYNC)
         on("train_batch.processed", self._after_work, order=Slot.SYNC, name_only=True)
-        on("train_batch.completed", self._after_batch, order=Slot.AGREE, name_only=True)
+        for name in STEP_ENDS:
+            on(name, self._after_batch, order=Slot.AGREE, name_only=True)
+        on("going_back", self._fall_out_of_step)
         for name in ("train.started", "train_epoch.started", "train_epoch.completed", "train.completed"):
             on(name, self._at_a_turn, order=Slot.AGREE)
         for stage in _EVALUATIONS:
@@ -63,13 +68,39 @@ class Consensus:
             on(f"{stage}_batch.completed", self._after_batch, order=Slot.AGREE, name_only=True)
             on(f"{stage}.completed", self._at_a_turn, order=Slot.AGREE)
 
+    def begin(self, group: Group, detector: FailureDetector) -> None:
+        """Counts from zero, on connections that all ranks have just made."""
+        self._group, self.detector = group, detector
+        #: The collectives on gradients that this rank has begun. The strategy counts them.
+        self.reductions = 0
+        self._exchanges = self._gates = self._asked = 0
+        self._deciding = False
+        self._due: set[int] = set()
+        self._replies: list[Any] = []
+        self._wakeup = Wakeup(group, self._reply, self._conclude)
+
     def exchange(self, value: Any, label: str) -> list[Any]:
-        self._detector.check()
+        self.detector.check()
         self._exchanges, self._asked = self._exchanges + 1, 0
         return exchange(self._group, value, label, partial(self._while_waiting, label))
 
     def close(self, orderly: bool) -> None:
         self._wakeup.close(None if orderly else PATIENCE_SECONDS)
+
+    def break_off(self, reason: str) -> None:
+        """Ends the collectives that wait for this rank, once the others have finished all that it has."""
+        own, pause = self._progress(), 0.001
+        while self.detector.note is None and not (self._replies and min(each[3] for each in self._replies) >= own):
+            time.sleep(pause := min(2 * pause, ASK_AFTER_SECONDS))
+            number = self._wakeup.count
+            self._wakeup.call(number)
+            with self._lock:
+                while self.detector.note is None and (self._deciding or self._wakeup.count == number):
+                    self._decided.wait(_POLL_SECONDS)
+        self.detector.break_off(reason)
+
+    def _progress(self) -> list[int]:
+        return [self._gates, self._runtime.bus.machines["optimizer_step"].total.processed, self.reductions]
 
     # Gates.
 
@@ -77,6 +108,11 @@ class Consensus:
     def _fall_into_step(self, event: Event) -> None:
         """After a failure, some ranks may have a batch to finish that the others have finished. That has no gates."""
         self._in_step = True
+
+    def _fall_out_of_step(self, event: Event) -> None:
+        if self._in_step:
+            self._on("forward.ready", self._fall_into_step, once=True, order=Slot.SYNC)
+        self._in_step = self._stop_agreed = self._rewind_agreed = False
 
     @fixed_name("Meetings._count_batches")
     def _count_batches(self, event: LoaderEvent) -> None:
@@ -86,10 +122,8 @@ class Consensus:
         self._common_batches = min(self.exchange(feed.size if sure else 0, event.name))
 
     def _is_gate(self, event: Event) -> bool:
-        self._detector.check()
-        return self._in_step and (
-            event.machine == "train_batch" or self._runtime.fields.batch_idx < self._common_batches
-        )
+        self.detector.check()
+        return self._in_step and (event.machine in _TRAINING or self._runtime.fields.batch_idx < self._common_batches)
 
     @fixed_name("Meetings._after_work")
     def _after_work(self, event: Event) -> None:
@@ -100,6 +134,8 @@ class Consensus:
     def _after_batch(self, event: Event) -> None:
         if self._is_gate(event):
             self._pass(event, False)
+            if self.after_batch is not None:
+                self.after_batch()
 
     @fixed_name("Meetings._at_a_turn")
     def _at_a_turn(self, event: Event) -> None:
@@ -109,7 +145,9 @@ class Consensus:
         runtime = self._runtime
         wanted = self.wanted or (self.each_batch_wanted and not self._meets_each_batch)
         wanted = wanted or (runtime.suspension is not None and not self._suspension_agreed)
-        wanted = wanted or (runtime.should_stop and not self._stop_agreed and event.machine == "train_batch")
+        wanted = wanted or (runtime.should_stop and not self._stop_agreed and event.machine in _TRAINING)
+        wanted = wanted or (self._resume.rewind is not None and not self._rewind_agreed)
+        wanted = wanted or runtime.skips is not self.shared_skips
         with self._lock:
             if not (meeting or wanted or self._deciding or self._due):
                 self._gates += 1
@@ -119,7 +157,7 @@ class Consensus:
             self._wakeup.call(number)
         with self._lock:
             while self._deciding or (asking and self._wakeup.count == number):
-                self._detector.check()
+                self.detector.check()
                 self._decided.wait(_POLL_SECONDS)
             self._gates += 1
             meeting = meeting or self._gates in self._due
@@ -127,10 +165,10 @@ class Consensus:
         if meeting:
             self.meet(event.name)
 
-    def _reply(self) -> list[int]:
+    def _reply(self) -> list[Any]:
         with self._lock:
             self._deciding = True
-            return [self._gates + 1, self._exchanges, self.reductions]
+            return [self._gates + 1, self._exchanges, self.reductions, self._progress()]
 
     def _conclude(self, replies: list[Any]) -> None:
         with self._lock:
@@ -139,8 +177,8 @@ class Consensus:
             self._decided.notify_all()
 
     def _while_waiting(self, label: str, seconds: float) -> None:
-        self._detector.check()
-        for rank, (_, exchanges, reductions) in enumerate(self._replies):
+        self.detector.check()
+        for rank, (_, exchanges, reductions, _) in enumerate(self._replies):
             if exchanges < self._exchanges and reductions > self.reductions:
                 raise DeadlockDetectedException(
                     f"Rank {self._group.rank} waits at {label!r} while rank {rank} waits for its gradients. "
@@ -157,8 +195,12 @@ class Consensus:
         ballot = runtime.bus.send("vote", ballot={}).ballot
         suspension = runtime.suspension
         own = {"stop": runtime.should_stop, "standing": self.each_batch_wanted, "suspend": suspension is not None}
-        ballots = self.exchange({**ballot, **own}, where)
-        stop, self._meets_each_batch, suspend = (any(each[key] for each in ballots) for key in own)
+        own["rewind"] = self._resume.rewind is not None
+        ballots = self.exchange({**ballot, **own, "skips": runtime.skips - self.shared_skips}, where)
+        stop, self._meets_each_batch, suspend, self._rewind_agreed = (any(each[key] for each in ballots) for key in own)
+        self.share_skips(each["skips"] for each in ballots)
+        if self._rewind_agreed and self._resume.rewind is None:
+            self._resume.rewind = Rewind(None)  # The point is chosen when all have left their loops.
         if stop:
             runtime.should_stop = True
         self._stop_agreed = stop
@@ -167,8 +209,13 @@ class Consensus:
             runtime.suspend()
             self._suspension_agreed = True
 
+    def share_skips(self, of_each_rank: Iterable[frozenset[tuple[int, int]]]) -> None:
+        self._runtime.skips = self.shared_skips = self._runtime.skips.union(*of_each_rank)
+
     def _permit(self, event: LeavingEvent) -> None:
-        if event.suspending:
+        if event.rewinding:
+            event.granted = event.granted and self._rewind_agreed
+        elif event.suspending:
             event.granted = self.suspended = event.granted and self._suspension_agreed
         else:
             event.granted = event.granted and self._stop_agreed

@@ -27,6 +27,8 @@ ALIKE_SECONDS = 2.0
 PATIENCE_SECONDS = 2.0
 #: How long a step may go on after another rank has failed, before it is interrupted.
 GRACE_SECONDS = 8.0
+#: How long the ranks wait for each other after one has broken off.
+REJOIN_SECONDS = 120.0
 _POLL_SECONDS = 0.01
 _LONGEST_NOTE = 2000
 #: Ignored by default, so one that comes late does no harm.
@@ -66,6 +68,31 @@ class FailureDetector:
         elif self.note is None:
             _briefly(lambda: self._compare(exception))
         self._settle(group.store, f"Rank {group.rank} failed with {_described(exception)}", gone=False)
+        _briefly(lambda: group.store.set(f"{self._key}/for good", ""))
+
+    def break_off(self, reason: str) -> None:
+        """Ends the collectives of all ranks as a failure does, but for them to connect anew and go back."""
+        self._settle(self._group.store, f"Rank {self._group.rank} {reason}", gone=False, going_back=True)
+
+    def is_from_breaking_off(self, exception: BaseException) -> bool:
+        if not (isinstance(exception, DeadlockDetectedException) or _is_of_a_connection(exception)):
+            return False
+        store = self._group.store
+        # The note is written first, but a collective may fail before this rank's thread has read it.
+        if self.note is None and _briefly(lambda: store.check([self._key])):
+            self._settle(store, "", gone=False)
+        return self.note is not None and self.note["going_back"]
+
+    def wait_for_all(self) -> None:
+        """After a rank has broken off, returns when all have left their loops. Raises if one has failed instead."""
+        self._leaving.set()
+        store, size, key = self._group.store, self._group.size, f"{self._key}/going back"
+        store.add(key, 1)
+        _wait_until(lambda: store.add(key, 0) == size or store.check([f"{self._key}/for good"]), REJOIN_SECONDS)
+        if store.compare_set(f"{key}/who", "", "all" if store.add(key, 0) == size else "some") != b"all":
+            assert self.note is not None
+            self.note["text"] += ", and asked to go back, but another rank had failed or ended meanwhile"
+            raise self._error()
 
     def exception_for(self, exception: BaseException) -> BaseException:
         """What the run raises: the rank's own exception if all ranks have one of that kind."""
@@ -98,9 +125,9 @@ class FailureDetector:
         group.store.add(key, 1)
         self._alike = _wait_until(lambda: group.store.add(key, 0) == group.size, ALIKE_SECONDS)
 
-    def _settle(self, store: Any, text: str, gone: bool) -> None:
+    def _settle(self, store: Any, text: str, gone: bool, going_back: bool = False) -> None:
         if self.note is None:
-            proposed = _note(text, gone)
+            proposed = _note(text, gone, going_back)
             first = _briefly(lambda: store.compare_set(self._key, "", proposed))
             if first is None:
                 # Whatever this rank has seen, it can't tell the others. If rank 0 serves the store, that is why.
@@ -118,6 +145,8 @@ class FailureDetector:
         except RuntimeError:
             lost = f"Rank {before} is gone: its process was killed, or the link to its machine is down"
             self._settle(group.lifelines_store, lost, gone=True)
+        if self.note is not None and self.note["going_back"]:
+            return  # An interruption at any instruction could spoil the state that the run goes on from.
         if not self._leaving.wait(GRACE_SECONDS) and self._hosts_handler is not None and _WAKE:
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
 
@@ -133,8 +162,8 @@ class FailureDetector:
         )
 
 
-def _note(text: str, gone: bool) -> str:
-    return json.dumps({"text": text[:_LONGEST_NOTE], "gone": gone})
+def _note(text: str, gone: bool, going_back: bool = False) -> str:
+    return json.dumps({"text": text[:_LONGEST_NOTE], "gone": gone, "going_back": going_back})
 
 
 def _described(exception: BaseException) -> str:
