@@ -184,7 +184,7 @@ def test_a_window_that_ends_in_a_skip_or_with_the_loader_averages_the_gradients(
 
 def late_skips(strategy):
     found = []
-    for window, index in ((1, 3), (3, 1), (3, 2)):
+    for window, index in ((1, 3), (3, 4), (3, 5)):
 
         def late(trainer, index=index):
             # The others are given the time to begin that batch.
