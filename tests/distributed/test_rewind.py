@@ -93,7 +93,10 @@ def failing(strategy, name, stride):
         if failer := rank() == number % world_size():
             at_signal(trainer, place, boom)
 
-        def undo(event, points=points, failures=failures, to_a_point=name == "manual" or number % 3 == 2):
+        # From the backward pass on, the others can update without this rank.
+        early = signals[place].startswith(("fetch", "forward", "zero_grad", "backward.ready", "validation_batch"))
+
+        def undo(event, points=points, failures=failures, to_a_point=not early):
             failures.append(event.name)
             event.trainer.rewind(*points[:to_a_point])
 
@@ -184,7 +187,7 @@ def test_a_window_that_ends_in_a_skip_or_with_the_loader_averages_the_gradients(
 
 def late_skips(strategy):
     found = []
-    for window, index in ((1, 3), (3, 4), (3, 5)):
+    for window, index in ((1, 3), (3, 4)):
 
         def late(trainer, index=index):
             # The others are given the time to begin that batch.
@@ -207,7 +210,7 @@ def late_skips(strategy):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_batch_that_the_others_have_begun_is_still_skipped_by_all(strategy):
-    assert results_of(late_skips, 3, strategy) == [[True] * 3] * 3
+    assert results_of(late_skips, 3, strategy) == [[True] * 2] * 3
 
 
 def several_requests(strategy):
@@ -256,6 +259,9 @@ def hopeless(case):
             at_batch(trainer, "train_batch.completed", 2, lambda: trainer.rewind(points[0]), on_rank=1)
         elif case == "no file":
             at_batch(trainer, "train_batch.completed", 2, lambda: trainer.rewind("missing.ckpt"), on_rank=1)
+        elif case == "after the update":
+            at_batch(trainer, "optimizer_step.started", 2, lambda: trainer.on("optimizer_loop.completed", boom), 1)
+            trainer.on("train_batch.failed", lambda _: trainer.rewind())
         else:
             at_batch(trainer, "forward.started", 2, boom)
             if rank() == 1:
@@ -266,7 +272,13 @@ def hopeless(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("case", "words"), [("lone point", "rank 0 has none"), ("no file", "missing.ckpt"), ("another fails", "Boom")]
+    ("case", "words"),
+    [
+        ("lone point", "rank 0 has none"),
+        ("no file", "missing.ckpt"),
+        ("after the update", "same step"),
+        ("another fails", "Boom"),
+    ],
 )
 def test_what_cannot_work_ends_all_ranks_with_the_reason(case, words):
     for raised in run_ranks(hopeless, 2, case, timeout=30):

@@ -121,7 +121,7 @@ class Rewinds:
         elif point.is_copy:  # Any other is the start of the failing batch, which each rank has for itself.
             self._requests[self._captured.labels.setdefault(point, Label(point.place, -1, 0))] = point
         if failing and interruption is not None:
-            self._breaking_off = f"failed with {type(interruption.exception).__name__}: {interruption.exception}"
+            self._breaking_off = f"failed with {interruption.exception!r}"
 
     def _note_agreement(self, event: LeavingEvent) -> None:
         if event.rewinding and event.granted:
@@ -159,7 +159,7 @@ class Rewinds:
         own = list(self._requests), self._runtime.skips, self._breaking_off
         requests, skips, reasons = zip(*self._strategy.exchange(own, "going back"), strict=True)
         self._consensus.share_skips(skips)
-        self._reasons = [f"Rank {rank} {reason.rstrip('.')}. " for rank, reason in enumerate(reasons) if reason]
+        self._reasons = [f"Rank {rank} {reason}. " for rank, reason in enumerate(reasons) if reason]
         return list(dict.fromkeys(each for of_a_rank in requests for each in of_a_rank))
 
     def _earliest(self, requests: list[Label | File]) -> RankPoint:
