@@ -13,6 +13,7 @@ from pathlib import Path
 
 import stepwell as sw
 from stepwell.hooks.table import HOOKS
+from stepwell.orders import Slot
 from stepwell_runtime.fsm import specs
 from stepwell_runtime.fsm.table import new_table
 
@@ -92,6 +93,11 @@ def plain_signals():
         if "." not in name
     ]
     return table(["Signal", "Sent when", "Event", "Exists in"], rows)
+
+
+def orders():
+    rows = [(each, f"`Order.{each.name}`") for each in sw.Order] + [(each, each.purpose) for each in Slot]
+    return table(["Order", "Is"], [[f"{int(order):,}", meaning] for order, meaning in sorted(rows)])
 
 
 def event(event_type):
@@ -222,6 +228,7 @@ PARTS = {
     "plugin_machines": plugin_machines,
     "plain_signals": plain_signals,
     "events": events,
+    "orders": orders,
 }
 
 

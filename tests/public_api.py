@@ -31,7 +31,7 @@ ATTRIBUTES = (
     *("fit_loop", "validate_loop", "test_loop", "predict_loop", "precision_plugin", "checkpoint_connector", "control"),
 )
 #: The documented methods of its parts that aren't exported.
-METHODS = ("data.reload", "generators.add", "optimization.configure")
+METHODS = ("data.reload", "generators.add", "generators.read", "generators.write", "optimization.configure")
 
 
 def spelled(function, bound):

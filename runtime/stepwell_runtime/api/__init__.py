@@ -1,8 +1,7 @@
 """The core's one face: plugins import from here, and from nowhere else in the core.
 
-The first group of names, here and in `with_torch`, is public under `stepwell`. The helpers know nothing of a run, and
-only save the built-in plugins from writing them again. What needs torch is imported on first use, since the commands
-that look at a run do without it.
+Here and in `with_torch`, the first group of names is public under `stepwell`. The rest may change, and a new plugin
+should do without them. What needs torch is imported on first use, since the commands that look at a run don't load it.
 """
 
 from importlib import import_module
@@ -14,7 +13,6 @@ from stepwell_runtime.bus.events import (
     ClosureEvent,
     Event,
     FetchEvent,
-    Fields,
     ForwardEvent,
     InexactEvent,
     LeavingEvent,
@@ -30,15 +28,16 @@ from stepwell_runtime.bus.events import (
 )
 from stepwell_runtime.bus.subscription import Order, Subscription, fixed_name
 from stepwell_runtime.errors import DeadlockDetectedException, MisconfigurationException, Suspension
-from stepwell_runtime.state import RunningStage, RunOptions, TrainerFn, TrainerStatus
+from stepwell_runtime.state import TrainerFn, TrainerStatus
 from stepwell_runtime.version import __version__
 
 # isort: split
-# Helpers.
+# Not public: checks of arguments, wording, and the details of a call.
 from stepwell_runtime import limits
 from stepwell_runtime.bus.subscription import check_callable
 from stepwell_runtime.errors import Rewind, add_note, nearest
 from stepwell_runtime.limits import accumulation_at, int_if_whole, switch, whole_number
+from stepwell_runtime.state import RunningStage, RunOptions
 from stepwell_runtime.visibility import handed_out, internal
 
 if TYPE_CHECKING:
