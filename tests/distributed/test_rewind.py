@@ -1,9 +1,12 @@
 """Ranks that go back when one of them asks end with the bits of a job that never did."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import stepwell as sw
+from stepwell.callbacks import ModelCheckpoint
 from stepwell.distributed import FSDP
 from tests.distributed.ranks import be_impatient, ddp_flags, rank, results_of, run_ranks
 from tests.distributed.sharded import Stack, built, same_bits, samples, trainer_for_ranks, whole, world_size
@@ -18,6 +21,7 @@ SETUPS = {
     "plain": {},
     "window": {"flags": WINDOW},
     "two optimizers": {"optimizers": 2},
+    "workers": {"data": "workers"},
     "manual": {"module": WideManual},
     "stream": {"data": "stream", "flags": {"accumulate_grad_batches": 2, "limit_train_batches": 3}},
 }
@@ -233,6 +237,28 @@ def test_the_earliest_point_wins_and_a_path_serves_too(strategy):
     assert results_of(several_requests, 3, strategy) == [(True, [2, 1])] * 3
 
 
+def kept_files(strategy):
+    def run(folder, prepare):
+        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)
+        stack(strategy, prepare, callbacks=[saver], enable_checkpointing=True, max_epochs=1)
+        return {each.name: sw.load_checkpoint(each)["state_dict"] for each in Path(folder).glob("*.ckpt")}
+
+    def prepare(trainer):
+        points = []
+        at_batch(trainer, "train_batch.completed", 0, lambda: points.append(trainer.capture()))
+        at_batch(trainer, "fetch.started", 4, boom, on_rank=1)
+        trainer.on("fetch.failed", lambda _: (trainer.skip_batch(0, 1), trainer.rewind(points[0])))
+
+    found, expected = run("healed", prepare), run("told", lambda trainer: trainer.skip_batch(0, 1))
+    return sorted(found), differences(found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_saves_after_a_rewind_are_those_of_a_job_that_never_went_back(strategy):
+    assert results_of(kept_files, 2, strategy) == [(["step=2.ckpt", "step=4.ckpt"], [])] * 2
+
+
 def replaced_points():
     arrivals, kept = [], {}
 
@@ -295,12 +321,25 @@ class Healing(sw.Callback):
             trainer.rewind(self.point)
 
 
+def undo_and_skip(event):
+    event.trainer.skip_batch(0, event.batch_idx)
+    event.trainer.rewind()
+
+
+def fail_on_rank_1(event):
+    if (event.trainer.global_rank, event.batch_idx) == (1, 3):
+        boom()
+
+
 @pytest.mark.slow
 def test_the_caller_of_spawned_workers_learns_what_one_of_them_skipped():
     flags = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_spawn", "max_epochs": 1, "limit_val_batches": 0}
     healed, told = quiet_trainer(callbacks=[Healing()], **flags), quiet_trainer(**flags)
+    healed.on("forward.started", fail_on_rank_1)
+    healed.on("forward.failed", undo_and_skip)
     told.skip_batch(0, 1)
+    told.skip_batch(0, 3)
     for trainer in (healed, told):
         trainer.fit(built(Regressor), samples(16, 2))
-    assert healed.skipped_batches == [(0, 1)]
+    assert healed.skipped_batches == [(0, 1), (0, 3)]
     assert same_bits(healed.module.state_dict(), told.module.state_dict())
