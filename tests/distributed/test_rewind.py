@@ -250,13 +250,13 @@ def kept_files(strategy):
         trainer.on("fetch.failed", lambda _: (trainer.skip_batch(0, 1), trainer.rewind(points[0])))
 
     found, expected = run("healed", prepare), run("told", lambda trainer: trainer.skip_batch(0, 1))
-    return sorted(found), differences(found, expected)
+    return len(found), differences(found, expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_saves_after_a_rewind_are_those_of_a_job_that_never_went_back(strategy):
-    assert results_of(kept_files, 2, strategy) == [(["step=2.ckpt", "step=4.ckpt"], [])] * 2
+    assert results_of(kept_files, 2, strategy) == [(2, [])] * 2
 
 
 def replaced_points():

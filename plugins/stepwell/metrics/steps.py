@@ -38,6 +38,7 @@ class SyncedSteps:
         on = partial(trainer.on, durable=True, this_run=True)
         on("vote", self._vote)
         on("voted", self._count, order=Order.PLACE)
+        on("going_back", self._forget_batch)
         for stage in ("train", "validation", "test"):
             on(f"{stage}_batch.ready", self._begin_batch, order=Slot.BEFORE_PLACE)
             on(f"{stage}_batch.processed", self._end_step, order=Slot.BEFORE_PLACE)
@@ -86,6 +87,10 @@ class SyncedSteps:
         if self._again:
             self._again = False
             self.reduce_now()
+
+    def _forget_batch(self, event: Event) -> None:
+        """A rank that has failed may have left out an exchange that the others had begun."""
+        self._waiting, self._stepping, self._ending, self._again = {}, None, None, False
 
     def _take(self, sums: dict[str, Sum]) -> None:
         self._waiting = {}

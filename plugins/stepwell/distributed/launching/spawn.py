@@ -45,7 +45,7 @@ _BOOT = """
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 sys.path[:] = sys.argv[3:]
-from stepwell.distributed.spawn_worker import main
+from stepwell.distributed.launching.spawn_worker import main
 main(int(sys.argv[1]), int(sys.argv[2]))
 """
 
