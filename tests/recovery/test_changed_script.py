@@ -228,8 +228,8 @@ def test_new_data_is_read_from_its_beginning_and_later_resumes_are_exact():
     assert torch.equal(resumed.module.layer.weight, whole.module.layer.weight)
 
 
-@pytest.mark.parametrize("stop", [7, 10])
-def test_the_interrupted_epoch_takes_a_whole_pass_of_the_new_data_and_resumes_exactly(stop):
+@pytest.mark.parametrize("stop", [7, 9])
+def test_the_interrupted_epoch_counts_on_to_the_new_datas_length_and_resumes_exactly(stop):
     def job(folder, train, stop, reset="data"):
         trainer = trainer_for(2, default_root_dir=folder, auto_save=True, resume="strict", reset_on_resume=reset)
         with nullcontext() if stop is None else pytest.raises(Boom):
@@ -240,7 +240,7 @@ def test_the_interrupted_epoch_takes_a_whole_pass_of_the_new_data_and_resumes_ex
         job(folder, loader(4), 5, reset=None)
     job("twice", loader(6, 3, shuffle=True), stop)
     once, twice = (job(folder, loader(6, 3, shuffle=True), None) for folder in ("once", "twice"))
-    assert once.global_step == twice.global_step == 5 + 6
+    assert once.global_step == twice.global_step == 4 + 6
     assert torch.equal(once.module.layer.weight, twice.module.layer.weight)
 
 

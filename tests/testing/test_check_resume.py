@@ -40,10 +40,11 @@ def test_state_outside_the_state_dict_is_found():
 def test_data_that_differs_is_named_before_the_weights():
     class Private:
         def __init__(self):
-            self.generator, self.batches = random.Random(0), list(Regressor().train_dataloader())
+            generator, batches = random.Random(0), list(Regressor().train_dataloader())
+            self.shuffled = lambda: generator.sample(batches, 4)  # As an attribute, it would be found and saved.
 
         def __iter__(self):
-            return iter(self.generator.sample(self.batches, 4))
+            return iter(self.shuffled())
 
     with pytest.raises(ResumeMismatch, match=r"the training data\['epoch 1, batch \d'\]"):
         check_resume(Regressor, Private)

@@ -93,6 +93,7 @@ GIVEN = {
     "detect_anomaly": True,
     "terminate_on_nan": True,
     "barebones": True,
+    "reset_on_resume": "optimizers",
     "gpus": 0,
     "auto_select_gpus": True,
     "weights_summary": "full",

@@ -69,7 +69,7 @@ class WeightAveraging(Callback):
         #: For each name of a floating-point tensor, its first one. Some of those are buffers that aren't averaged.
         self._aliases: dict[str, str] = {}
         #: The averaged tensors that hold an infinity, as a mask does. `None` until the run's first update.
-        self._infinite: list[str] | None = None
+        self._infinite: list[str] = []
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Asked after each optimizer step with `step_idx`, and after each epoch's last batch with `epoch_idx`."""
@@ -120,7 +120,8 @@ class WeightAveraging(Callback):
 
     def _begin(self, event: Event) -> None:
         self._find_tensors(event.module)
-        self._infinite = None
+        # Looked for now and not in a step, since that waits for the device.
+        self._infinite = [name for name, now in self._current().items() if _holds_infinity(now)]
         if self._loaded:
             # Earlier releases averaged every buffer.
             left_alone = self._aliases.keys() - self._owners.keys()
@@ -206,9 +207,7 @@ class WeightAveraging(Callback):
         self.n_averaged += 1
 
     def _keep_infinities(self, current: dict[str, Tensor]) -> None:
-        """Averaging subtracts, and so turns an infinity into NaN. They are looked for once, since that waits."""
-        if self._infinite is None:
-            self._infinite = [name for name, now in current.items() if not now.is_sparse and now.isinf().any()]
+        """Averaging subtracts, and so turns an infinity into NaN."""
         for name in self._infinite:
             average, now = self._average[name], current[name].to(self._average[name])
             average.copy_(torch.where(now.isinf(), now, average))
@@ -266,6 +265,10 @@ class WeightAveraging(Callback):
             if (name := self._aliases.get(uncompiled(key), "")) in weights:
                 replaced[name], state_dict[key] = value, weights[name].to(value, copy=True)
         return replaced
+
+
+def _holds_infinity(tensor: Tensor) -> bool:
+    return not (tensor.is_sparse or nn.parameter.is_lazy(tensor)) and bool(tensor.isinf().any())
 
 
 class EMAWeightAveraging(WeightAveraging):
