@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stepwell.trainer import Trainer
 
 
-class Guests:
+class Adoption:
     """A trainer's Lightning objects. It subscribes to nothing until it has met one."""
 
     def __init__(self) -> None:

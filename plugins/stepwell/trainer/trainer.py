@@ -18,7 +18,7 @@ from stepwell.data.unshuffled import Unshuffled
 from stepwell.display import Console
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
-from stepwell.interop.adoption import Guests
+from stepwell.interop.adoption import Adoption
 from stepwell.interop.kinds import stands_for
 from stepwell.loggers import Logger, Logging
 from stepwell.metrics import Metrics
@@ -206,7 +206,7 @@ class Trainer(Accessors):
         self.precision_plugin = preset.precision(precision, self.strategy, own)
         self.checkpoint_connector = Checkpoints(root, resume_from=resume_from_checkpoint)
         self.profiler = preset.profiler(profiler)
-        self._adopter = Guests()
+        self._adopter = Adoption()
         self._hooks = Hooks(heard, _adopter=self._adopter)
         self._metrics = Metrics()
         self._logging = Logging(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from stepwell.hooks import Hooks
-from stepwell.interop.adoption import Guests
+from stepwell.interop.adoption import Adoption
 from stepwell.loggers.silent import Silent
 from stepwell.metrics import Metrics
 from stepwell.model.wrapped import Wrapped
@@ -54,7 +54,7 @@ class Trial(Runtime):
             **settings,
         )
         self.on("prepare_loader.ready", self._keep_loader)
-        if (adoption := trainer.find_plugin(Guests)) is not None:
+        if (adoption := trainer.find_plugin(Adoption)) is not None:
             adoption.equip_trial(self)
 
     def attempt(self, method: str, module: Module, data: dict[str, Any], prepare: Any = None) -> None:

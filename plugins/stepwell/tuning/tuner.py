@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from stepwell.interop.adoption import Guests
+from stepwell.interop.adoption import Adoption
 from stepwell.tuning import attributes, batch_size
 from stepwell.tuning.lr_finder import LRFinder, RangeTest
 from stepwell.tuning.trial import Trial
@@ -37,7 +37,7 @@ def _with_adoption(finder: _Finder) -> _Finder:
 
     @wraps(finder)
     def find(self: Tuner, *args: Any, **kwargs: Any) -> Any:
-        adoption = self._trainer.find_plugin(Guests)
+        adoption = self._trainer.find_plugin(Adoption)
         with nullcontext() if adoption is None else adoption.visit(*args, *kwargs.values()):
             return finder(self, *args, **kwargs)
 
