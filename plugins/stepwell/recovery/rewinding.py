@@ -7,6 +7,7 @@ from functools import partial
 from stepwell.checkpoints import Checkpoints, LoadEvent, Point
 from stepwell.checkpoints.contents import stateful_plugins
 from stepwell.checkpoints.format import files
+from stepwell.orders import Slot
 from stepwell.recovery.reentry import stateful_callbacks
 from stepwell_runtime.api import MisconfigurationException, Order, RewindEvent, Runtime
 
@@ -19,7 +20,7 @@ class Rewinding:
         on = partial(runtime.on, order=Order.PLACE, durable=True)
         on("capture", self._capture)
         on("rewind", self._find_point)
-        on("checkpoint_loaded", self._leave_out_kept_states, order=Order.PLACE - 100)
+        on("checkpoint_loaded", self._leave_out_kept_states, order=Slot.PREPARE)
 
     def _capture(self, event: RewindEvent) -> None:
         event.point = self._checkpoints.team.point_type(self._runtime, self._checkpoints.dump(), copy=True)

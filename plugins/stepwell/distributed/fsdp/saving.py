@@ -17,13 +17,12 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Shard
 
 from stepwell import storage
-from stepwell.checkpoints import CheckpointError, search, soundness
+from stepwell.checkpoints import CheckpointError, Checkpoints, search, soundness
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.search import Loaded
 from stepwell.checkpoints.writers import Write
 from stepwell.distributed.rank_checkpoints import RankWriters
-from stepwell.recovery.auto_save import connector_of
 from stepwell_runtime.api import MisconfigurationException
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ class Shards(RankWriters):
 
     @property
     def _lease(self) -> Lease:
-        return connector_of(self._runtime, "FSDP").lease
+        return self._runtime.require_plugin(Checkpoints, "FSDP").lease
 
     def _everywhere(self, label: str, work: Callable[[], _Result]) -> list[_Result]:
         """Each rank's result of `work`. If the files fail one rank, all raise its error."""
