@@ -249,6 +249,12 @@ class Runtime(GoingBack):
         """The module's step for an evaluation stage, as a function of `(batch, batch_idx, dataloader_idx)`."""
         return step_caller(self.module, f"{stage}_step", "dataloader_idx", len(self.data.feeds[stage]) > 1)
 
+    @property
+    @internal
+    def next_position(self) -> Position | None:
+        """Where the next `fit` goes on from, unless it loads a checkpoint."""
+        return self._next_position
+
     @internal
     def take_up_position(self) -> None:
         """Goes on from a position that was sought between runs, or that an interrupted `fit` left."""

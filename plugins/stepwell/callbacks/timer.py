@@ -34,6 +34,7 @@ class Timer(Callback):
 
     #: Time that a rewind has cost is spent all the same.
     keep_on_rewind = True
+    _going_back = False
 
     def __init__(
         self,
@@ -83,13 +84,19 @@ class Timer(Callback):
             ends = {f"{machine}.{state}": self._end for state in ("processed", "failed", "suspended")}
             moments.listen(trainer, Order.PLACE, {f"{machine}.ready": self._start, **ends})
         if moments.fitting(trainer):
-            moments.listen(trainer, Order.DECIDE, {"train.started": self._begin})
+            moments.listen(trainer, Order.DECIDE, {"train.started": self._begin, "restore.ready": self._note_restore})
             if self.duration is not None:
                 signals = STEP_ENDS if self.interval == "step" else ("train_epoch.completed",)
                 moments.listen(trainer, Order.DECIDE, dict.fromkeys(signals, self._check))
 
+    def _note_restore(self, event: Any) -> None:
+        self._going_back = event.point is not None
+
     @fixed_name("{cls}._start")
     def _start(self, event: Event) -> None:
+        if event.machine == "train" and self._going_back and "train" in self._starts:
+            self._ends.pop("train", None)
+            return
         if event.machine == "train" and not self._loaded:
             self._earlier = self._checked = 0.0
         if not (event.machine == "validation" and event.trainer.sanity_checking):

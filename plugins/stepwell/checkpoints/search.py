@@ -89,8 +89,15 @@ def choose(
             only_weights[path] = rank(header)
     if resuming and rank is furthest:
         foreign.update(dict.fromkeys(_of_other_fits(own, experiment), "training data"))
+    rewinds = {each for header, _ in own.values() for each in header.get("rewinds", ())}
+
+    def order(path: str) -> Any:
+        header = own[path][0]
+        abandoned = any(header["saved_at"] < at and header["progress"] > progress for at, progress in rewinds)
+        return not abandoned, rank(header), path
+
     with_finite_weights = None
-    for path in sorted(own.keys() - foreign, key=lambda path: (rank(own[path][0]), path), reverse=True):
+    for path in sorted(own.keys() - foreign, key=order, reverse=True):
         loaded: Loaded | None = _unless_damaged(load, path, weights_only)
         if loaded is None:
             continue

@@ -107,6 +107,18 @@ def _load_callbacks(keyed: dict[str, Callback], event: LoadEvent) -> None:
                 _tell(callback, "on_load_checkpoint", event, _own_copy(event, states[key]))
         if key in states and overridden(callback, "load_state_dict"):
             callback.load_state_dict(states[key])
+        elif event.rewinding and getattr(callback, "keep_on_rewind", False) is not True:
+            _empty_again(callback, event)
+
+
+def _empty_again(callback: Callback, event: LoadEvent) -> None:
+    """An empty state isn't saved, and the callback may have gained one since."""
+    if overridden(callback, "load_state_dict") and _is_state(callback.state_dict()):
+        try:
+            callback.load_state_dict({})
+        except KeyError:
+            reason = f"{callback.state_key} had no state then, and its load_state_dict doesn't take an empty one"
+            event.trainer.bus.signal("inexact").announce((reason,))
 
 
 def by_key(callbacks: list[Callback]) -> dict[str, Callback]:

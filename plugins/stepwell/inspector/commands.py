@@ -54,6 +54,9 @@ class Commands:
         if cause is not None:
             self._exception = "".join(traceback.format_exception_only(cause)).strip()[:10_000]
 
+    def forget_exception(self) -> None:
+        self._exception = None
+
     def respond(self, command: str, arguments: dict[str, Any]) -> Answer:
         if command not in _NAMES:
             raise RemoteError(f"There is no command {command!r:.80}. Give one of: {', '.join(_NAMES)}.")

@@ -36,6 +36,7 @@ class Inspector:
         on = partial(runtime.on, durable=True)
         on("run.ready", self._open, order=_FIRST)
         on("setup.ready", self._name_job, order=_FIRST)
+        on("restore.ready", self._forget_exception)
         for signal in ("train.failed", "teardown.ready"):
             on(signal, self._note_exception, order=_FIRST)
         for state in ("completed", "failed", "suspended"):
@@ -68,6 +69,10 @@ class Inspector:
     def _note_exception(self, event: Event) -> None:
         if self._commands is not None and event.exception is not None:
             self._commands.note(event.exception)
+
+    def _forget_exception(self, event: Event) -> None:
+        if self._commands is not None:
+            self._commands.forget_exception()
 
     def _close(self, event: Event) -> None:
         server, self._server, self._commands, self.address = self._server, None, None, None

@@ -27,6 +27,8 @@ class CSVLogger(FolderLogger):
     """
 
     NAME_METRICS_FILE = "metrics.csv"
+    #: Whether the run is past its set-up. Rows that a rewind takes back then are not worth a backup.
+    _under_way = False
 
     def __init__(
         self,
@@ -86,4 +88,4 @@ class CSVLogger(FolderLogger):
             if not (identity and self._is_version(identity) and identity["first"] in ("", first_row(table.path))):
                 return
             self._first = ""
-        table.rewind(mark, earlier)
+        table.rewind(mark, earlier, self._under_way)

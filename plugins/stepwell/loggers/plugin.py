@@ -235,6 +235,8 @@ class Logging:
             self._logged_steps = dict(state.get("logged_steps", {}))
             for logger, entry in self._with_entries(state):
                 place = entry["mark"], os.path.basename(entry["folder"]), entry.get("identity")
+                if isinstance(logger, CSVLogger):
+                    logger._under_way = self._began
                 retried(logger.log_dir, partial(logger.rewind, *place))
 
     def _with_entries(self, state: dict[str, Any]) -> Iterator[tuple[FolderLogger, dict[str, Any]]]:

@@ -71,12 +71,12 @@ class Table:
             self._size += len(data)
         self.waiting, self._written = [], self.mark
 
-    def rewind(self, mark: Mark, earlier: str) -> None:
+    def rewind(self, mark: Mark, earlier: str, under_way: bool = False) -> None:
         """Makes the table hold the rows up to `mark`: its own, or if it's empty those of the file `earlier`.
 
         Nothing happens unless they are the very rows that were marked.
         """
-        self._rewind(mark, earlier, again=mark == self._rewound_to)
+        self._rewind(mark, earlier, again=under_way or mark == self._rewound_to)
         self._rewound_to = mark
 
     def _rewind(self, mark: Mark, earlier: str, again: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 import warnings
@@ -47,9 +48,9 @@ class TensorBoardLogger(FolderLogger):
         self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
         self._log_graph, self._default_hp_metric, self._options = log_graph, default_hp_metric, options
         self._writer: Any = None
-        #: When the present run began, and the files that it has cut back since.
+        #: When the present run began, and how far it has cut each file back since.
         self._led_at = 0.0
-        self._checked: set[str] = set()
+        self._checked: dict[str, float] = {}
 
     def _folder_of(self, version: int | str) -> str:
         return self._join(super()._folder_of(version), self.sub_dir or "")
@@ -69,7 +70,7 @@ class TensorBoardLogger(FolderLogger):
 
     @internal
     def lead(self) -> None:
-        self._led_at, self._checked = time.time(), set()
+        self._led_at, self._checked = time.time(), {}
         super().lead()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -148,12 +149,14 @@ class TensorBoardLogger(FolderLogger):
         paths = event_files.files_in(self.log_dir)
         if identity["first"] not in ("", self._first_entry(self.log_dir)) and not event_files.began_by(paths, mark):
             return  # Another run has taken the number since.
-        late = {path: event_files.scalars_after(path, mark) for path in paths if path not in self._checked}
+        late = {
+            path: event_files.scalars_after(path, mark) for path in paths if mark < self._checked.get(path, math.inf)
+        }
         if earlier := [record for found in late.values() for record, at in found if at < self._led_at]:
             event_files.set_aside(self.log_dir, earlier)
         for path in filter(late.get, late):
             event_files.drop_scalars_after(path, mark)
-        self._checked.update(late)
+        self._checked.update(dict.fromkeys(late, mark))
 
     def _hide_from(self, step: int) -> None:
         """Older checkpoints have a step for a mark, from which on readers can be told to forget what they have seen."""

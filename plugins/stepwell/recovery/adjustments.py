@@ -11,6 +11,7 @@ from stepwell.checkpoints import LoadEvent
 from stepwell.recovery import optimizer_settings, reset
 from stepwell.recovery.optimizer_settings import Settings
 from stepwell.recovery.rescheduling import Rescheduling
+from stepwell.recovery.second_fit import IN_MEMORY
 from stepwell.recovery.settings import OPTIMIZERS, SCHEDULERS, data_settings_of
 from stepwell_runtime.api import Event, Order, RunEvent, Runtime, TrainerFn
 
@@ -58,7 +59,7 @@ class Adjustments:
             self._named, self._setting_up = None if asked in (None, "auto", "last") else asked, True
 
     def _drop_parts(self, event: LoadEvent) -> None:
-        if not (event.resuming and self._setting_up):
+        if not (event.resuming and self._setting_up) or event.path == IN_MEMORY:
             return
         saved = event.checkpoint.get("recovery", {})
         self._record = {"optimizer_settings": saved.get("optimizer_settings", []), "reset": saved.get("reset", {})}

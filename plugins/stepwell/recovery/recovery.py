@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -23,11 +24,13 @@ from stepwell.recovery.reentry import Reentry, users_callbacks
 from stepwell.recovery.reset import Option
 from stepwell.recovery.restore_points import Point, Points
 from stepwell.recovery.rewinding import Rewinding
+from stepwell.recovery.second_fit import IN_MEMORY, SecondFit
 from stepwell.recovery.settings import changes, data_settings_of, settings_of, with_present_lengths
 from stepwell.recovery.unsaved import warn_if_nothing_saves
 from stepwell_runtime.api import Event, InexactEvent, MisconfigurationException, Order, RestoreEvent, Runtime, TrainerFn
 
 KEY = "recovery"
+_MOST_REWINDS = 32
 
 
 class Recovery:
@@ -55,6 +58,9 @@ class Recovery:
         self._may_complain = self._reloaded = False
         #: Where the last `fit` ended, for checkpoints that are taken afterwards.
         self._last: Point | None = None
+        self._left_at: Any = None
+        #: When the run went back, and to which progress. Files from before then that are further are abandoned.
+        self._rewinds: list[tuple[float, Any]] = []
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -62,6 +68,7 @@ class Recovery:
         self._adjustments.subscribe(runtime)
         if (checkpoints := runtime.find_plugin(Checkpoints)) is not None:
             Rewinding(runtime, checkpoints)
+            SecondFit(runtime, checkpoints, self._was_interrupted)
         on("checkpoint_search", warn_if_nothing_saves, order=Order.REPORT)
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.ready", self._add_groups)
@@ -93,6 +100,8 @@ class Recovery:
         return Point(position, self._runtime.generators.read())
 
     def _add_point(self, event: CheckpointEvent) -> None:
+        if self._rewinds:
+            event.checkpoint[files.HEADER]["rewinds"] = self._rewinds
         if event.weights_only:
             return
         checkpoint, point = event.checkpoint, self._point()
@@ -119,6 +128,7 @@ class Recovery:
 
     def _end_fit(self, event: Event) -> None:
         if self._points is not None:
+            self._left_at = self._runtime.position(TrainerFn.FITTING)["machines"]
             self._last = _on_the_cpu(self._point())
             self._points.release()
         self._points = self._awaited = None
@@ -127,12 +137,24 @@ class Recovery:
 
     # Resuming.
 
+    def _was_interrupted(self) -> bool:
+        """Whether the next position is still the one at which the last `fit` was left."""
+        return self._last is not None and (self._runtime.next_position or {}).get("machines") == self._left_at
+
+    def _note_rewinds(self, header: dict[str, Any], rewinding: bool) -> None:
+        if not rewinding:
+            self._rewinds = list(header.get("rewinds", ()))
+        elif "progress" in header:
+            earlier = [each for each in self._rewinds if each[1] < header["progress"]]
+            self._rewinds = [*earlier[-_MOST_REWINDS:], (time.time(), header["progress"])]
+
     def _take_point(self, event: LoadEvent) -> None:
         if event.resuming:
             self._last = None
         if not (event.resuming and self._runtime.running):
             return
         checkpoint, self._path = event.checkpoint, event.path
+        self._note_rewinds(checkpoint.get(files.HEADER, {}), event.rewinding)
         if event.rewinding:
             self._awaited, self._reasons = None, []
         left_out = self._adjustments.still_needed(event.left_out)
@@ -171,13 +193,18 @@ class Recovery:
         if runtime.state.fn is not TrainerFn.FITTING:
             return
         rewinding, self._last = event.point is not None, None
-        reasons = list(dict.fromkeys(self._reasons if rewinding or self._adjustments.resumes else ()))
+        in_memory = self._awaited is not None and self._path == IN_MEMORY
+        reasons = list(dict.fromkeys(self._reasons if rewinding or in_memory or self._adjustments.resumes else ()))
         if not rewinding:  # What a handler has changed before a rewind, it means to keep.
             self._settings = settings_of(runtime)
             reasons += changes(self._adjustments.after_loading(self._saved_settings), self._settings)
         if self._awaited is not None:
             reasons += dict.fromkeys([*runtime.data.obstacles(), *unsaved_kernel_states(runtime.module)])
         self._may_complain = self._awaited is not None or bool(reasons)
+        if in_memory and changes(self._saved_settings, self._settings):
+            # Whoever changes a setting between two calls expects other bits.
+            reasons = [each for each in reasons if each.startswith("it was saved when")]
+            self._may_complain = bool(reasons)
         if reasons:
             self._complain("; ".join(reasons))
         self._points = points = self._points or Points(runtime)

@@ -9,6 +9,7 @@ import shutil
 import socket
 import tempfile
 import time
+import weakref
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -73,6 +74,29 @@ def duplicate(path: str, copy: str) -> None:
     except OSError:
         with open(path, "rb") as source:
             write(copy, lambda file: shutil.copyfileobj(source, file))
+
+
+class Spare:
+    """A second, temporary name for a local file, which lasts as long as this object. A kill leaves it to be cleared."""
+
+    def __init__(self, path: str) -> None:
+        name = _temporary_name()
+        self._path, self._spare = path, os.path.join(os.path.dirname(path), name)
+        _being_written.add(name)
+        weakref.finalize(self, _drop_spare, self._spare)
+        duplicate(path, self._spare)
+
+    def put_back(self) -> None:
+        """Makes the path hold that file again."""
+        if os.path.exists(self._spare):
+            another = Spare(self._spare)
+            os.replace(another._spare, self._path)
+
+
+def _drop_spare(path: str) -> None:
+    _being_written.discard(os.path.basename(path))
+    with suppress(OSError):
+        os.remove(path)
 
 
 def clear_abandoned(folder: str) -> None:

@@ -11,14 +11,14 @@ from time import monotonic
 from typing import Any
 
 from stepwell.checkpoints.model_checkpoint import intervals, scored_weights
+from stepwell.checkpoints.model_checkpoint.rewinding import CheckpointRewinding
 from stepwell.checkpoints.model_checkpoint.save_timer import Alarm
-from stepwell.checkpoints.model_checkpoint.saving import CheckpointFiles
 from stepwell.hooks.hook_override import deciding_hook
 from stepwell.metrics import moments, scores
 from stepwell_runtime.api import STEP_ENDS, Event, Order, fixed_name
 
 
-class ModelCheckpoint(CheckpointFiles):
+class ModelCheckpoint(CheckpointRewinding):
     """Saves after each validation or epoch, and keeps the latest file or the `save_top_k` best by `monitor`.
 
     docs/checkpoints.md describes the arguments.

@@ -36,7 +36,7 @@ class CheckpointFiles(CheckpointFolder):
         last = bool(self.save_last) and shelf.last_at != step
         if not (judge or last):
             return False
-        found = trainer.checkpoint_connector.lease.held(), _flaw_in(trainer)
+        found = trainer.checkpoint_connector.lease.held(), flaw_in(trainer)
         said = moments.ask_all_ranks(trainer, found, "whether to save")
         if not all(held for held, _ in said):
             return True
@@ -236,7 +236,7 @@ class CheckpointFiles(CheckpointFolder):
             log.info("Epoch %d, global step %d: %s%s.", trainer.current_epoch, trainer.global_step, scored, outcome)
 
 
-def _flaw_in(trainer: Any) -> str | None:
+def flaw_in(trainer: Any) -> str | None:
     """Why training couldn't go on from the present state, if so."""
     name = soundness.non_finite_now(trainer.module, trainer.optimizers)
     return trainer.bus.resume_state.torn if name is None else f"{name} holds nan or inf"

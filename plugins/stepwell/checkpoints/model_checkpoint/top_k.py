@@ -63,6 +63,14 @@ class Shelf:
         self.kth_best_model_path = order[-1] if 0 < keep <= len(order) else ""
         self.kth_value = scores.get(self.kth_best_model_path)
 
+    def kept(self) -> list[str]:
+        """The best files, or without a ranking the latest."""
+        return list(self.best_k_models or filter(None, [self.best_model_path]))
+
+    def paths(self) -> set[str]:
+        """All the files that it knows."""
+        return {*self.kept(), self.last_model_path, self.unsound_path, *(self.unscored or ())[:1]} - {""}
+
     def rename(self, new: Callable[[str], str]) -> None:
         """Puts `new(path)` in the place of each path."""
         self.best_k_models = {new(path): score for path, score in self.best_k_models.items()}
