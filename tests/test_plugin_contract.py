@@ -1,4 +1,6 @@
-"""What every built-in plugin and callback promises: it pickles, it restores its state, and it can be left out."""
+"""What every built-in plugin and callback promises: it pickles, it restores its state, it can be left out,
+and it runs on a bare `Runtime` or says which plugin it needs.
+"""
 
 import copy
 import importlib
@@ -6,6 +8,7 @@ import inspect
 import os
 import pickle
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -80,6 +83,18 @@ NEEDED_BY = {
     "LossScaling": {"MixedPrecision"},
 }
 
+#: What each asks for on a bare `Runtime`, with what those ask for in turn.
+NEEDS = {
+    "AutoSave": {"Checkpoints"},
+    "EarlyStopping": {"Metrics"},
+    "Hooks": {"Checkpoints", "Logging", "Metrics"},  # For the callbacks that it holds.
+    "KeepRecord": {"Checkpoints"},
+    "LearningRateMonitor": {"Logging", "Metrics"},
+    "Logging": {"Metrics"},
+    "ModelCheckpoint": {"Checkpoints", "Metrics"},
+    "Recovery": {"Checkpoints"},
+}
+
 
 def built_in():
     found = set()
@@ -109,6 +124,13 @@ class Selective(sw.Trainer):
     def add_plugin(self, plugin):
         if self.wants(plugin):
             super().add_plugin(plugin)
+
+
+class Unattached(Selective):
+    """Only builds the plugins, so that another runtime can have them."""
+
+    def add_plugin(self, plugin):
+        self.plugins.append(plugin)
 
 
 def part_of(trainer, kind):
@@ -197,3 +219,25 @@ def test_it_can_be_left_out(kind, setup):
     assert_same(trained(trainer), trained(sw.Runtime(max_epochs=2)))
     assert len(trainer.test(trainer.module, verbose=False)) == 1
     assert_same(trainer.predict(trainer.module), [trainer.module(inputs) for inputs, _ in loader(2)])
+
+
+def test_it_runs_on_a_bare_runtime_or_names_the_plugin_that_it_needs(kind, setup):
+    needs = []
+    while True:
+        source = Unattached(setup)
+        by_name = {type(each).__name__: each for each in source.plugins}
+        part = part_of(source, kind)
+        try:
+            runtime = sw.Runtime(max_epochs=2, plugins=[*(by_name[name] for name in needs), part])
+            weights = trained(runtime)
+            break
+        except sw.MisconfigurationException as error:
+            missing = re.search(r"needs the plugin (\w+)", str(error))
+            assert missing and missing[1] not in needs, error
+            needs.insert(0, missing[1])
+    assert set(needs) == NEEDS.get(type(part).__name__, set())
+    assert runtime.state.status == "finished" and runtime.machine("train_epoch").total.completed == 2
+    if setup is ordinary:
+        assert_same(weights, trained(sw.Runtime(max_epochs=2)))
+    runtime.test(runtime.module, verbose=False)
+    assert len(runtime.predict(runtime.module)) == len(loader(2))

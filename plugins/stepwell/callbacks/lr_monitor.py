@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from stepwell.hooks import Callback
+from stepwell.hooks.adapter import callbacks_of
+from stepwell.loggers.lookup import loggers_of
 from stepwell.loggers.plugin import Logging, steps_done
 from stepwell.metrics import moments
 from stepwell.metrics.scores import check_choice
-from stepwell_runtime.api import Event, MisconfigurationException, Order, fixed_name
+from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, fixed_name
 
 
 class LearningRateMonitor(Callback):
@@ -29,21 +32,22 @@ class LearningRateMonitor(Callback):
         #: Each rate that the present or the last `fit` logged, by name.
         self.lrs: dict[str, list[float]] = {}
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         if not moments.fitting(trainer) or trainer.fast_dev_run:
             return
-        if not trainer.loggers and trainer.is_global_zero:
+        logging = trainer.require_plugin(Logging, self)
+        if not logging.loggers and trainer.is_global_zero:
             raise MisconfigurationException(
                 "LearningRateMonitor has no logger to write to. Give the trainer one, or leave the monitor out."
             )
-        monitors = [each for each in getattr(trainer, "callbacks", ()) if isinstance(each, LearningRateMonitor)]
+        monitors = [each for each in callbacks_of(trainer) if isinstance(each, LearningRateMonitor)]
         self._writer = f"LearningRateMonitor#{monitors.index(self) if self in monitors else 0}"
         # At `started`, the start hooks have made their changes, and no scheduler has moved on yet.
-        handlers = {"train.started": self._begin}
+        handlers: dict[str, Any] = {"train.started": self._begin}
         if self.logging_interval != "step":
             handlers["train_epoch.started"] = self._before_epoch
-        if self.logging_interval != "epoch" and trainer.log_every_n_steps:
-            handlers["train_batch.started"] = self._before_batch
+        if self.logging_interval != "epoch" and logging.log_every_n_steps:
+            handlers["train_batch.started"] = partial(self._before_batch, logging)
         moments.listen(trainer, Order.REPORT, handlers)
 
     @fixed_name("{cls}._begin")
@@ -52,21 +56,22 @@ class LearningRateMonitor(Callback):
 
     @fixed_name("{cls}._before_epoch")
     def _before_epoch(self, event: Event) -> None:
-        if not on_the_way_back(event.trainer):
+        # On the way to a saved place, the logs have each start already. One that is repeated, they have dropped.
+        if not event.trainer.resuming:
             self._log(event.trainer, "epoch")
 
     @fixed_name("{cls}._before_batch")
-    def _before_batch(self, event: Event) -> None:
+    def _before_batch(self, logging: Logging, event: Event) -> None:
         trainer = event.trainer
         step = steps_done(trainer)
         in_a_window = trainer.optimization.accumulating and event.module.automatic_optimization
-        if (step + 1) % trainer.log_every_n_steps or in_a_window or on_the_way_back(trainer):
+        if (step + 1) % logging.log_every_n_steps or in_a_window or trainer.resuming:
             return
         # An update that was skipped is tried again under the same number.
-        if (logging := trainer.find_plugin(Logging)) is None or logging.first_at(step, self._writer):
+        if logging.first_at(step, self._writer):
             self._log(trainer, "step")
 
-    def _log(self, trainer: Any, interval: str) -> None:
+    def _log(self, trainer: Runtime, interval: str) -> None:
         rates, extras = {}, {}
         for name, group in self._groups(trainer, interval):
             if group.get("lr") is not None:
@@ -75,13 +80,13 @@ class LearningRateMonitor(Callback):
                 extras[f"{name}-momentum"] = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
             if self.log_weight_decay:
                 extras[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
-        for logger in trainer.loggers if (rates or extras) and trainer.is_global_zero else ():
+        for logger in loggers_of(trainer) if (rates or extras) and trainer.is_global_zero else ():
             logger.log_metrics(metrics={**rates, **extras}, step=steps_done(trainer))
         self.log_dict({**rates, **extras}, logger=False, batch_size=1)
         for name, rate in rates.items():
             self.lrs.setdefault(name, []).append(rate)
 
-    def _groups(self, trainer: Any, interval: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _groups(self, trainer: Runtime, interval: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """The parameter groups to log now. They are named each time, because fine-tuning adds groups as it goes."""
         seen: Counter[str] = Counter()
         for index, optimizer in enumerate(trainer.optimizers):
@@ -95,11 +100,6 @@ class LearningRateMonitor(Callback):
                     yield name, group
                 else:
                     yield _numbered(f"{name}/{group.get('name', f'pg{number}')}", seen), group
-
-
-def on_the_way_back(trainer: Any) -> bool:
-    """On the way to a saved place, the logs have each start already. One that is repeated, they have dropped."""
-    return trainer.bus.resume_state.target is not None
 
 
 def _numbered(name: str, seen: Counter[str]) -> str:

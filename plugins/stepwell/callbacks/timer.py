@@ -12,7 +12,7 @@ from typing import Any
 from stepwell.hooks import Callback
 from stepwell.metrics import moments
 from stepwell.metrics.scores import check_choice
-from stepwell_runtime.api import STEP_ENDS, Event, MisconfigurationException, Order, fixed_name
+from stepwell_runtime.api import STEP_ENDS, Event, MisconfigurationException, Order, Runtime, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -79,7 +79,7 @@ class Timer(Callback):
         self._checked, self._loaded = state_dict.get("checked", self._earlier), True
         self._starts.pop("train", None)
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         for machine in _STAGES:
             ends = {f"{machine}.{state}": self._end for state in ("processed", "failed", "suspended")}
             moments.listen(trainer, Order.PLACE, {f"{machine}.ready": self._start, **ends})
@@ -120,8 +120,8 @@ class Timer(Callback):
         self._checked = self._earlier + monotonic() - self._starts["train"]
         self._ask_if_over(event.trainer)
 
-    def _ask_if_over(self, trainer: Any) -> None:
-        if not getattr(trainer, "is_global_zero", True):
+    def _ask_if_over(self, trainer: Runtime) -> None:
+        if not trainer.is_global_zero:
             return  # One clock counts: the one that checkpoints hold.
         # Once is enough, since a request that comes before the minimums waits for them.
         if self.duration is not None and self._checked >= self.duration and not self._asked:

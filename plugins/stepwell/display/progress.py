@@ -11,7 +11,8 @@ from typing import Any
 from stepwell.display.notebook import Cell, kernel_shell
 from stepwell.display.screens import Bars, Lines, Progress, open_screen
 from stepwell.hooks import Callback
-from stepwell_runtime.api import LoaderEvent, Order, fixed_name, limits
+from stepwell.metrics import Metrics
+from stepwell_runtime.api import LoaderEvent, Order, Runtime, fixed_name, limits
 
 _TITLES = {"validation": "Validation", "test": "Testing", "predict": "Predicting"}
 
@@ -58,12 +59,12 @@ class ProgressBar(Callback):
     def disable(self) -> None:
         self._enabled = False
 
-    def get_metrics(self, trainer: Any, pl_module: Any) -> dict[str, Any]:
+    def get_metrics(self, trainer: Runtime, pl_module: Any) -> dict[str, Any]:
         """The values to show. Override it to add some, or to leave some out."""
-        return dict(getattr(trainer, "progress_bar_metrics", {}))
+        return {} if (metrics := trainer.find_plugin(Metrics)) is None else dict(metrics.progress_bar_metrics)
 
-    def subscribe(self, trainer: Any) -> None:
-        if not getattr(trainer, "is_global_zero", True):
+    def subscribe(self, trainer: Runtime) -> None:
+        if not trainer.is_global_zero:
             return
         on = partial(trainer.on, order=Order.REPORT, durable=True, this_run=True)
         for stage in ("train", *_TITLES):
@@ -94,7 +95,7 @@ class ProgressBar(Callback):
             self._draw(trainer)
 
     @fixed_name("{cls}._advance")
-    def _advance(self, trainer: Any, event: Any) -> None:
+    def _advance(self, trainer: Runtime, event: Any) -> None:
         if perf_counter() >= self._due and self.is_enabled and (trainer.fields.batch_idx + 1) % self.refresh_rate == 0:
             self._draw(trainer)
         elif type(self._screen) is Cell and getattr(getattr(trainer, "control", None), "pausing", False):
@@ -113,7 +114,7 @@ class ProgressBar(Callback):
         if event.trainer.sanity_checking or "train_epoch" in self._passes:
             self._passes.pop("validation_loader", None)
 
-    def _draw(self, trainer: Any) -> None:
+    def _draw(self, trainer: Runtime) -> None:
         if self._screen is not None and self._passes and self.is_enabled:
             now = perf_counter()
             passes = [each.progress(now) for each in self._passes.values()]

@@ -12,7 +12,8 @@ from stepwell.checkpoints.format.pickled import holds, is_pickled, replace_in, u
 from stepwell.checkpoints.live import Ties, restored, snapshot
 from stepwell.hooks.callback import Callback
 from stepwell.hooks.signature import Fitted, fit_hook
-from stepwell_runtime.api import Event, Order, overridden, positional_names
+from stepwell.orders import Slot
+from stepwell_runtime.api import Event, Runtime, overridden, positional_names
 
 #: Added to the key of what `on_save_checkpoint` returns, if the callback's `state_dict` has the plain key.
 _RETURNED = ".on_save_checkpoint"
@@ -81,8 +82,8 @@ def _tied(ties: Ties, state: Any, callback: Callback, event: LoadEvent) -> Any:
 
     # Around the moment at which a resume undoes what the start hooks have done to the callbacks' states.
     on = partial(trainer.on, "train.started", durable=True, this_run=True, once=True)
-    on(tie, name=f"{callback.state_key}.state_dict", order=Order.PLACE - 51)
-    on(load_again, name=f"{callback.state_key}.load_state_dict", order=Order.PLACE - 49)
+    on(tie, name=f"{callback.state_key}.state_dict", order=Slot.BEFORE_RECOVER)
+    on(load_again, name=f"{callback.state_key}.load_state_dict", order=Slot.AFTER_RECOVER)
     return replace_in(state, None, lambda leaf, _: leaf if not is_pickled(leaf) else unwrap([leaf])[0][0])
 
 
@@ -118,7 +119,7 @@ def _empty_again(callback: Callback, event: LoadEvent) -> None:
             callback.load_state_dict({})
         except KeyError:
             reason = f"{callback.state_key} had no state then, and its load_state_dict doesn't take an empty one"
-            event.trainer.bus.signal("inexact").announce((reason,))
+            event.trainer.bus.send("inexact", reason=reason)
 
 
 def by_key(callbacks: list[Callback]) -> dict[str, Callback]:
@@ -136,7 +137,7 @@ def _own_copy(event: LoadEvent, state: Any) -> Any:
     return restored(snapshot(event.trainer, state))
 
 
-def _is_setting_up(trainer: Any) -> bool:
+def _is_setting_up(trainer: Runtime) -> bool:
     return bool(trainer.running and not trainer.root_loop.machine.is_open)
 
 

@@ -21,8 +21,8 @@ from stepwell.control import Control, RunEnded
 from stepwell.control.rank_sync import only_waits
 from stepwell.inspector import rates, view
 from stepwell.inspector.server import Answer
+from stepwell.loggers.lookup import loggers_of
 from stepwell.recovery import AutoSave
-from stepwell.recovery.auto_save import connector_of
 from stepwell.remote import RemoteError, RunAddress
 from stepwell.remote.jobs import Member
 from stepwell.remote.text import printable
@@ -172,7 +172,7 @@ class Commands:
     def _until_stopped(self) -> dict[str, Any]:
         if self._runtime.bus.machines["run"].state == "failed":
             raise RemoteError("The run failed before it had stopped. See its own output.")
-        auto_saves = any(isinstance(each, AutoSave) for each in self._runtime.plugins)
+        auto_saves = self._runtime.find_plugin(AutoSave) is not None
         return self._reply(self._ended(), unsaved=self._fitting and not auto_saves)
 
     def _is_done(self, future: Future[Any]) -> bool:
@@ -201,12 +201,12 @@ class Commands:
 
 
 def _save_to(path: str, runtime: Runtime) -> None:
-    connector_of(runtime, "Saving").save(path, together=True)
+    runtime.require_plugin(Checkpoints, "Saving").save(path, together=True)
 
 
 def _set_rate(value: float, optimizer: int | None, runtime: Runtime) -> dict[str, float]:
     rates.change(runtime, value, optimizer)
-    for logger in getattr(runtime, "loggers", ()) if getattr(runtime, "is_global_zero", True) else ():
+    for logger in loggers_of(runtime) if runtime.is_global_zero else ():
         try:
             logger.log_metrics(metrics={"outside/lr": value}, step=runtime.global_step)
         except Exception as error:  # The rate is set, and the reply must not say otherwise.

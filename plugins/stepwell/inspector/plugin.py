@@ -12,14 +12,12 @@ from stepwell.control import control_of
 from stepwell.control.rank_sync import only_waits, strategy_of
 from stepwell.inspector.commands import Commands
 from stepwell.inspector.server import Server
+from stepwell.orders import Slot
 from stepwell.remote import RunAddress, folder
 from stepwell.remote.jobs import Member, announce
 from stepwell_runtime.api import Event, Runtime
 
 log = logging.getLogger("stepwell")
-
-#: First in and last out, since any other subscriber may be the one that hangs, or a breakpoint that holds the run.
-_FIRST, _LAST = -999_999, 2_000_000
 
 
 class Inspector:
@@ -34,13 +32,13 @@ class Inspector:
     def attach(self, runtime: Runtime) -> None:
         self._runtime, self._control = runtime, control_of(runtime)
         on = partial(runtime.on, durable=True)
-        on("run.ready", self._open, order=_FIRST)
-        on("setup.ready", self._name_job, order=_FIRST)
+        on("run.ready", self._open, order=Slot.INSPECTOR_OPEN)
+        on("setup.ready", self._name_job, order=Slot.INSPECTOR_OPEN)
         on("restore.ready", self._forget_exception)
         for signal in ("train.failed", "teardown.ready"):
-            on(signal, self._note_exception, order=_FIRST)
+            on(signal, self._note_exception, order=Slot.INSPECTOR_OPEN)
         for state in ("completed", "failed", "suspended"):
-            on(f"run.{state}", self._close, order=_LAST)
+            on(f"run.{state}", self._close, order=Slot.LAST)
 
     def _open(self, event: Event) -> None:
         self._close(event)

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from stepwell.callbacks.lr_monitor import on_the_way_back
 from stepwell_runtime.api import Event, MisconfigurationException, fixed_name
+
+if TYPE_CHECKING:
+    from stepwell.trainer import Trainer
 
 if TYPE_CHECKING:
     _Theirs = Any
@@ -26,7 +28,7 @@ class Stopping(_Theirs):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({**state_dict, "patience": self.patience})
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Trainer) -> None:
         trainer.on("train.started", self._stop_again, durable=True, this_run=True)
 
     @fixed_name("{cls}._stop_again")
@@ -41,7 +43,7 @@ class Stopping(_Theirs):  # type: ignore[misc]
 class StochasticAveraging(_Theirs):  # type: ignore[misc]
     """`StochasticWeightAveraging` swaps the scheduler, and adds an epoch without gradients for BatchNorm."""
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Trainer) -> None:
         if trainer.world_size > 1 and trainer.strategy.name == "fsdp":
             raise MisconfigurationException(
                 "StochasticWeightAveraging needs the whole weights in each process, and strategy='fsdp' shards them. "
@@ -51,13 +53,13 @@ class StochasticAveraging(_Theirs):  # type: ignore[misc]
         self._accumulate_grad_batches = getattr(self, "_accumulate_grad_batches", trainer.accumulate_grad_batches)
         trainer.bus.around("backward", _unless_skipped, this_run=True)
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._scheduler_state is not None and trainer.state.fn == "fit":
             on = partial(trainer.on, durable=True, this_run=True)
             on("restore.ready", partial(_leave_schedulers_as_made, checkpoint))
             on("restore.completed", self._swap_scheduler_again)
 
-    def _clear_schedulers(self, trainer: Any) -> None:
+    def _clear_schedulers(self, trainer: Trainer) -> None:
         """The module's scheduler stays until all is restored, or the resume would seem to have other settings."""
 
     def _swap_scheduler_again(self, event: Event) -> None:
@@ -70,7 +72,7 @@ class StochasticAveraging(_Theirs):  # type: ignore[misc]
         for group, rate in rates:  # Making a scheduler takes a step.
             group["lr"] = rate
 
-    def _start_epoch(self, trainer: Any, pl_module: Any) -> None:
+    def _start_epoch(self, trainer: Trainer, pl_module: Any) -> None:
         trainer.fit_loop.max_batches = trainer.num_training_batches
         super().on_train_epoch_start(trainer, pl_module)
         for config in trainer.lr_scheduler_configs:
@@ -78,7 +80,7 @@ class StochasticAveraging(_Theirs):  # type: ignore[misc]
 
     on_train_epoch_start = _start_epoch
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         trainer.current_epoch += 1  # Lightning has counted on by now.
         try:
             super().on_train_end(trainer, pl_module)
@@ -97,17 +99,17 @@ def _leave_schedulers_as_made(checkpoint: dict[str, Any], event: Event) -> None:
 class RateMonitor(_Theirs):  # type: ignore[misc]
     """A `LearningRateMonitor` gives the loggers nothing for the start hooks that a resume calls a second time."""
 
-    def _extract_stats(self, trainer: Any, interval: str) -> Any:
+    def _extract_stats(self, trainer: Trainer, interval: str) -> Any:
         stats = super()._extract_stats(trainer, interval)
-        return {} if on_the_way_back(trainer) else stats
+        return {} if trainer.resuming else stats
 
 
 class Pruning:
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Trainer) -> None:
         trainer.on("train.ready", _say_masks_are_lost, durable=True, this_run=True)
 
 
 @fixed_name("_say_masks_are_lost")
 def _say_masks_are_lost(event: Event) -> None:
     reason = "ModelPruning leaves its masks out of checkpoints (prune with torch.nn.utils.prune in the module instead)"
-    event.trainer.bus.signal("inexact").announce((reason,))
+    event.trainer.bus.send("inexact", reason=reason)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 from stepwell.checkpoints import Checkpoints, LoadEvent, SearchEvent
 from stepwell.checkpoints.lease import Lease
@@ -17,7 +17,7 @@ from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.logger import Logger
 from stepwell.loggers.tensorboard_logger import TensorBoardLogger
 from stepwell.metrics import Metrics
-from stepwell.metrics.ranks import several_ranks
+from stepwell.orders import Slot
 from stepwell.storage import PathLike
 from stepwell.storage.retries import retried
 from stepwell_runtime.api import (
@@ -26,6 +26,7 @@ from stepwell_runtime.api import (
     MisconfigurationException,
     Order,
     RunEvent,
+    Runtime,
     TrainerFn,
     fixed_name,
     internal,
@@ -45,7 +46,7 @@ def default_logger(root_dir: PathLike) -> Logger:
     return (CSVLogger if find_spec("tensorboard") is None else TensorBoardLogger)(root_dir)
 
 
-def steps_done(trainer: Any) -> int:
+def steps_done(trainer: Runtime) -> int:
     """The training steps so far, as logs count them: a manual step once, however many optimizers it has stepped."""
     machines = trainer.bus.machines
     if trainer.module.automatic_optimization and machines["update"].state == "idle":
@@ -76,7 +77,7 @@ class Logging:
         self.flush_every_n_steps = flush_every_n_steps
         self.log_hyperparams = log_hyperparams
         self._metrics = metrics
-        self._trainer: Any = None
+        self._trainer = cast(Runtime, None)  # Until `attach`.
         #: The loggers that this process writes to, and those of them that can go back to a checkpoint.
         self._active: list[Any] = []
         self._own: list[FolderLogger] = []
@@ -86,7 +87,7 @@ class Logging:
         #: The last step that each user of `first_at` has logged. It's replaced, never changed.
         self._logged_steps: dict[str, int] = {}
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         self._trainer = runtime
         on = partial(runtime.on, order=Order.REPORT, durable=True)
         # Before any callback asks for `log_dir`.
@@ -111,20 +112,21 @@ class Logging:
 
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
+        trainer.require_plugin(Metrics, self)
         on = partial(trainer.on, durable=True, this_run=True)
-        self._active = list(self.loggers) if getattr(trainer, "is_global_zero", True) else []
+        self._active = list(self.loggers) if trainer.is_global_zero else []
         self._own = _with_folders(self._active)
         if (connector := trainer.find_plugin(Checkpoints)) is not None:
             self._lease = connector.lease
         self._began = False
-        on("restore.completed", self._note_beginning, order=Order.PLACE - 100)
+        on("restore.completed", self._note_beginning, order=Slot.PREPARE)
         for logger in self._own:
             logger.write_under(self._lease)
             logger.lead()
-        if several_ranks(trainer):
-            on("setup.ready", self._share_versions, order=Order.PLACE - 1)
+        if trainer.world_size > 1:
+            on("setup.ready", self._share_versions, order=Slot.BEFORE_PLACE)
             # Again, since the checkpoint that was found may belong to an earlier version.
-            on("setup.completed", self._share_versions, order=Order.PLACE + 1)
+            on("setup.completed", self._share_versions, order=Slot.AFTER_PLACE)
         if self._active and "checkpoint" in trainer.bus.machines:
             on("checkpoint.ready", self._save_for_checkpoint, order=Order.REPORT)
         if self._own and "checkpoint_search" in trainer.bus.namespace:
@@ -141,7 +143,7 @@ class Logging:
 
     def _share_versions(self, event: Event) -> None:
         trainer = self._trainer
-        versions = trainer.strategy.broadcast([logger.version for logger in self._own])
+        versions = trainer.ranks.broadcast([logger.version for logger in self._own])
         # Not strict: a script may give only rank 0 a logger.
         for logger, version in zip(_with_folders(self.loggers), () if self._active else versions, strict=False):
             logger.follow(version)

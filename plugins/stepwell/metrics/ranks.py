@@ -12,11 +12,7 @@ from torch import Tensor
 from stepwell.metrics import torchmetric
 from stepwell.metrics.ledger import Sum, plain_sums, sums_from
 from stepwell.metrics.values import Scalar, extreme, scalar
-from stepwell_runtime.api import MisconfigurationException
-
-
-def several_ranks(trainer: Any) -> bool:
-    return getattr(trainer, "world_size", 1) != 1
+from stepwell_runtime.api import MisconfigurationException, Ranks, Runtime
 
 
 def combined(ranks: Iterable[list[tuple[Any, ...]]]) -> dict[str, Sum]:
@@ -48,12 +44,12 @@ def is_shared(entry: Sum) -> bool:
     return way.epoch_key is not None and (way.sync if metric is None else not way.own)
 
 
-def pool(strategy: Any, sums: dict[str, Sum], label: str) -> dict[str, Sum]:
+def pool(strategy: Ranks, sums: dict[str, Sum], label: str) -> dict[str, Sum]:
     """Every rank's `sums`, combined. A collective."""
     return combined(strategy.exchange(plain_sums(sums), label))
 
 
-def compute_together(strategy: Any, objects: Mapping[str, Any], sums: Iterable[Sum]) -> dict[str, Scalar]:
+def compute_together(strategy: Ranks, objects: Mapping[str, Any], sums: Iterable[Sum]) -> dict[str, Scalar]:
     """The value over all ranks of each `Metric` that `sums` name. A collective, unless they name none."""
     keys = {name: way.epoch_key or name for way, _, _, name in sums if name is not None}
     if not keys:
@@ -70,9 +66,9 @@ def compute_together(strategy: Any, objects: Mapping[str, Any], sums: Iterable[S
     return values
 
 
-def agreed(trainer: Any, values: dict[str, Any], monitor: str | None, watcher: object) -> dict[str, Any]:
+def agreed(trainer: Runtime, values: dict[str, Any], monitor: str | None, watcher: object) -> dict[str, Any]:
     """Values to decide by, the same on all ranks: each is that of the lowest rank that has it. A collective."""
-    if not several_ranks(trainer):
+    if trainer.world_size == 1:
         return values
     own = {
         key: each.detach().cpu() if isinstance(each, Tensor) else each
@@ -80,8 +76,8 @@ def agreed(trainer: Any, values: dict[str, Any], monitor: str | None, watcher: o
         if isinstance(each, Tensor | numbers.Number | str)
     }
     name = type(watcher).__name__
-    ranks = trainer.strategy.exchange(own, f"the metrics for {name}")
-    scores = {repr(score.tolist()) for each in ranks if isinstance(score := each.get(monitor), Tensor)}
+    ranks = trainer.ranks.exchange(own, f"the metrics for {name}")
+    scores = {repr(score.tolist()) for each in ranks if isinstance(score := each.get(monitor or ""), Tensor)}
     if len(scores) > 1 and trainer.is_global_zero and not trainer.machine("train_batch").is_open:
         warnings.warn(
             f"{name} monitors {monitor!r}, which differs between the ranks, so one rank's value decides for all. "

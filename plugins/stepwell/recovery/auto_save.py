@@ -16,7 +16,7 @@ from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
 from stepwell.orders import Slot
 from stepwell.recovery import memory
-from stepwell_runtime.api import Event, MisconfigurationException, Runtime, TrainerFn, TrainerStatus, add_note
+from stepwell_runtime.api import Event, Runtime, TrainerFn, TrainerStatus, add_note
 
 log = logging.getLogger("stepwell")
 
@@ -24,12 +24,6 @@ _Result = TypeVar("_Result")
 
 #: The class of the exception with which Optuna ends a trial on purpose. Such a run is never resumed.
 PRUNED = "TrialPruned"
-
-
-def connector_of(runtime: Runtime, needed_by: str) -> Checkpoints:
-    if (connector := runtime.find_plugin(Checkpoints)) is not None:
-        return connector
-    raise MisconfigurationException(f"{needed_by} needs the Checkpoints plugin. Put Checkpoints() before it.")
 
 
 def numbered(path: str) -> str:
@@ -52,7 +46,7 @@ class AutoSave:
         self._set_aside: str | None = None
 
     def attach(self, runtime: Runtime) -> None:
-        self._runtime, self._connector = runtime, connector_of(runtime, "AutoSave")
+        self._runtime, self._connector = runtime, runtime.require_plugin(Checkpoints, "AutoSave")
         on = partial(runtime.on, order=Slot.CONVERT, durable=True)
         on("restore.completed", self._arm)
         # Before anything is torn down. The second is for a failure in the teardown itself, or after it.

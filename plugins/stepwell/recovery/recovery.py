@@ -16,6 +16,7 @@ from stepwell.checkpoints import CheckpointEvent, Checkpoints, LoadEvent
 from stepwell.checkpoints.contents import storable_position
 from stepwell.checkpoints.format import files
 from stepwell.checkpoints.live import restored, snapshot
+from stepwell.orders import Slot
 from stepwell.recovery import gradients, unfreezing
 from stepwell.recovery.adjustments import Adjustments
 from stepwell.recovery.kernels import unsaved_kernel_states
@@ -65,10 +66,10 @@ class Recovery:
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
         on = partial(runtime.on, order=Order.PLACE, durable=True)
+        checkpoints = runtime.require_plugin(Checkpoints, self)
         self._adjustments.subscribe(runtime)
-        if (checkpoints := runtime.find_plugin(Checkpoints)) is not None:
-            Rewinding(runtime, checkpoints)
-            SecondFit(runtime, checkpoints, self._was_interrupted)
+        Rewinding(runtime, checkpoints)
+        SecondFit(runtime, checkpoints, self._was_interrupted)
         on("checkpoint_search", warn_if_nothing_saves, order=Order.REPORT)
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.ready", self._add_groups)
@@ -77,7 +78,7 @@ class Recovery:
         on("resumed", self._arrive)
         on("inexact", self._hear_reason)
         on("checkpoint.processed", self._add_point, order=Order.PERSIST)
-        on("teardown.ready", self._end_fit, order=Order.PLACE - 50)
+        on("teardown.ready", self._end_fit, order=Slot.RECOVER)
 
     # Saving.
 

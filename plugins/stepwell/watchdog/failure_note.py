@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING
 
+from stepwell.orders import Slot
 from stepwell.watchdog.path import path_of
-from stepwell_runtime.api import Order, add_note
+from stepwell_runtime.api import add_note
 
 if TYPE_CHECKING:
     from stepwell_runtime.api import Event, Runtime
@@ -22,8 +23,8 @@ class FailureNote:
         self._written: deque[str] = deque(maxlen=64)
 
     def attach(self, runtime: Runtime) -> None:
-        runtime.on("run.ready", self._forget, order=Order.PLACE - 90, durable=True)
-        runtime.on("*.failed", self._note, order=Order.PLACE - 90, durable=True)
+        runtime.on("run.ready", self._forget, order=Slot.SYNC, durable=True)
+        runtime.on("*.failed", self._note, order=Slot.SYNC, durable=True)
 
     def _forget(self, event: Event) -> None:
         self._written.clear()

@@ -14,8 +14,9 @@ from stepwell.checkpoints.model_checkpoint import intervals, scored_weights
 from stepwell.checkpoints.model_checkpoint.rewinding import CheckpointRewinding
 from stepwell.checkpoints.model_checkpoint.save_timer import Alarm
 from stepwell.hooks.hook_override import deciding_hook
-from stepwell.metrics import moments, scores
-from stepwell_runtime.api import STEP_ENDS, Event, Order, fixed_name
+from stepwell.metrics import Metrics, moments, scores
+from stepwell.orders import Slot
+from stepwell_runtime.api import STEP_ENDS, Event, Order, Runtime, fixed_name
 
 
 class ModelCheckpoint(CheckpointRewinding):
@@ -72,7 +73,7 @@ class ModelCheckpoint(CheckpointRewinding):
         names = ("monitor", "mode", "every_n_train_steps", "every_n_epochs", "train_time_interval")
         return self._generate_state_key(**{name: getattr(self, name) for name in names})
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         super().subscribe(trainer)
         if moments.fitting(trainer) and not trainer.fast_dev_run:
             handlers = {
@@ -85,20 +86,21 @@ class ModelCheckpoint(CheckpointRewinding):
             moments.listen(trainer, Order.PERSIST, after_batch, name_only=True)
             self._alarm.subscribe(trainer, self.state_key)
             if self.monitor is not None and self.save_top_k != 0:
-                moments.listen(trainer, Order.USER - 1, {"validation.processed": self._copy_scored})
+                trainer.require_plugin(Metrics, self)
+                moments.listen(trainer, Slot.BEFORE_USER, {"validation.processed": self._copy_scored})
                 # Before WeightAveraging takes its average out, which it puts into the files by itself.
-                moments.listen(trainer, Order.PLACE - 1, {"validation.completed": self._narrow_scored})
+                moments.listen(trainer, Slot.BEFORE_PLACE, {"validation.completed": self._narrow_scored})
 
     def _begin(self, event: Event) -> None:
         super()._begin(event)
         self._wind_clock()
 
-    def _save(self, trainer: Any, judge: bool = True) -> bool:
+    def _save(self, trainer: Runtime, judge: bool = True) -> bool:
         if due := super()._save(trainer, judge):
             self._wind_clock()
         return due
 
-    def _save_if_scored(self, trainer: Any) -> None:
+    def _save_if_scored(self, trainer: Runtime) -> None:
         """Makes up for a save that had to wait for a score."""
         if self._shelf.awaits_score and self._is_scored(trainer, self._score_source(trainer)):
             self._shelf.judged_at = self._shelf.last_at = None
@@ -125,7 +127,7 @@ class ModelCheckpoint(CheckpointRewinding):
         self._alarm.set(math.inf if interval is None else monotonic() + interval.total_seconds())
 
     @fixed_name("{cls}._after_batch")
-    def _after_batch(self, trainer: Any, event: Event) -> None:
+    def _after_batch(self, trainer: Runtime, event: Event) -> None:
         if self._scored:
             self._scored = {}
         if self.every_n_train_steps:
@@ -178,11 +180,11 @@ class ModelCheckpoint(CheckpointRewinding):
                 stacklevel=1,
             )
 
-    def _epoch_counts(self, trainer: Any) -> bool:
+    def _epoch_counts(self, trainer: Runtime) -> bool:
         due = self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
         return due and self._may_act(trainer, deciding_hook(trainer, self.save_on_train_epoch_end))
 
-    def _has_new_score(self, trainer: Any) -> bool:
+    def _has_new_score(self, trainer: Runtime) -> bool:
         """False if the score is still that of an earlier validation, and so of other weights."""
         if self.monitor is None:
             return True

@@ -18,7 +18,7 @@ from stepwell.checkpoints.model_checkpoint.top_k import Shelf
 from stepwell.metrics import moments
 from stepwell.orders import Slot
 from stepwell.storage.atomic import Spare
-from stepwell_runtime.api import Event, Order, RestoreEvent, RewindEvent, TrainerStatus
+from stepwell_runtime.api import Event, Order, RestoreEvent, RewindEvent, Runtime, TrainerStatus
 
 
 class Spares:
@@ -59,7 +59,7 @@ class CheckpointRewinding(CheckpointFiles):
         super().__init__(**settings)
         self._forget_rewinds()
 
-    def subscribe(self, trainer: Any) -> None:
+    def subscribe(self, trainer: Runtime) -> None:
         super().subscribe(trainer)
         self._forget_rewinds()
         if moments.fitting(trainer) and not trainer.fast_dev_run:
@@ -100,7 +100,7 @@ class CheckpointRewinding(CheckpointFiles):
 
     def _take_back(self, event: RestoreEvent, before: Shelf) -> list[str]:
         """Brings back the files that were pruned since the point, and returns those that were written since."""
-        shelf, step, connector = self._shelf, event.trainer.global_step, event.trainer.checkpoint_connector
+        shelf, step, connector = self._shelf, event.trainer.global_step, self._connector(event.trainer)
         if not connector.lease.held():
             return []
         self._spares.put_back(event.point, connector)
@@ -120,7 +120,7 @@ class CheckpointRewinding(CheckpointFiles):
 
     def _replace_abandoned(self, event: Event) -> None:
         trainer, shelf, abandoned = event.trainer, self._shelf, self._abandoned
-        if not abandoned or any(moments.ask_all_ranks(trainer, flaw_in(trainer), "whether to save")):
+        if not abandoned or any(trainer.ranks.exchange(flaw_in(trainer), "whether to save")):
             return
         # Whoever resumes from last.ckpt by name is to find the present state there.
         path = shelf.last_model_path or self._stopgap
@@ -129,21 +129,23 @@ class CheckpointRewinding(CheckpointFiles):
         for each in abandoned:
             self._steps.pop(each, None)
             self._prune(trainer, each)
-        trainer.checkpoint_connector.wait()  # Their names are needed again.
+        self._connector(trainer).wait()  # Their names are needed again.
 
-    def _write(self, trainer: Any, path: str, without_it: Shelf, with_it: Shelf, validated: dict[str, Tensor]) -> None:
-        self._spares.keep(path, trainer.checkpoint_connector)
+    def _write(
+        self, trainer: Runtime, path: str, without_it: Shelf, with_it: Shelf, validated: dict[str, Tensor]
+    ) -> None:
+        self._spares.keep(path, self._connector(trainer))
         super()._write(trainer, path, without_it, with_it, validated)
         if self.save_top_k == -1 and path != with_it.last_model_path:
             self._steps[path] = trainer.global_step
         if self._has_stopgap and with_it.has_sound and path in (with_it.last_model_path, *with_it.kept()):
             self._drop_stopgap(trainer)
 
-    def _prune(self, trainer: Any, path: str) -> None:
-        self._spares.keep(path, trainer.checkpoint_connector)
+    def _prune(self, trainer: Runtime, path: str) -> None:
+        self._spares.keep(path, self._connector(trainer))
         super()._prune(trainer, path)
 
-    def _drop_stopgap(self, trainer: Any) -> None:
+    def _drop_stopgap(self, trainer: Runtime) -> None:
         self._has_stopgap = False
         self._prune(trainer, self._stopgap)
 

@@ -8,7 +8,7 @@ import logging
 import math
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -17,9 +17,11 @@ from stepwell.checkpoints import soundness
 from stepwell.checkpoints.model_checkpoint import folders, scored_weights
 from stepwell.checkpoints.model_checkpoint.settings import CheckpointFolder
 from stepwell.checkpoints.model_checkpoint.top_k import Shelf
+from stepwell.loggers.lookup import loggers_of
 from stepwell.metrics import Metrics, moments, scores
 from stepwell.metrics.ranks import agreed
-from stepwell_runtime.api import MisconfigurationException, Order, overridden
+from stepwell.orders import Slot
+from stepwell_runtime.api import MisconfigurationException, Runtime, overridden
 
 log = logging.getLogger("stepwell")
 
@@ -29,15 +31,15 @@ _UNSOUND = "unsound"
 class CheckpointFiles(CheckpointFolder):
     """Keeps the best checkpoints and the last. It knows nothing of when to save."""
 
-    def _save(self, trainer: Any, judge: bool = True) -> bool:
+    def _save(self, trainer: Runtime, judge: bool = True) -> bool:
         """Writes the files that this step is owed. False if it has had its turn already."""
         shelf, step, before = self._shelf, trainer.global_step, copy.copy(self._shelf)
         judge = judge and self.save_top_k != 0 and shelf.judged_at != step
         last = bool(self.save_last) and shelf.last_at != step
         if not (judge or last):
             return False
-        found = trainer.checkpoint_connector.lease.held(), flaw_in(trainer)
-        said = moments.ask_all_ranks(trainer, found, "whether to save")
+        found = self._connector(trainer).lease.held(), flaw_in(trainer)
+        said = trainer.ranks.exchange(found, "whether to save")
         if not all(held for held, _ in said):
             return True
         metrics, flaw = self._metrics(trainer), next((each for _, each in said if each), None)
@@ -83,7 +85,7 @@ class CheckpointFiles(CheckpointFolder):
             self._tell_loggers(trainer)
         return True
 
-    def _save_aside(self, trainer: Any, metrics: dict[str, Any], judge: bool, last: bool) -> None:
+    def _save_aside(self, trainer: Runtime, metrics: dict[str, Any], judge: bool, last: bool) -> None:
         """Saves an unsound state so that it replaces no sound file, and takes no place in the ranking."""
         shelf, before, wanted = self._shelf, copy.copy(self._shelf), last or self.monitor is None
         keeps_all = judge and self.save_top_k == -1
@@ -100,7 +102,7 @@ class CheckpointFiles(CheckpointFolder):
             shelf.unsound_path = self._free_path(trainer, metrics, _UNSOUND, shelf.unsound_path)
             self._write(trainer, shelf.unsound_path, before, shelf, {})
 
-    def _warn(self, trainer: Any, flaw: str, aside: bool) -> None:
+    def _warn(self, trainer: Runtime, flaw: str, aside: bool) -> None:
         if trainer.is_global_zero and not self._warned:
             self._warned = True
             outcome = (
@@ -114,14 +116,14 @@ class CheckpointFiles(CheckpointFolder):
                 stacklevel=1,
             )
 
-    def _score_source(self, trainer: Any) -> str | None:
+    def _score_source(self, trainer: Runtime) -> str | None:
         """The machine in whose passes `monitor` is logged, if that is known yet."""
         if self.monitor is None or self.monitor in ("epoch", "step"):
             return "train_batch"
-        own = trainer.find_plugin(Metrics).source_of(self.monitor)
-        return next(filter(None, moments.ask_all_ranks(trainer, own, f"where {self.monitor!r} is logged")), None)
+        own = trainer.require_plugin(Metrics, self).source_of(self.monitor)
+        return next(filter(None, trainer.ranks.exchange(own, f"where {self.monitor!r} is logged")), None)
 
-    def _is_scored(self, trainer: Any, source: str | None) -> bool:
+    def _is_scored(self, trainer: Runtime, source: str | None) -> bool:
         """Whether the present value of `monitor` was earned by the present weights."""
         if source == "validation":
             return self._shelf.validated_at == moments.batches_done(trainer)
@@ -129,7 +131,7 @@ class CheckpointFiles(CheckpointFolder):
             return bool(trainer.machine("train_epoch").state == "completed")
         return source is not None or self._shelf.validated_at is not None or not any(trainer.num_val_batches)
 
-    def _await_score(self, trainer: Any, metrics: dict[str, Any]) -> str | None:
+    def _await_score(self, trainer: Runtime, metrics: dict[str, Any]) -> str | None:
         """Puts off the ranking until there is a new score. If all files are kept, names an unranked one."""
         shelf = self._shelf
         shelf.judged_at, shelf.awaits_score, shelf.displaced = trainer.global_step, True, None
@@ -142,16 +144,18 @@ class CheckpointFiles(CheckpointFolder):
         shelf.unscored = path, trainer.global_step
         return path
 
-    def _metrics(self, trainer: Any) -> dict[str, Any]:
+    def _metrics(self, trainer: Runtime) -> dict[str, Any]:
         return agreed(trainer, metrics_of(trainer), self.monitor, self)
 
-    def _write(self, trainer: Any, path: str, without_it: Shelf, with_it: Shelf, validated: dict[str, Tensor]) -> None:
+    def _write(
+        self, trainer: Runtime, path: str, without_it: Shelf, with_it: Shelf, validated: dict[str, Tensor]
+    ) -> None:
         """Saves, with any `validated` weights. If that raises, the state becomes the one that matches the disk."""
         taken = trainer.machine("checkpoint").total
         completed, swap = taken.completed, None
         if validated:  # After all others, which put in the state that training goes on from.
             put = partial(scored_weights.put_into_file, validated)
-            swap = trainer.on("checkpoint.processed", put, order=Order.REPORT + 2, durable=True, this_run=True)
+            swap = trainer.on("checkpoint.processed", put, order=Slot.SCORED_WEIGHTS, durable=True, this_run=True)
         try:
             self._save_checkpoint(trainer, path)
         except BaseException:
@@ -163,7 +167,7 @@ class CheckpointFiles(CheckpointFolder):
             if swap is not None:
                 swap.remove()
 
-    def _admit(self, trainer: Any, metrics: dict[str, Any]) -> str | None:
+    def _admit(self, trainer: Runtime, metrics: dict[str, Any]) -> str | None:
         """Enters the present weights in the state, if they are to be kept, and returns their path."""
         shelf, keeps_all, score = self._shelf, self.save_top_k == -1, None
         # A file of this very step, from before its validation, gives way to one with the score.
@@ -188,7 +192,7 @@ class CheckpointFiles(CheckpointFolder):
         self._report(trainer, score, path)
         return path
 
-    def _score(self, trainer: Any, metrics: dict[str, Any], monitor: str) -> Tensor | None:
+    def _score(self, trainer: Runtime, metrics: dict[str, Any], monitor: str) -> Tensor | None:
         score = scores.read_score(metrics, monitor)
         if score is None:
             problem = scores.not_logged(self, monitor, metrics)
@@ -198,51 +202,52 @@ class CheckpointFiles(CheckpointFolder):
         return score
 
     def _free_path(
-        self, trainer: Any, metrics: dict[str, Any], template: str | None, own: str = "", taken: str | None = None
+        self, trainer: Runtime, metrics: dict[str, Any], template: str | None, own: str = "", taken: str | None = None
     ) -> str:
         """The first version of the name that is nobody's, or that is `own` and may be replaced."""
         return moments.ask_rank_zero(trainer, partial(self._look_for_path, trainer, metrics, template, own, taken))
 
     def _look_for_path(
-        self, trainer: Any, metrics: dict[str, Any], template: str | None, own: str, taken: str | None
+        self, trainer: Runtime, metrics: dict[str, Any], template: str | None, own: str, taken: str | None
     ) -> str:
         path, version = self.format_checkpoint_name(metrics, template), self.STARTING_VERSION
         while self.enable_version_counter and path != own:
             # Pending paths first: a file leaves them only once it is on disk.
-            if not (path == taken or path in trainer.checkpoint_connector.pending_paths or storage.exists(path)):
+            if not (path == taken or path in self._connector(trainer).pending_paths or storage.exists(path)):
                 break
             if template == _UNSOUND and self._shelf.wrote(path):
                 break  # The state that this run resumed from is older than that file, and doesn't know it.
             path, version = self.format_checkpoint_name(metrics, template, version), version + 1
         return path
 
-    def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
+    def _save_checkpoint(self, trainer: Runtime, filepath: str) -> None:
         if overridden(trainer, "save_checkpoint"):
-            trainer.save_checkpoint(filepath, self.save_weights_only)
+            cast(Any, trainer).save_checkpoint(filepath, self.save_weights_only)
         else:
-            trainer.checkpoint_connector.save(filepath, self.save_weights_only, background=True, together=True)
-            self._writes.begun(trainer.checkpoint_connector)
+            self._connector(trainer).save(filepath, self.save_weights_only, background=True, together=True)
+            self._writes.begun(self._connector(trainer))
 
-    def _tell_loggers(self, trainer: Any) -> None:
-        for logger in trainer.loggers if trainer.is_global_zero else ():
+    def _tell_loggers(self, trainer: Runtime) -> None:
+        for logger in loggers_of(trainer) if trainer.is_global_zero else ():
             if overridden(logger, "after_save_checkpoint"):
-                trainer.checkpoint_connector.wait()
+                self._connector(trainer).wait()
                 logger.after_save_checkpoint(self)
 
-    def _report(self, trainer: Any, score: Tensor | None, path: str | None) -> None:
+    def _report(self, trainer: Runtime, score: Tensor | None, path: str | None) -> None:
         if self.verbose:
             scored = "" if score is None else f"{self.monitor!r} is {float(score):.5g}, "
             outcome = "not among the best" if path is None else f"saving {path!r}"
             log.info("Epoch %d, global step %d: %s%s.", trainer.current_epoch, trainer.global_step, scored, outcome)
 
 
-def flaw_in(trainer: Any) -> str | None:
+def flaw_in(trainer: Runtime) -> str | None:
     """Why training couldn't go on from the present state, if so."""
     name = soundness.non_finite_now(trainer.module, trainer.optimizers)
-    return trainer.bus.resume_state.torn if name is None else f"{name} holds nan or inf"
+    return trainer.torn if name is None else f"{name} holds nan or inf"
 
 
-def metrics_of(trainer: Any) -> dict[str, Any]:
+def metrics_of(trainer: Runtime) -> dict[str, Any]:
     """What a name or `monitor` can refer to. Logged values are floats, but these two are counts."""
-    metrics = {"epoch": trainer.current_epoch, "step": max(trainer.global_step - 1, 0), **trainer.callback_metrics}
+    logged = {} if (plugin := trainer.find_plugin(Metrics)) is None else plugin.callback_metrics
+    metrics: dict[str, Any] = {"epoch": trainer.current_epoch, "step": max(trainer.global_step - 1, 0), **logged}
     return {**metrics, **{name: int(metrics[name]) for name in ("epoch", "step") if math.isfinite(metrics[name])}}

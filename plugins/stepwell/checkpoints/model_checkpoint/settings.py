@@ -11,15 +11,15 @@ from typing import Any
 from torch import Tensor
 
 from stepwell import storage
-from stepwell.checkpoints import LoadEvent, SearchEvent
+from stepwell.checkpoints import Checkpoints, LoadEvent, SearchEvent
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.model_checkpoint import filenames, folders, reconcile
 from stepwell.checkpoints.model_checkpoint.top_k import OnDisk, OnShelf, Shelf, Writes
 from stepwell.hooks.hook_override import Gated
 from stepwell.loggers import save_hparams_to_yaml
+from stepwell.loggers.lookup import log_dir_of
 from stepwell.metrics import moments, scores
-from stepwell.metrics.ranks import several_ranks
-from stepwell_runtime.api import Event, MisconfigurationException, Order, fixed_name, switch, whole_number
+from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, fixed_name, switch, whole_number
 
 
 class CheckpointFolder(Gated):
@@ -110,7 +110,11 @@ class CheckpointFolder(Gated):
         path = storage.join(self.dirpath or ".", "best_k_models.yaml") if filepath is None else filepath
         save_hparams_to_yaml(path, {each: float(score) for each, score in self.best_k_models.items()})
 
-    def subscribe(self, trainer: Any) -> None:
+    def _connector(self, trainer: Runtime) -> Checkpoints:
+        return trainer.require_plugin(Checkpoints, self)
+
+    def subscribe(self, trainer: Runtime) -> None:
+        self._connector(trainer)
         self._searched = self._warned = False
         self._named = self._source = None
         moments.listen(trainer, Order.PERSIST, {"checkpoint_search": self._offer})
@@ -123,26 +127,26 @@ class CheckpointFolder(Gated):
             moments.listen(trainer, Order.PERSIST, handlers)
             # Again for one that a `setup` has added, which the lease must know of before the state is restored.
             moments.listen(trainer, Order.PERSIST, {"restore.ready": self._choose_folder})
-            if several_ranks(trainer):  # Only now do all know which log version the run goes on in.
+            if trainer.world_size > 1:  # Only now do all know which log version the run goes on in.
                 moments.listen(trainer, Order.PERSIST, {"setup.completed": self._choose_folder})
 
     @fixed_name("{cls}._wait")
     def _wait(self, event: Event) -> None:
-        event.trainer.checkpoint_connector.wait()
-        if several_ranks(event.trainer):
-            event.trainer.strategy.barrier("the checkpoints are written")
+        self._connector(event.trainer).wait()
+        if event.trainer.world_size > 1:
+            event.trainer.ranks.barrier("the checkpoints are written")
 
     # Beginning a run.
 
     def _choose_folder(self, event: Event) -> None:
         if self.dirpath in (None, self._default_dirpath):
             trainer = event.trainer
-            folder = storage.normalize(trainer.log_dir or trainer.default_root_dir)
+            folder = storage.normalize(log_dir_of(trainer))
             self.dirpath = self._default_dirpath = storage.join(folder, "checkpoints")
         else:
             self.dirpath = storage.normalize(self.dirpath)
         if moments.fitting(event.trainer):
-            event.trainer.checkpoint_connector.lease.watch(self, self.dirpath, self.FILE_EXTENSION)
+            self._connector(event.trainer).lease.watch(self, self.dirpath, self.FILE_EXTENSION)
 
     def _offer(self, event: SearchEvent) -> None:
         if event.wanted == "best":
@@ -191,11 +195,11 @@ class CheckpointFolder(Gated):
         reconcile.take_stock(shelf, mode, self.save_top_k, partial(self._prune, event.trainer))
         return self.dirpath, self._default_dirpath, shelf
 
-    def _prune(self, trainer: Any, path: str) -> None:
+    def _prune(self, trainer: Runtime, path: str) -> None:
         if path in ("", self._shelf.last_model_path, *self._shelf.borrowed):
             return
         if folders.holds(self.dirpath, path) or any(folders.holds(each, path) for each in self._own_folders()):
             self._remove_checkpoint(trainer, path)
 
-    def _remove_checkpoint(self, trainer: Any, filepath: str) -> None:
-        trainer.checkpoint_connector.remove(filepath)
+    def _remove_checkpoint(self, trainer: Runtime, filepath: str) -> None:
+        self._connector(trainer).remove(filepath)

@@ -10,9 +10,15 @@ from typing import Any
 import torch
 
 from stepwell import storage
+from stepwell.callbacks import ModelCheckpoint
+from stepwell.checkpoints import Checkpoints
 from stepwell.cli.train.record import Record
+from stepwell.hooks.adapter import callbacks_of
+from stepwell.interop.kinds import stands_for
+from stepwell.loggers.lookup import log_dir_of
+from stepwell.orders import Slot
 from stepwell.strategies import move_to_device
-from stepwell_runtime.api import BatchEvent, Event, Order, fixed_name
+from stepwell_runtime.api import BatchEvent, Event, Order, Runtime, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -23,7 +29,7 @@ class KeepConfig:
     def __init__(self, text: str) -> None:
         self._data = text.encode()
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         # Only by now has a resumed run gone back to its own log version.
         runtime.on("restore.completed", self._save, order=Order.REPORT, durable=True)
 
@@ -45,10 +51,11 @@ class KeepRecord:
     def __init__(self, settings: dict[str, str], limits: dict[str, str], shapes: str | None) -> None:
         self._settings, self._limits, self._shapes = settings, limits, shapes
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         runtime.on("restore.completed", self._begin, order=Order.REPORT, durable=True)
-        runtime.on("teardown.completed", self._end, order=Order.REPORT + 1, durable=True)
+        runtime.on("teardown.completed", self._end, order=Slot.AFTER_REPORT, durable=True)
         self._begun = False
+        self._root = runtime.require_plugin(Checkpoints, self).root_dir
 
     def _begin(self, event: Event) -> None:
         self._begun = True
@@ -58,17 +65,17 @@ class KeepRecord:
         trainer = event.trainer
         if not self._begun:
             return
-        best = next(filter(None, (each.best_model_path for each in trainer.checkpoint_callbacks)), None)
+        best = next(filter(None, (each.best_model_path for each in _savers(trainer))), None)
         finished = event.exception is None and trainer.state.status == "running"
         limits = self._limits if finished else None
         self._write(trainer, Record(self._settings, best=best, limits=limits, step=trainer.global_step))
 
-    def _write(self, trainer: Any, record: Record) -> None:
-        if trainer.is_global_zero and trainer.checkpoint_callbacks:
+    def _write(self, trainer: Runtime, record: Record) -> None:
+        if trainer.is_global_zero and _savers(trainer):
             record.shapes = self._shapes
-            record.checkpoints = [each.dirpath for each in trainer.checkpoint_callbacks if each.dirpath]
+            record.checkpoints = [each.dirpath for each in _savers(trainer) if each.dirpath]
             try:
-                record.write(trainer.default_root_dir)
+                record.write(self._root)
             except OSError as error:
                 log.warning("The record of this run can't be written, so evaluations need --ckpt_path: %s", error)
 
@@ -80,7 +87,7 @@ class KeepPredictions:
         self._path = path and storage.normalize(path)
         self._found: list[list[Any]] = []
 
-    def attach(self, runtime: Any) -> None:
+    def attach(self, runtime: Runtime) -> None:
         # The loop's own list won't do: the workers of ddp_spawn keep none.
         runtime.on("predict.started", self._begin)
         runtime.on("predict_batch.processed", self._add, order=Order.PERSIST)
@@ -108,8 +115,12 @@ class KeepPredictions:
         log.info("Saved the predictions of %d batches to %s.", sum(map(len, found)), path)
 
 
-def _numbered(trainer: Any, stem: str, number: int, ending: str) -> str:
-    return storage.join(storage.normalize(trainer.log_dir), f"{stem}{f'.{number}' if number else ''}{ending}")
+def _savers(trainer: Runtime) -> list[Any]:
+    return [each for each in callbacks_of(trainer) if stands_for(each, ModelCheckpoint)]
+
+
+def _numbered(trainer: Runtime, stem: str, number: int, ending: str) -> str:
+    return storage.join(storage.normalize(log_dir_of(trainer)), f"{stem}{f'.{number}' if number else ''}{ending}")
 
 
 def _create(path: str, data: bytes) -> bool:
