@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.hooks.hook_override import Gated, deciding_hook
+from stepwell.hooks.hook_override import OverridableCallback, deciding_hook
 from stepwell.metrics import Metrics, moments, scores
 from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, fixed_name, whole_number
 
@@ -21,7 +21,7 @@ class _NotLogged(MisconfigurationException, RuntimeError):
     """A mistake in the settings, which code written for Lightning catches as a `RuntimeError`."""
 
 
-class EarlyStopping(Gated):
+class EarlyStopping(OverridableCallback):
     """Asks for a stop once `monitor` has failed to improve by more than `min_delta` in `patience` checks in a row.
 
     It checks after each validation, or at the end of each epoch if `check_on_train_epoch_end` says so or there is

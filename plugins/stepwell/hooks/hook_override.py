@@ -8,7 +8,7 @@ from stepwell.hooks import Callback
 from stepwell_runtime.api import Runtime, overridden, placeholder
 
 
-class Gated(Callback):
+class OverridableCallback(Callback):
     """A callback that acts after the hooks. If the hook of that moment is overridden, only when it calls `super()`."""
 
     def __init__(self) -> None:

@@ -57,18 +57,18 @@ class Checkpoints(ModelCheckpoint):
             enable_version_counter=theirs.get("_enable_version_counter", True),
             save_on_exception=theirs.get("save_on_exception"),
         )
-        borrowed = {**vars(ours), **{name: kept[name] for name in ("_shelf", "_default_dirpath", "_passed") if kept}}
+        borrowed = {**vars(ours), **{name: kept[name] for name in ("_top_k", "_default_dirpath", "_passed") if kept}}
         # Lightning's manual has these set on its own class, which lies behind ours.
         borrowed.update({name: getattr(self._own_class, name, getattr(ours, name)) for name in _NAMING})
-        shelf = borrowed["_shelf"]
-        vars(shelf).update({name: theirs[name] for name in _RESULTS})
-        if not shelf.kth_best_model_path:
-            shelf.kth_value = None
+        top_k = borrowed["_top_k"]
+        vars(top_k).update({name: theirs[name] for name in _RESULTS})
+        if not top_k.kth_best_model_path:
+            top_k.kth_value = None
         return borrowed
 
     def _handed_back(self) -> dict[str, Any]:
-        results = {name: getattr(self._shelf, name) for name in _RESULTS}
-        scores = results["best_k_models"] = dict(self._shelf.best_k_models)
+        results = {name: getattr(self._top_k, name) for name in _RESULTS}
+        scores = results["best_k_models"] = dict(self._top_k.best_k_models)
         if results["kth_value"] is None:
             results["kth_value"] = torch.tensor(math.inf if self.mode == "min" else -math.inf)
         if scores and not results["kth_best_model_path"] and self.save_top_k == -1:

@@ -23,7 +23,7 @@ from stepwell.recovery.kernels import unsaved_kernel_states
 from stepwell.recovery.listeners import unknown_listeners
 from stepwell.recovery.reentry import Reentry, users_callbacks
 from stepwell.recovery.reset import Option
-from stepwell.recovery.restore_points import Point, Points
+from stepwell.recovery.restore_points import RestorePoint, RestorePoints
 from stepwell.recovery.rewinding import Rewinding
 from stepwell.recovery.second_fit import IN_MEMORY, SecondFit
 from stepwell.recovery.settings import changes, data_settings_of, settings_of, with_present_lengths
@@ -46,10 +46,10 @@ class Recovery:
             raise MisconfigurationException(f"resume={resume!r} is unknown. Give 'warn' or 'strict'.")
         self.resume = resume
         self._adjustments = Adjustments(reset_on_resume)
-        self._points: Points | None = None
+        self._points: RestorePoints | None = None
         self._settings: dict[str, str] = {}
         #: What was loaded, until the loops have arrived at its place.
-        self._awaited: Point | None = None
+        self._awaited: RestorePoint | None = None
         self._saved_settings: dict[str, str] = {}
         self._saved_groups: unfreezing.Groups = []
         #: How many parameter groups each optimizer had before training.
@@ -58,7 +58,7 @@ class Recovery:
         self._path = ""
         self._may_complain = self._reloaded = False
         #: Where the last `fit` ended, for checkpoints that are taken afterwards.
-        self._last: Point | None = None
+        self._last: RestorePoint | None = None
         self._left_at: Any = None
         #: When the run went back, and to which progress. Files from before then that are further are abandoned.
         self._rewinds: list[tuple[float, Any]] = []
@@ -86,7 +86,7 @@ class Recovery:
         # A resume asks for the loaders once, as the data module then stands. Periodic reloading is redone later.
         self._reloaded = self._points is not None and not self._runtime.reload_dataloaders_every_n_epochs
 
-    def _point(self) -> Point:
+    def _point(self) -> RestorePoint:
         position = self._runtime.position(TrainerFn.FITTING)
         if self._awaited is not None:
             return self._awaited
@@ -98,7 +98,7 @@ class Recovery:
             return self._points.pick(position)
         if self._last is not None:
             return self._last
-        return Point(position, self._runtime.generators.read())
+        return RestorePoint(position, self._runtime.generators.read())
 
     def _add_point(self, event: CheckpointEvent) -> None:
         if self._rewinds:
@@ -172,7 +172,9 @@ class Recovery:
             self._reasons.append(f"it was saved when {position['torn']} (resume from an earlier checkpoint)")
         self._reasons += filter(None, [position.get("inexact")])
         self._saved_settings, self._saved_groups = saved["settings"], saved["groups"]
-        self._awaited = Point(position, saved["generators"], gradients=saved["gradients"], switches=saved["switches"])
+        self._awaited = RestorePoint(
+            position, saved["generators"], gradients=saved["gradients"], switches=saved["switches"]
+        )
         states = checkpoint.get("callbacks") or {}
         keys = users_callbacks(self._runtime) & states.keys()
         self._awaited.callbacks = {key: snapshot(self._runtime, states[key]) for key in keys}
@@ -208,7 +210,7 @@ class Recovery:
             self._may_complain = bool(reasons)
         if reasons:
             self._complain("; ".join(reasons))
-        self._points = points = self._points or Points(runtime)
+        self._points = points = self._points or RestorePoints(runtime)
         points.begin({} if self._awaited is None else self._awaited.switches)
         if self._awaited is not None:
             Reentry(runtime, self._awaited.position, self._awaited.callbacks)
@@ -250,7 +252,7 @@ class Recovery:
         points.arrived(point.position, point.gradients)
 
 
-def _on_the_cpu(point: Point) -> Point:
+def _on_the_cpu(point: RestorePoint) -> RestorePoint:
     """`point` as plain data that holds no device memory, and can be pickled."""
 
     def moved(value: Any) -> Any:

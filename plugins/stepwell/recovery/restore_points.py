@@ -37,7 +37,7 @@ _SAMPLED_VALUES = 8
 
 
 @dataclass
-class Point:
+class RestorePoint:
     """A position, and the state that goes with it wherever that isn't the live one."""
 
     position: Position
@@ -61,7 +61,7 @@ class Point:
         return torn
 
 
-class Points:
+class RestorePoints:
     """Keeps the restore points of one `fit`, and picks the one to resume from.
 
     The *near* point is that of the present unit, and is taken on every batch. Two *far* points lie further back,
@@ -78,8 +78,8 @@ class Points:
         self.changing_plugins = {key: each for key, each in self._plugins.items() if hasattr(each, "freeze_state")}
         self._freezers = [(key, plugin.freeze_state) for key, plugin in self.changing_plugins.items()]
         self._near: tuple[GeneratorStates, dict[str, Callable[[], Any]]] | None = None
-        self._validation: Point | None = None
-        self._window: Point | None = None
+        self._validation: RestorePoint | None = None
+        self._window: RestorePoint | None = None
         self._steps_before_window = 0
         self._ranks = runtime.world_size
         self._has_epochs = runtime.has_loop(TrainingEpochLoop)
@@ -103,7 +103,7 @@ class Points:
         if self._manual is not None:
             self._manual.start_over()
 
-    def pick(self, position: Position) -> Point:
+    def pick(self, position: Position) -> RestorePoint:
         """The latest point from which a run at `position` can go on exactly. If there is none, one that is torn."""
         point = copy.copy(self._pick(position))
         point.switches = self._switches.changed(position)
@@ -114,7 +114,7 @@ class Points:
             point.position = {**position, "torn": "lazy layers had drawn their weights in a step that was cut short"}
         return point
 
-    def _pick(self, position: Position) -> Point:
+    def _pick(self, position: Position) -> RestorePoint:
         runtime = self._runtime
         passes = {entry["machine"]: entry for entry in position["open"]}
         # Ranks hold different gradients inside a window, and may be at different batches of it.
@@ -132,7 +132,7 @@ class Points:
             torn = "a backward pass was cut short inside an accumulation window, after another optimizer had stepped"
             position = {**position, "torn": torn}
         repeating = position["unit"] is not None
-        point = Point(position, runtime.generators.read(), gradients=self._gradients(position, repeating))
+        point = RestorePoint(position, runtime.generators.read(), gradients=self._gradients(position, repeating))
         if repeating and self._near is not None and not position.get("unit_is_new"):
             point.generators, point.plugins = self._near
             point.buffers = self.buffers.kept()
@@ -182,11 +182,11 @@ class Points:
         if self._lazy:
             self._lazy = list(filter(is_lazy, self._lazy))
 
-    def _keep_window(self, position: Position) -> Point:
+    def _keep_window(self, position: Position) -> RestorePoint:
         self._window, self._steps_before_window = self._far(position), self._steps()
         return self._window
 
-    def _far(self, position: Position) -> Point:
+    def _far(self, position: Position) -> RestorePoint:
         """Going back this far repeats end hooks too, so the states of all plugins and callbacks go with it."""
         runtime = self._runtime
         plugins = {key: freeze() for key, freeze in self._freezers}
@@ -194,7 +194,7 @@ class Points:
             plugins[key] = partial(_outline, _outline(self._plugins[key].state_dict()))
         found = {key: each.state_dict() for key, each in stateful_callbacks(runtime).items()}
         states = {key: _outline(state) for key, state in found.items() if state}
-        return Point(position, runtime.generators.read(), self.buffers.copy(), plugins, states)
+        return RestorePoint(position, runtime.generators.read(), self.buffers.copy(), plugins, states)
 
     @fixed_name("Points._keep_schedulers")
     def _keep_schedulers(self, event: SchedulerEvent) -> None:

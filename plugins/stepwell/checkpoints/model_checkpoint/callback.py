@@ -12,7 +12,7 @@ from typing import Any
 
 from stepwell.checkpoints.model_checkpoint import intervals, scored_weights
 from stepwell.checkpoints.model_checkpoint.rewinding import CheckpointRewinding
-from stepwell.checkpoints.model_checkpoint.save_timer import Alarm
+from stepwell.checkpoints.model_checkpoint.save_timer import SaveTimer
 from stepwell.hooks.hook_override import deciding_hook
 from stepwell.metrics import Metrics, moments, scores
 from stepwell.orders import Slot
@@ -66,7 +66,7 @@ class ModelCheckpoint(CheckpointRewinding):
         self.every_n_epochs = 1 if self._no_interval else int(every_n_epochs or 0)
         self.train_time_interval = train_time_interval
         self.save_on_train_epoch_end = save_on_train_epoch_end
-        self._alarm = Alarm()
+        self._save_timer = SaveTimer()
 
     @property
     def state_key(self) -> str:
@@ -84,7 +84,7 @@ class ModelCheckpoint(CheckpointRewinding):
             moments.listen(trainer, Order.PERSIST, handlers)
             after_batch = dict.fromkeys(STEP_ENDS, partial(self._after_batch, trainer))
             moments.listen(trainer, Order.PERSIST, after_batch, name_only=True)
-            self._alarm.subscribe(trainer, self.state_key)
+            self._save_timer.subscribe(trainer, self.state_key)
             if self.monitor is not None and self.save_top_k != 0:
                 trainer.require_plugin(Metrics, self)
                 moments.listen(trainer, Slot.BEFORE_USER, {"validation.processed": self._copy_scored})
@@ -102,8 +102,8 @@ class ModelCheckpoint(CheckpointRewinding):
 
     def _save_if_scored(self, trainer: Runtime) -> None:
         """Makes up for a save that had to wait for a score."""
-        if self._shelf.awaits_score and self._is_scored(trainer, self._score_source(trainer)):
-            self._shelf.judged_at = self._shelf.last_at = None
+        if self._top_k.awaits_score and self._is_scored(trainer, self._score_source(trainer)):
+            self._top_k.judged_at = self._top_k.last_at = None
             self._save(trainer)
 
     @fixed_name("{cls}._copy_scored")
@@ -111,7 +111,7 @@ class ModelCheckpoint(CheckpointRewinding):
         """The end hooks are yet to be heard, and may take out the weights that the start hooks put in."""
         trainer = event.trainer
         if not trainer.sanity_checking:
-            wanted = self._shelf.awaits_score or self.every_n_epochs > 0
+            wanted = self._top_k.awaits_score or self.every_n_epochs > 0
             self._scored = (
                 scored_weights.copy_of_weights(trainer) if wanted and scored_weights.may_be_swapped(trainer) else {}
             )
@@ -124,7 +124,7 @@ class ModelCheckpoint(CheckpointRewinding):
     def _wind_clock(self) -> None:
         rolling = self._no_interval and self.monitor is None and self.save_top_k == 1
         interval = self.LONGEST_GAP if rolling else self.train_time_interval
-        self._alarm.set(math.inf if interval is None else monotonic() + interval.total_seconds())
+        self._save_timer.set(math.inf if interval is None else monotonic() + interval.total_seconds())
 
     @fixed_name("{cls}._after_batch")
     def _after_batch(self, trainer: Runtime, event: Event) -> None:
@@ -134,18 +134,18 @@ class ModelCheckpoint(CheckpointRewinding):
             step = trainer.global_step
             if step and step % self.every_n_train_steps == 0 and self._may_act(trainer, "on_train_batch_end"):
                 self._save(trainer)
-        elif self._alarm.rings(trainer, monotonic()) and self._may_act(trainer, "on_train_batch_end"):
+        elif self._save_timer.is_due(trainer, monotonic()) and self._may_act(trainer, "on_train_batch_end"):
             self._save(trainer)
             if self._no_interval:
                 # The save at the epoch's end is still wanted, even if it comes at this very step.
-                self._shelf.judged_at = self._shelf.last_at = None
+                self._top_k.judged_at = self._top_k.last_at = None
 
     @fixed_name("{cls}._after_validation")
     def _after_validation(self, event: Event) -> None:
         trainer = event.trainer
         if trainer.sanity_checking:
             return
-        self._shelf.validated_at = moments.batches_done(trainer)
+        self._top_k.validated_at = moments.batches_done(trainer)
         # One that ends the epoch waits for the schedulers and the epoch's own metrics.
         if moments.epoch_data_ended(trainer):
             return
@@ -159,7 +159,7 @@ class ModelCheckpoint(CheckpointRewinding):
         self._save_if_scored(trainer)
         if not self._epoch_counts(trainer):
             return
-        validated = self._shelf.validated_at == moments.batches_done(trainer)
+        validated = self._top_k.validated_at == moments.batches_done(trainer)
         if self.save_on_train_epoch_end or validated:
             self._save(trainer)
         elif self.save_on_train_epoch_end is None:
@@ -170,10 +170,10 @@ class ModelCheckpoint(CheckpointRewinding):
 
     @fixed_name("{cls}._after_training")
     def _after_training(self, event: Event) -> None:
-        trainer, shelf, self._scored = event.trainer, self._shelf, {}
+        trainer, top_k, self._scored = event.trainer, self._top_k, {}
         self._save(trainer, judge=False)
         self._wait(event)
-        if shelf.awaits_score and shelf.validated_at is not None and not shelf.best_k_models and trainer.is_global_zero:
+        if top_k.awaits_score and top_k.validated_at is not None and not top_k.best_k_models and trainer.is_global_zero:
             warnings.warn(
                 f"There is no best checkpoint, since no new {self.monitor!r} came after a save was due. "
                 "To save after each validation, leave out save_on_train_epoch_end and the interval.",

@@ -14,7 +14,7 @@ from stepwell import storage
 from stepwell.checkpoints import LoadEvent
 from stepwell.checkpoints.format import files
 from stepwell.checkpoints.model_checkpoint.saving import CheckpointFiles, flaw_in
-from stepwell.checkpoints.model_checkpoint.top_k import Shelf
+from stepwell.checkpoints.model_checkpoint.top_k import TopK
 from stepwell.metrics import moments
 from stepwell.orders import Slot
 from stepwell.storage.atomic import Spare
@@ -71,60 +71,60 @@ class CheckpointRewinding(CheckpointFiles):
 
     def _forget_rewinds(self) -> None:
         self._spares = Spares()
-        #: The shelf as a rewind found it, and the files that are to go once the loops have arrived.
-        self._before_rewind: Shelf | None = None
+        #: The top_k as a rewind found it, and the files that are to go once the loops have arrived.
+        self._before_rewind: TopK | None = None
         self._abandoned: list[str] = []
-        #: With all files kept, the step of each that this run has written. The shelf may know only the latest.
+        #: With all files kept, the step of each that this run has written. The top_k may know only the latest.
         self._steps: dict[str, int] = {}
         self._has_stopgap = False
 
     @property
     def _stopgap(self) -> str:
-        return storage.join(self.dirpath, f"rewound-{self._shelf.run_id[:8]}{self.FILE_EXTENSION}")
+        return storage.join(self.dirpath, f"rewound-{self._top_k.run_id[:8]}{self.FILE_EXTENSION}")
 
     def _note_point(self, event: RewindEvent) -> None:
         if event.trainer.is_global_zero and self.save_top_k != -1:
-            self._spares.note(event.point, self._shelf.kept())
+            self._spares.note(event.point, self._top_k.kept())
 
     def _note_shelf(self, event: LoadEvent) -> None:
-        self._before_rewind = self._shelf if event.rewinding else None
+        self._before_rewind = self._top_k if event.rewinding else None
 
     def _begin(self, event: Any) -> None:
         trainer, before, loaded = event.trainer, self._before_rewind, self._loaded
-        if before is not None and loaded and before.run_id == self._shelf.run_id:
-            self._named = self._shelf.displaced = None  # This is no branch, and all earlier pruning is done.
+        if before is not None and loaded and before.run_id == self._top_k.run_id:
+            self._named = self._top_k.displaced = None  # This is no branch, and all earlier pruning is done.
             self._abandoned = moments.ask_rank_zero(trainer, partial(self._take_back, event, before))
         super()._begin(event)
         if loaded and trainer.is_global_zero:
             self._has_stopgap = storage.exists(self._stopgap)
 
-    def _take_back(self, event: RestoreEvent, before: Shelf) -> list[str]:
+    def _take_back(self, event: RestoreEvent, before: TopK) -> list[str]:
         """Brings back the files that were pruned since the point, and returns those that were written since."""
-        shelf, step, connector = self._shelf, event.trainer.global_step, self._connector(event.trainer)
+        top_k, step, connector = self._top_k, event.trainer.global_step, self._connector(event.trainer)
         if not connector.lease.held():
             return []
         self._spares.put_back(event.point, connector)
-        known, abandoned = shelf.paths(), []
+        known, abandoned = top_k.paths(), []
         for path in {*before.paths(), *self._steps, *self._abandoned} - {*before.borrowed}:
             saved_at = self._steps[path] if path in self._steps else _step_of(path)
-            unlisted = self.save_top_k == -1 and path in self._steps and (saved_at < step or shelf.judged_at == step)
+            unlisted = self.save_top_k == -1 and path in self._steps and (saved_at < step or top_k.judged_at == step)
             if saved_at > step or not (path in known or unlisted):
                 abandoned.append(path)
         # A file with a fixed name may have been replaced, and then isn't the one that had earned its place.
         if self.monitor is not None:
-            staying = {path: score for path, score in shelf.best_k_models.items() if path not in abandoned}
-            shelf.rank(staying, self.mode, self.save_top_k)
-        elif shelf.best_model_path in abandoned:
-            shelf.best_model_path = ""
+            staying = {path: score for path, score in top_k.best_k_models.items() if path not in abandoned}
+            top_k.rank(staying, self.mode, self.save_top_k)
+        elif top_k.best_model_path in abandoned:
+            top_k.best_model_path = ""
         return abandoned
 
     def _replace_abandoned(self, event: Event) -> None:
-        trainer, shelf, abandoned = event.trainer, self._shelf, self._abandoned
+        trainer, top_k, abandoned = event.trainer, self._top_k, self._abandoned
         if not abandoned or any(trainer.ranks.exchange(flaw_in(trainer), "whether to save")):
             return
         # Whoever resumes from last.ckpt by name is to find the present state there.
-        path = shelf.last_model_path or self._stopgap
-        super()._write(trainer, path, shelf, shelf, {})
+        path = top_k.last_model_path or self._stopgap
+        super()._write(trainer, path, top_k, top_k, {})
         self._has_stopgap, self._abandoned = self._has_stopgap or path == self._stopgap, []
         for each in abandoned:
             self._steps.pop(each, None)
@@ -132,7 +132,7 @@ class CheckpointRewinding(CheckpointFiles):
         self._connector(trainer).wait()  # Their names are needed again.
 
     def _write(
-        self, trainer: Runtime, path: str, without_it: Shelf, with_it: Shelf, validated: dict[str, Tensor]
+        self, trainer: Runtime, path: str, without_it: TopK, with_it: TopK, validated: dict[str, Tensor]
     ) -> None:
         self._spares.keep(path, self._connector(trainer))
         super()._write(trainer, path, without_it, with_it, validated)

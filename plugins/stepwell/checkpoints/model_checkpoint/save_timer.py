@@ -8,8 +8,8 @@ from typing import Any
 from stepwell_runtime.api import Runtime
 
 
-class Alarm:
-    """The ranks' clocks differ, so one that is past the time calls a meeting, and it rings from then on."""
+class SaveTimer:
+    """The ranks' clocks differ, so one that is past the time calls a meeting, and it is_due from then on."""
 
     def __init__(self) -> None:
         self._due = math.inf
@@ -26,7 +26,7 @@ class Alarm:
     def set(self, due: float) -> None:
         self._due, self._past, self._agreed = due, False, False
 
-    def rings(self, trainer: Runtime, now: float) -> bool:
+    def is_due(self, trainer: Runtime, now: float) -> bool:
         self._past = now >= self._due
         if self._key is None:
             return self._past

@@ -16,7 +16,7 @@ from stepwell import storage
 from stepwell.checkpoints import soundness
 from stepwell.checkpoints.model_checkpoint import folders, scored_weights
 from stepwell.checkpoints.model_checkpoint.settings import CheckpointFolder
-from stepwell.checkpoints.model_checkpoint.top_k import Shelf
+from stepwell.checkpoints.model_checkpoint.top_k import TopK
 from stepwell.loggers.lookup import loggers_of
 from stepwell.metrics import Metrics, moments, scores
 from stepwell.metrics.ranks import agreed
@@ -33,9 +33,9 @@ class CheckpointFiles(CheckpointFolder):
 
     def _save(self, trainer: Runtime, judge: bool = True) -> bool:
         """Writes the files that this step is owed. False if it has had its turn already."""
-        shelf, step, before = self._shelf, trainer.global_step, copy.copy(self._shelf)
-        judge = judge and self.save_top_k != 0 and shelf.judged_at != step
-        last = bool(self.save_last) and shelf.last_at != step
+        top_k, step, before = self._top_k, trainer.global_step, copy.copy(self._top_k)
+        judge = judge and self.save_top_k != 0 and top_k.judged_at != step
+        last = bool(self.save_last) and top_k.last_at != step
         if not (judge or last):
             return False
         found = self._connector(trainer).lease.held(), flaw_in(trainer)
@@ -44,7 +44,7 @@ class CheckpointFiles(CheckpointFolder):
             return True
         metrics, flaw = self._metrics(trainer), next((each for _, each in said if each), None)
         # Without the version counter, the file at stake may be another run's.
-        aside = flaw is not None and (shelf.has_sound or not self.enable_version_counter)
+        aside = flaw is not None and (top_k.has_sound or not self.enable_version_counter)
         if flaw is not None:
             self._warn(trainer, flaw, aside)
         if aside:
@@ -52,34 +52,34 @@ class CheckpointFiles(CheckpointFolder):
             return True
         source = self._score_source(trainer) if judge else None
         early = judge and not self._is_scored(trainer, source)
-        earlier_last = shelf.last_model_path, shelf.last_at
+        earlier_last = top_k.last_model_path, top_k.last_at
         # A run that resumes from the first file won't hear this signal again, so that file must know of both.
         try:
-            if flaw is None and not shelf.has_sound and shelf.best_k_models:
+            if flaw is None and not top_k.has_sound and top_k.best_k_models:
                 # The run has recovered, and any sound file is worth more than those that it has.
                 worst = scores.worst_score(self.mode)
-                shelf.rank(dict.fromkeys(shelf.best_k_models, worst), self.mode, self.save_top_k)
+                top_k.rank(dict.fromkeys(top_k.best_k_models, worst), self.mode, self.save_top_k)
             path = (self._await_score if early else self._admit)(trainer, metrics) if judge else None
             if flaw is None and (last or path is not None):
-                shelf.has_sound = True
+                top_k.has_sound = True
             if last:
-                name, own = self.CHECKPOINT_NAME_LAST, shelf.last_model_path
+                name, own = self.CHECKPOINT_NAME_LAST, top_k.last_model_path
                 if "{" in name or not folders.holds(self.dirpath, own):
-                    shelf.last_model_path = self._free_path(trainer, metrics, name, own, taken=path)
-                shelf.last_at = step
+                    top_k.last_model_path = self._free_path(trainer, metrics, name, own, taken=path)
+                top_k.last_at = step
         except BaseException:
-            self._shelf = before
+            self._top_k = before
             raise
-        without_last = dataclasses.replace(shelf, last_model_path=earlier_last[0], last_at=earlier_last[1])
+        without_last = dataclasses.replace(top_k, last_model_path=earlier_last[0], last_at=earlier_last[1])
         validated: dict[str, Tensor] = {}
         if source == "validation" and not early:
             validated, self._scored = self._scored, {}
         if path is not None:
             self._write(trainer, path, before, without_last, validated)
-            if shelf.displaced is not None:
-                self._prune(trainer, shelf.displaced[0])
-        if last and shelf.last_model_path != path:
-            self._write(trainer, shelf.last_model_path, without_last, shelf, {})
+            if top_k.displaced is not None:
+                self._prune(trainer, top_k.displaced[0])
+        if last and top_k.last_model_path != path:
+            self._write(trainer, top_k.last_model_path, without_last, top_k, {})
             self._prune(trainer, earlier_last[0])
         if last or path is not None:
             self._tell_loggers(trainer)
@@ -87,20 +87,20 @@ class CheckpointFiles(CheckpointFolder):
 
     def _save_aside(self, trainer: Runtime, metrics: dict[str, Any], judge: bool, last: bool) -> None:
         """Saves an unsound state so that it replaces no sound file, and takes no place in the ranking."""
-        shelf, before, wanted = self._shelf, copy.copy(self._shelf), last or self.monitor is None
+        top_k, before, wanted = self._top_k, copy.copy(self._top_k), last or self.monitor is None
         keeps_all = judge and self.save_top_k == -1
         if judge:
-            shelf.judged_at, shelf.awaits_score = trainer.global_step, False
+            top_k.judged_at, top_k.awaits_score = trainer.global_step, False
         if judge and self.monitor is not None:
-            score = shelf.current_score = scores.read_score(metrics, self.monitor)
-            wanted = wanted or keeps_all or (score is not None and shelf.admits(score, self.mode))
+            score = top_k.current_score = scores.read_score(metrics, self.monitor)
+            wanted = wanted or keeps_all or (score is not None and top_k.admits(score, self.mode))
         if last:
-            shelf.last_at = trainer.global_step
+            top_k.last_at = trainer.global_step
         if keeps_all and self.enable_version_counter:
-            self._write(trainer, self._free_path(trainer, metrics, None), before, shelf, {})
+            self._write(trainer, self._free_path(trainer, metrics, None), before, top_k, {})
         elif wanted:
-            shelf.unsound_path = self._free_path(trainer, metrics, _UNSOUND, shelf.unsound_path)
-            self._write(trainer, shelf.unsound_path, before, shelf, {})
+            top_k.unsound_path = self._free_path(trainer, metrics, _UNSOUND, top_k.unsound_path)
+            self._write(trainer, top_k.unsound_path, before, top_k, {})
 
     def _warn(self, trainer: Runtime, flaw: str, aside: bool) -> None:
         if trainer.is_global_zero and not self._warned:
@@ -126,29 +126,29 @@ class CheckpointFiles(CheckpointFolder):
     def _is_scored(self, trainer: Runtime, source: str | None) -> bool:
         """Whether the present value of `monitor` was earned by the present weights."""
         if source == "validation":
-            return self._shelf.validated_at == moments.batches_done(trainer)
+            return self._top_k.validated_at == moments.batches_done(trainer)
         if source == "train_epoch":
             return bool(trainer.machine("train_epoch").state == "completed")
-        return source is not None or self._shelf.validated_at is not None or not any(trainer.num_val_batches)
+        return source is not None or self._top_k.validated_at is not None or not any(trainer.num_val_batches)
 
     def _await_score(self, trainer: Runtime, metrics: dict[str, Any]) -> str | None:
         """Puts off the ranking until there is a new score. If all files are kept, names an unranked one."""
-        shelf = self._shelf
-        shelf.judged_at, shelf.awaits_score, shelf.displaced = trainer.global_step, True, None
+        top_k = self._top_k
+        top_k.judged_at, top_k.awaits_score, top_k.displaced = trainer.global_step, True, None
         if self.save_top_k != -1:
             return None
         path = self._free_path(trainer, metrics, None)
-        if path in shelf.best_k_models:  # A fixed name, with the version counter off.
-            staying = {each: score for each, score in shelf.best_k_models.items() if each != path}
-            shelf.rank(staying, self.mode, self.save_top_k)
-        shelf.unscored = path, trainer.global_step
+        if path in top_k.best_k_models:  # A fixed name, with the version counter off.
+            staying = {each: score for each, score in top_k.best_k_models.items() if each != path}
+            top_k.rank(staying, self.mode, self.save_top_k)
+        top_k.unscored = path, trainer.global_step
         return path
 
     def _metrics(self, trainer: Runtime) -> dict[str, Any]:
         return agreed(trainer, metrics_of(trainer), self.monitor, self)
 
     def _write(
-        self, trainer: Runtime, path: str, without_it: Shelf, with_it: Shelf, validated: dict[str, Tensor]
+        self, trainer: Runtime, path: str, without_it: TopK, with_it: TopK, validated: dict[str, Tensor]
     ) -> None:
         """Saves, with any `validated` weights. If that raises, the state becomes the one that matches the disk."""
         taken = trainer.machine("checkpoint").total
@@ -159,7 +159,7 @@ class CheckpointFiles(CheckpointFolder):
         try:
             self._save_checkpoint(trainer, path)
         except BaseException:
-            self._shelf = without_it if taken.completed == completed else with_it
+            self._top_k = without_it if taken.completed == completed else with_it
             if taken.completed == completed:
                 self._scored = validated or self._scored
             raise
@@ -169,26 +169,26 @@ class CheckpointFiles(CheckpointFolder):
 
     def _admit(self, trainer: Runtime, metrics: dict[str, Any]) -> str | None:
         """Enters the present weights in the state, if they are to be kept, and returns their path."""
-        shelf, keeps_all, score = self._shelf, self.save_top_k == -1, None
+        top_k, keeps_all, score = self._top_k, self.save_top_k == -1, None
         # A file of this very step, from before its validation, gives way to one with the score.
-        unscored = shelf.unscored[0] if shelf.unscored and shelf.unscored[1] == trainer.global_step else ""
-        shelf.judged_at, shelf.awaits_score, shelf.unscored = trainer.global_step, False, None
+        unscored = top_k.unscored[0] if top_k.unscored and top_k.unscored[1] == trainer.global_step else ""
+        top_k.judged_at, top_k.awaits_score, top_k.unscored = trainer.global_step, False, None
         if self.monitor is not None:
-            score = shelf.current_score = self._score(trainer, metrics, self.monitor)
-            if score is None or not shelf.admits(score, self.mode):
+            score = top_k.current_score = self._score(trainer, metrics, self.monitor)
+            if score is None or not top_k.admits(score, self.mode):
                 self._report(trainer, score, None)
                 return self._free_path(trainer, metrics, None) if keeps_all and not unscored else None
-        leaving = shelf.kth_best_model_path if self.monitor else "" if keeps_all else shelf.best_model_path
+        leaving = top_k.kth_best_model_path if self.monitor else "" if keeps_all else top_k.best_model_path
         leaving = unscored or leaving
         path = self._free_path(trainer, metrics, None, own=leaving)
-        if path in shelf.best_k_models:
+        if path in top_k.best_k_models:
             leaving = path
-        shelf.displaced = (leaving, shelf.best_k_models.get(leaving)) if leaving not in ("", path) else None
+        top_k.displaced = (leaving, top_k.best_k_models.get(leaving)) if leaving not in ("", path) else None
         if score is None:
-            shelf.best_model_path = path
+            top_k.best_model_path = path
         else:
-            staying = {each: value for each, value in shelf.best_k_models.items() if each != leaving}
-            shelf.rank({**staying, path: score}, self.mode, self.save_top_k)
+            staying = {each: value for each, value in top_k.best_k_models.items() if each != leaving}
+            top_k.rank({**staying, path: score}, self.mode, self.save_top_k)
         self._report(trainer, score, path)
         return path
 
@@ -205,9 +205,9 @@ class CheckpointFiles(CheckpointFolder):
         self, trainer: Runtime, metrics: dict[str, Any], template: str | None, own: str = "", taken: str | None = None
     ) -> str:
         """The first version of the name that is nobody's, or that is `own` and may be replaced."""
-        return moments.ask_rank_zero(trainer, partial(self._look_for_path, trainer, metrics, template, own, taken))
+        return moments.ask_rank_zero(trainer, partial(self._find_path, trainer, metrics, template, own, taken))
 
-    def _look_for_path(
+    def _find_path(
         self, trainer: Runtime, metrics: dict[str, Any], template: str | None, own: str, taken: str | None
     ) -> str:
         path, version = self.format_checkpoint_name(metrics, template), self.STARTING_VERSION
@@ -215,7 +215,7 @@ class CheckpointFiles(CheckpointFolder):
             # Pending paths first: a file leaves them only once it is on disk.
             if not (path == taken or path in self._connector(trainer).pending_paths or storage.exists(path)):
                 break
-            if template == _UNSOUND and self._shelf.wrote(path):
+            if template == _UNSOUND and self._top_k.wrote(path):
                 break  # The state that this run resumed from is older than that file, and doesn't know it.
             path, version = self.format_checkpoint_name(metrics, template, version), version + 1
         return path

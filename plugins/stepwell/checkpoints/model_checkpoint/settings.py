@@ -14,15 +14,15 @@ from stepwell import storage
 from stepwell.checkpoints import Checkpoints, LoadEvent, SearchEvent
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.model_checkpoint import filenames, folders, reconcile
-from stepwell.checkpoints.model_checkpoint.top_k import OnDisk, OnShelf, Shelf, Writes
-from stepwell.hooks.hook_override import Gated
+from stepwell.checkpoints.model_checkpoint.top_k import PathField, TopK, TopKField, Writes
+from stepwell.hooks.hook_override import OverridableCallback
 from stepwell.loggers import save_hparams_to_yaml
 from stepwell.loggers.lookup import log_dir_of
 from stepwell.metrics import moments, scores
 from stepwell_runtime.api import Event, MisconfigurationException, Order, Runtime, fixed_name, switch, whole_number
 
 
-class CheckpointFolder(Gated):
+class CheckpointFolder(OverridableCallback):
     """Knows a folder of checkpoints, and which of them are this run's to remove. It writes none."""
 
     CHECKPOINT_JOIN_CHAR = "-"
@@ -31,13 +31,13 @@ class CheckpointFolder(Gated):
     FILE_EXTENSION = ".ckpt"
     STARTING_VERSION = 1
 
-    best_k_models = OnDisk()
-    best_model_path = OnDisk()
-    best_model_score = OnShelf()
-    kth_best_model_path = OnDisk()
-    kth_value = OnShelf()
-    current_score = OnShelf()
-    last_model_path = OnDisk()
+    best_k_models = PathField()
+    best_model_path = PathField()
+    best_model_score = TopKField()
+    kth_best_model_path = PathField()
+    kth_value = TopKField()
+    current_score = TopKField()
+    last_model_path = PathField()
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class CheckpointFolder(Gated):
         self.save_weights_only = switch("save_weights_only", save_weights_only)
         self.auto_insert_metric_name = switch("auto_insert_metric_name", auto_insert_metric_name)
         self.enable_version_counter = switch("enable_version_counter", enable_version_counter)
-        self._shelf, self._writes = Shelf(), Writes()
+        self._top_k, self._writes = TopK(), Writes()
         self._default_dirpath: str | None = None
         self._loaded = self._searched = False
         #: The file that the user named to resume from.
@@ -88,10 +88,10 @@ class CheckpointFolder(Gated):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"version": 1, "monitor": self.monitor, "dirpath": self.dirpath, "passed": dict(self._passed)}
-        return {**own, **self._shelf.state_dict(), **({"scored": dict(self._scored)} if self._scored else {})}
+        return {**own, **self._top_k.state_dict(), **({"scored": dict(self._scored)} if self._scored else {})}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._shelf, self._loaded = Shelf.from_state_dict(state_dict), True
+        self._top_k, self._loaded = TopK.from_state_dict(state_dict), True
         self._passed = dict(state_dict.get("passed", {}))
         self._saved_dirpath, self._scored = state_dict.get("dirpath"), dict(state_dict.get("scored", {}))
 
@@ -170,33 +170,33 @@ class CheckpointFolder(Gated):
             self._named = storage.normalize(event.path)
 
     def _begin(self, event: Event) -> None:
-        self.dirpath, self._default_dirpath, self._shelf = moments.ask_rank_zero(
-            event.trainer, partial(self._open_shelf, event)
+        self.dirpath, self._default_dirpath, self._top_k = moments.ask_rank_zero(
+            event.trainer, partial(self._open_top_k, event)
         )
         if not self._loaded and event.trainer.global_step == 0:
             self._passed, self._scored = {}, {}
         self._loaded, self._saved_dirpath = False, None
 
-    def _open_shelf(self, event: Event) -> tuple[str, str | None, Shelf]:
+    def _open_top_k(self, event: Event) -> tuple[str, str | None, TopK]:
         if not self._loaded and event.trainer.global_step == 0:
-            self._shelf = Shelf()
-        shelf = self._shelf
+            self._top_k = TopK()
+        top_k = self._top_k
         if self._saved_dirpath and self._saved_dirpath != self.dirpath:
             folder, experiment = self._source or (self.dirpath, None)
             # A branch also ranks the files that lie with the one that it was given.
-            places = [*self._own_folders(), *([] if self._searched else [folder])]
-            reconcile.follow_move(shelf, self._saved_dirpath, places, experiment)
-        shelf.run_id = shelf.run_id or uuid.uuid4().hex
+            new_folders = [*self._own_folders(), *([] if self._searched else [folder])]
+            reconcile.follow_move(top_k, self._saved_dirpath, new_folders, experiment)
+        top_k.run_id = top_k.run_id or uuid.uuid4().hex
         if self._named is not None:
-            known = [*shelf.best_k_models, shelf.best_model_path, shelf.last_model_path, *(shelf.displaced or ())[:1]]
+            known = [*top_k.best_k_models, top_k.best_model_path, top_k.last_model_path, *(top_k.displaced or ())[:1]]
             elsewhere = [path for path in known if path and not folders.holds(self.dirpath, path)]
-            shelf.borrowed = tuple(dict.fromkeys([*shelf.borrowed, self._named, *elsewhere]))
+            top_k.borrowed = tuple(dict.fromkeys([*top_k.borrowed, self._named, *elsewhere]))
         mode = self.mode if self.monitor else None
-        reconcile.take_stock(shelf, mode, self.save_top_k, partial(self._prune, event.trainer))
-        return self.dirpath, self._default_dirpath, shelf
+        reconcile.take_stock(top_k, mode, self.save_top_k, partial(self._prune, event.trainer))
+        return self.dirpath, self._default_dirpath, top_k
 
     def _prune(self, trainer: Runtime, path: str) -> None:
-        if path in ("", self._shelf.last_model_path, *self._shelf.borrowed):
+        if path in ("", self._top_k.last_model_path, *self._top_k.borrowed):
             return
         if folders.holds(self.dirpath, path) or any(folders.holds(each, path) for each in self._own_folders()):
             self._remove_checkpoint(trainer, path)

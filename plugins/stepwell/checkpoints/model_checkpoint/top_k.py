@@ -22,7 +22,7 @@ _MOST_AS_TENSORS = 16
 
 
 @dataclass
-class Shelf:
+class TopK:
     """All that a `ModelCheckpoint` remembers. Fields are replaced, never changed in place, so a copy is a snapshot."""
 
     #: Oldest first, so that a tie goes to the earlier.
@@ -101,7 +101,7 @@ class Shelf:
         return {**state, "best_k_models": self._packed[2]}
 
     @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> Shelf:
+    def from_state_dict(cls, state: dict[str, Any]) -> TopK:
         if isinstance(text := state.get("best_k_models"), str):
             state = {**state, "best_k_models": _unpack(text)}
         state = {"has_sound": True, **state}  # Files whose state doesn't say are taken to be worth keeping.
@@ -117,20 +117,20 @@ def _unpack(text: str) -> dict[str, Tensor]:
     return {path: torch.tensor(score, dtype=getattr(torch, dtype)) for path, score, dtype in json.loads(text)}
 
 
-class OnShelf:
-    """An attribute of a `ModelCheckpoint` that is kept in its shelf."""
+class TopKField:
+    """An attribute of a `ModelCheckpoint` that is kept in its top_k."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, callback: Any, owner: type) -> Any:
-        return self if callback is None else getattr(callback._shelf, self._name)
+        return self if callback is None else getattr(callback._top_k, self._name)
 
     def __set__(self, callback: Any, value: Any) -> None:
-        setattr(callback._shelf, self._name, value)
+        setattr(callback._top_k, self._name, value)
 
 
-class OnDisk(OnShelf):
+class PathField(TopKField):
     """One that names files. Whoever reads it may open them next, so it waits until they are written."""
 
     def __get__(self, callback: Any, owner: type) -> Any:
