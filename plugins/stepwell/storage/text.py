@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import os
 from collections.abc import Callable
@@ -15,16 +14,12 @@ from stepwell.storage.paths import PathLike, normalize
 
 def read_text(path: PathLike, most_bytes: int | None = None) -> str:
     """A file's text, however an editor or a spreadsheet has encoded it, with "\\n" ending its lines."""
+    from bs4 import UnicodeDammit
+
     data = read(normalize(path), lambda file: file.read(-1 if most_bytes is None else most_bytes + 1))
     if most_bytes is not None and len(data) > most_bytes:
         raise ValueError(f"{os.fspath(path)} is over {most_bytes >> 20} MB, too large for a file of settings.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     if "\0" in text:
         raise ValueError(f"{os.fspath(path)} isn't a text file. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
