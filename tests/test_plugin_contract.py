@@ -101,6 +101,8 @@ def built_in():
     for entry in pkgutil.walk_packages(sw.__path__, "stepwell."):
         if entry.name.split(".")[1] in ("tuning", "testing"):
             continue  # Theirs are attached to a trainer only while a search or a check lasts.
+        if entry.name.split(".")[1] == "launcher":
+            continue  # It needs a start of `stepwell run`, under which tests/launcher pickles and resumes it.
         if entry.name.split(".")[1] == "distributed":
             continue  # They need ranks, on which tests/distributed pickles and resumes them.
         if entry.name.split(".")[1] == "interop":

@@ -70,6 +70,7 @@ class Checkpoints:
         self._first_step = 0
         self._options: RunOptions | None = None
         self._loaded: search.Loaded | None = None
+        self._given: search.Loaded | None = None
         self._experiment: Experiment | None = None
         #: The path, header and step of the checkpoint that `"auto"` has chosen for the present `fit`.
         self._chosen: tuple[str, dict[str, Any], int] | None = None
@@ -301,7 +302,19 @@ class Checkpoints:
             self._announce(loaded, resuming)
             self._loaded, self.used_paths[options.fn] = loaded, loaded.path
 
+    @internal
+    def continue_from(self, loaded: search.Loaded) -> None:
+        """During a `fit`'s set-up: makes it the same run as `loaded`, whatever `ckpt_path` it was given."""
+        self._given = loaded
+
     def _find_for_fit(self, options: RunOptions) -> search.Loaded | None:
+        if (given := self._given) is not None:
+            self._given, self.resume_from, self._searched = None, None, True
+            # As after any search, the loggers and the checkpoints go on in that run's folders.
+            self._runtime.bus.send("checkpoint_search", wanted="last", paths=[])
+            assert self._experiment is not None
+            self._experiment.continue_from(given.checkpoint[files.HEADER])
+            return given
         asked = self.resume_from if options.ckpt_path is None else options.ckpt_path
         self.resume_from, self._searched = None, asked in ("auto", "last")
 
@@ -427,7 +440,7 @@ class Checkpoints:
             self._experiment.report_finished(path, header)
 
     def _end_run(self, event: Event) -> None:
-        self._options = self._loaded = None
+        self._options = self._loaded = self._given = None
         try:
             self.wait()
         finally:

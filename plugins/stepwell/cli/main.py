@@ -8,27 +8,33 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stepwell.cli.checkpoint import command as checkpoint
-from stepwell.cli.history import journal
-from stepwell.cli.live import inspect, steer, ui
-from stepwell.cli.train import commands as train
+from stepwell.cli import run
 from stepwell.remote import NoAnswer, RemoteError
 from stepwell.remote.text import printable
 from stepwell_runtime.api import MisconfigurationException, __version__
 
 
 def make_parser() -> argparse.ArgumentParser:
+    # Not at the top, since a script under `run` should find as little imported as under `python`.
+    from stepwell.cli.checkpoint import command as checkpoint
+    from stepwell.cli.history import journal
+    from stepwell.cli.live import inspect, steer, ui
+    from stepwell.cli.train import commands as train
+
     parser = argparse.ArgumentParser(
         prog="stepwell", description="Train from a config, and look into runs and checkpoints."
     )
     parser.add_argument("--version", action="version", version=f"stepwell {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (train, checkpoint, inspect, steer, ui, journal):
+    for module in (run, train, checkpoint, inspect, steer, ui, journal):
         module.add_parser(subparsers)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "run":
+        return run.main(argv[1:])  # The script's exceptions and streams are its own.
     parser = make_parser()
     args = parser.parse_args(argv)
     if not hasattr(args, "run"):

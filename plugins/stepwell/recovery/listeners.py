@@ -16,6 +16,7 @@ _METHODS = {
     "Insides": "_count",
     "Journal": "record",
     "KeepPredictions": "_add _begin _save",
+    "Launcher": "_after_step",
     "LearningRateMonitor": "_before_batch _before_epoch _begin",
     "Logging": "_write_epoch _write_evaluation_step _write_step",
     "LossScaling": "_decide _forget _scale_loss _update_scale",

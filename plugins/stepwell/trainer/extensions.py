@@ -1,4 +1,4 @@
-"""How `stepwell run` reaches each trainer that a script makes, also inside a library. Otherwise nothing is registered."""
+"""How `stepwell run` reaches each trainer that a script makes, also in a library. Otherwise nothing is registered."""
 
 from __future__ import annotations
 

@@ -35,19 +35,24 @@ class CheckpointError(MisconfigurationException):
     """A file can't be used as a checkpoint: it is damaged, of a newer format, for another model, or none at all."""
 
 
-def encode(checkpoint: dict[str, Any], copy: bool, runtime: Runtime | None = None) -> dict[str, Any]:
-    """`checkpoint` as it will be stored. With `copy`, training can go on while that is written."""
+def encode(
+    checkpoint: dict[str, Any], copy: bool, runtime: Runtime | None = None, quiet: bool = False
+) -> dict[str, Any]:
+    """`checkpoint` as it will be stored. With `copy`, training can go on while that is written.
+
+    `quiet` is for a file that the user didn't ask for, and that is always unpickled.
+    """
     encoder = Encoder(copy, objects=dict if runtime is None else partial(live.objects_of, runtime))
     encoded: dict[str, Any] = encoder.encode(checkpoint)
     lightning.simplify_hyperparameters(encoded)
-    if encoder.pickled:
+    if encoder.pickled and not quiet:
         warnings.warn(
             f"These values aren't plain data, and will be loaded only with weights_only=False: "
             f"{', '.join(encoder.pickled)}. Save tensors, numbers, text, lists and dicts instead, or allow "
             "their classes with torch.serialization.add_safe_globals.",
             stacklevel=1,
         )
-    if encoder.left_out:
+    if encoder.left_out and not quiet:
         warnings.warn(f"These values can't be saved, and are left out: {', '.join(encoder.left_out)}.", stacklevel=1)
     return encoded
 

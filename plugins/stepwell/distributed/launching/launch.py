@@ -57,6 +57,11 @@ def assemble(placement: Placement, timeout: timedelta) -> Placement:
     return placement
 
 
+def a_child_failed() -> bool:
+    """Whether a rank that this process has started has ended badly."""
+    return _children is not None and any(child.returncode for child in _children._processes.values())
+
+
 def is_interactive() -> bool:
     """Whether the code comes from a prompt or a notebook, so that there is no script to run again."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()

@@ -1,0 +1,60 @@
+"""`stepwell run`: stands where `python` stood, and has the script's fits go on after an interruption."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from stepwell_runtime.api import MisconfigurationException
+
+_ABOUT = "run a script as python would, and go on from where the same command was interrupted"
+_USAGE = "stepwell run [--fresh | --accept-changes] (SCRIPT | -m MODULE) [ARGS...]"
+
+
+def add_parser(subparsers: Any) -> None:
+    """Only for the list of commands, since the entry point calls `main` before it parses anything."""
+    _add_options(subparsers.add_parser("run", help=_ABOUT))
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--fresh", action="store_true", help="drop this command's saved state, and start afresh")
+    either.add_argument(
+        "--accept-changes", action="store_true", help="go on although the script, its arguments or its data changed"
+    )
+    parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m does")
+    parser.add_argument("script", nargs="?", metavar="SCRIPT", help="all that follows it is the script's")
+
+
+def main(argv: Sequence[str]) -> int:
+    from stepwell.launcher.script import Command
+    from stepwell.launcher.start import Start
+
+    parser = argparse.ArgumentParser("stepwell run", _USAGE, _ABOUT, allow_abbrev=False)
+    _add_options(parser)
+    count = _count_own(parser, argv)
+    args = parser.parse_args(argv[:count])
+    if not (args.module or args.script):
+        parser.error("give a script, or -m and a module")
+    try:
+        command = Command(args.module or args.script, bool(args.module), tuple(argv[count:]))
+        start = Start(command, fresh=args.fresh, accept_changes=args.accept_changes)
+        start.prepare()
+    except MisconfigurationException as error:
+        print(f"stepwell: {error}", file=sys.stderr)
+        return 2
+    start.run()
+    return 0
+
+
+def _count_own(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    """How many arguments come before the script's. argparse would take options and "--" from among those too."""
+    for count in range(1, len(argv) + 1):
+        action = parser._option_string_actions.get(argv[count - 1])
+        if action is None or action.nargs == 0:  # Otherwise its value is yet to come.
+            args, _ = parser.parse_known_args(argv[:count])
+            if args.module or args.script:
+                return count
+    return len(argv)
