@@ -71,6 +71,7 @@ SETUPS = (
     lambda: {"callbacks": callbacks.EMAWeightAveraging(decay=0.5)},
     lambda: {"plugins": Journal("run.journal")},
     lambda: {"plugins": [KeepConfig("model: Model"), KeepRecord({}, {}, None), KeepPredictions(None)]},
+    lambda: {"heal": True},
     lambda: {"profiler": "advanced"},
     lambda: {"profiler": "pytorch"},
 )

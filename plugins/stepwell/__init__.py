@@ -49,6 +49,7 @@ _SUBPACKAGES = (
     "data",
     "distributed",
     "events",
+    "healing",
     "inspector",
     "journal",
     "loggers",

@@ -7,6 +7,7 @@ import math
 import sys
 from typing import Any
 
+from stepwell.healing import Incidents
 from stepwell.inspector import rates
 from stepwell.metrics import Metrics
 from stepwell.remote.stack import describe_thread
@@ -20,6 +21,7 @@ _MAX_TEXT = 200
 def describe(runtime: Runtime, thread: int) -> dict[str, Any]:
     batches = runtime.num_training_batches
     learning_rates = rates.current(runtime)
+    incidents = runtime.find_plugin(Incidents)
     return {
         **runtime.snapshot(),
         "module": type(runtime.module).__name__,
@@ -30,6 +32,7 @@ def describe(runtime: Runtime, thread: int) -> dict[str, Any]:
         "metrics": _metrics(runtime),
         "learning_rates": list(learning_rates.values()),
         "learning_rate_names": list(learning_rates),
+        "incidents": [] if incidents is None else [line[:1000] for line in incidents.lines()[-100:]],
         **describe_thread(thread),
     }
 

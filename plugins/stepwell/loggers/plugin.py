@@ -110,6 +110,11 @@ class Logging:
         self._logged_steps = {**self._logged_steps, writer: step}
         return True
 
+    @internal
+    def write_now(self, line: dict[str, float]) -> None:
+        """Gives the loggers a row of its own, at the last step."""
+        self._write(line, max(steps_done(self._trainer) - 1, 0))
+
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
         trainer.require_plugin(Metrics, self)

@@ -10,6 +10,7 @@ import torch
 
 from stepwell.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar
 from stepwell.checkpoints import Checkpoints
+from stepwell.healing import Incidents
 from stepwell.hooks import Callback, Hooks
 from stepwell.interop.kinds import stands_for
 from stepwell.loggers import Logging
@@ -57,6 +58,12 @@ class Accessors(Runtime):
     def lr_schedulers(self) -> list[dict[str, Any]]:
         """`lr_scheduler_configs` as dicts, as in Lightning 1.5. Changing them has no effect."""
         return [dict(vars(config)) for config in self.lr_scheduler_configs]
+
+    @property
+    def incidents(self) -> list[dict[str, Any]]:
+        """What the healing plugins have met, and what they did about it."""
+        found = self.find_plugin(Incidents)
+        return [] if found is None else [dict(each) for each in found.records]
 
     # Callbacks.
 

@@ -16,6 +16,7 @@ from stepwell.checkpoints import Checkpoints
 from stepwell.control import Control, RunHandle, start
 from stepwell.data.unshuffled import Unshuffled
 from stepwell.display import Console
+from stepwell.healing import add_healing
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
 from stepwell.interop.adoption import Adoption
@@ -87,6 +88,7 @@ class Trainer(Accessors):
         resume: str | None = None,
         reset_on_resume: str | Sequence[str] | Mapping[str, str | int] | None = None,
         auto_save: bool | None = None,
+        heal: bool | None = None,
         # Finding faults.
         fast_dev_run: int | bool | None = None,
         overfit_batches: int | float | None = None,
@@ -183,6 +185,7 @@ class Trainer(Accessors):
         self.reset_on_resume = reset_on_resume
         saving = self.enable_checkpointing and not self.fast_dev_run
         self.auto_save = switch("auto_save", auto_save, saving or os.environ.get("PL_FAULT_TOLERANT_TRAINING") == "1")
+        self.heal = switch("heal", heal, False)
         self.detect_anomaly = switch("detect_anomaly", detect_anomaly, False)
         self.inspector = switch("inspector", inspector, usual)
         self.watchdog = preset.switch_or_seconds("watchdog", watchdog, usual)
@@ -247,6 +250,8 @@ class Trainer(Accessors):
         ):
             if plugin is not None:
                 self.add_plugin(plugin)
+        if self.heal:
+            add_healing(self)
         extensions.apply(self)
 
     def _run(self, fn: TrainerFn, module: Any, loaders: dict[str, Any], datamodule: Any, **options: Any) -> Any:

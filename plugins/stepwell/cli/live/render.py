@@ -44,6 +44,7 @@ def report(snapshot: Snapshot, full: bool = False) -> list[str]:
         "Metrics": _numbers(snapshot["metrics"].items()),
         "Learning rates": _numbers(zip(snapshot["learning_rate_names"], snapshot["learning_rates"], strict=True)),
         "Changes from outside": snapshot["changes"][-10:],
+        "Incidents": snapshot.get("incidents", []),
         "Exception": (snapshot["exception"] or "").split("\n") if snapshot["exception"] else [],
         _STACK: _stack(snapshot["stack"], full),
     }

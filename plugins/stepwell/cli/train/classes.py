@@ -12,7 +12,7 @@ from typing import Any
 from stepwell_runtime.api import MisconfigurationException, nearest
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
-_PLUGINS = ("strategies", "inspector", "journal", "watchdog", "recovery", "control", "profilers")
+_PLUGINS = ("strategies", "inspector", "journal", "watchdog", "recovery", "control", "profilers", "healing")
 #: Where a name without a module is looked for.
 _HOMES = {
     "optimizer": ("torch.optim",),

@@ -1,0 +1,6 @@
+"""Plugins that keep a run going through faults, and the record of what they did."""
+
+from stepwell.healing.incidents import BudgetSpentError, Incidents
+from stepwell.healing.preset import add_healing
+
+__all__ = ["BudgetSpentError", "Incidents", "add_healing"]
