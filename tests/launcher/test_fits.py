@@ -388,3 +388,35 @@ def test_weights_that_are_not_finite_replace_no_sound_state(started, monkeypatch
         script(spoil)
     with started():
         assert script() == expected
+
+
+def test_a_study_in_memory_prunes_as_an_unbroken_one(started):
+    import optuna
+
+    class Pruning(sw.Callback):
+        def __init__(self, trial):
+            self.trial = trial
+
+        def on_train_epoch_end(self, trainer, module):
+            self.trial.report(module.scores["val"][-1], trainer.current_epoch)
+            if self.trial.should_prune():
+                raise optuna.TrialPruned
+
+    def search(failing):
+        def objective(trial):
+            step, lr = 2 if trial.number == failing else None, [0.03, 1e-4, 1e-5, 0.02][trial.number]
+            return script(lambda trainer: fail_at(trainer, step), lr, callbacks=[Pruning(trial)])["collected"][0][-2]
+
+        study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=1))
+        study.optimize(objective, n_trials=4)
+        return [(each.state.name, each.intermediate_values) for each in study.trials]
+
+    expected = search(None)
+    assert expected[2][0] == "PRUNED"
+    steps = len(trained)
+    trained.clear()
+    with started(), pytest.raises(Boom):
+        search(2)
+    with started():
+        assert search(None) == expected
+    assert len(trained) == steps

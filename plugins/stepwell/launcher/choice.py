@@ -12,7 +12,7 @@ from stepwell.launcher.start import Start
 from stepwell.launcher.store import Fit, new_id
 
 #: No checkpoint can be loaded into a fit that differs in these.
-_MODEL = ("the module's class", "the module's shapes", "the finders", "the rank")
+_MODEL = ("the module's class", "the module's shapes", "the rank")
 _MOST_NAMED = 4
 
 
@@ -46,7 +46,7 @@ def choose(start: Start, thread: str, settings: dict[str, str], seed: int, input
             if changes[fit.id]:
                 tell(f"Going on although {_listed(changes[fit.id])} changed, as --accept-changes asks.")
             return dataclasses.replace(new, id=own.id, formerly=own.formerly, step=own.step, loaders=own.loaders)
-    if "the finders" not in settings and (before is None or before.formerly):
+    if before is None or before.formerly:
         _explain(start, [each for each in free if changes[each.id]], changes, saved, live)
     return new
 

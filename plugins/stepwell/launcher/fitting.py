@@ -7,7 +7,6 @@ the hooks that open and close things are heard in pairs, and what the end hooks 
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -17,7 +16,8 @@ import torch
 
 from stepwell.checkpoints import CheckpointEvent, Checkpoints, LoadEvent
 from stepwell.checkpoints.model_checkpoint.save_timer import SaveTimer
-from stepwell.launcher import choice, identity, sources
+from stepwell.checkpoints.writers import Team
+from stepwell.launcher import choice, identity, lightning_ranks, sources, trials
 from stepwell.launcher.attributes import Attributes
 from stepwell.launcher.choice import tell
 from stepwell.launcher.outputs import Outputs
@@ -33,6 +33,7 @@ from stepwell_runtime.api import (
     RestoreEvent,
     RunOptions,
     Runtime,
+    Suspension,
     TrainerFn,
     TrainerStatus,
     fixed_name,
@@ -56,7 +57,8 @@ class Fitting:
         #: What all ranks share of the state that is being resumed, and this rank's own, until the loops are there.
         self._saved: dict[str, Any] = {}
         self._own: dict[str, Any] = {}
-        self._timer, self._blocked, self._rest_from = SaveTimer(), 0.0, math.inf
+        self._timer: SaveTimer | lightning_ranks.Countdown = SaveTimer()
+        self._blocked = 0.0
         self._saving = self._finished = self._warned = False
         self._on = on = partial(runtime.on, durable=True, this_run=True)
         on("setup.completed", self._find, order=Slot.BEFORE_PLACE)
@@ -66,6 +68,9 @@ class Fitting:
 
     def _find(self, event: Event) -> None:
         runtime, start, found = self._runtime, self._start, None
+        self._team = self._connector.team
+        if runtime.ranks.world_size > 1 and type(self._team) is Team:
+            self._team, self._timer = lightning_ranks.Replicas(runtime), lightning_ranks.Countdown()
         if runtime.ranks.is_global_zero:
             settings, inputs = identity.settings_of(runtime, self._options), identity.files_of(runtime, self._options)
             self._fit = choice.choose(start, self._thread, settings, torch.initial_seed(), inputs)
@@ -73,7 +78,7 @@ class Fitting:
             folder = start.store.path_of(self._fit)
             found = folder, max(Saves.listed(folder), default=0)
         folder, serial = runtime.ranks.broadcast(found)  # type: ignore[misc]
-        self._saves, self._outputs = Saves(runtime, folder, serial), Outputs(runtime, folder)
+        self._saves, self._outputs = Saves(runtime, self._team, folder, serial), Outputs(runtime, folder)
         if not serial or (loaded := self._saves.read()) is None:
             return
         self._saved, self._own = loaded.checkpoint.pop(KEY), loaded.checkpoint["plugins"].pop(KEY)
@@ -88,26 +93,32 @@ class Fitting:
         return [getattr(self._runtime, name) for name in identity.LIMITS]
 
     def _follow_files(self, event: LoadEvent) -> None:
-        self._outputs.follow(self._saved["outputs"], event.checkpoint.get("callbacks", {}))
+        self._outputs.follow(self._saved["outputs"], event.checkpoint)
 
     def _put_files_back(self, event: Event) -> None:
-        fit, loaders = self._fit, identity.loaders_of(self._runtime)
-        other_data = fit is not None and loaders not in (fit.loaders, self._saved["loaders"])
-        if self._runtime.ranks.broadcast(other_data) and not self._start.accept_changes:
+        self._outputs.put_back(self._saved["outputs"], self._saved["serial"])
+
+    def _check_loaders(self, event: Event) -> None:
+        fit, refused = self._fit, False
+        if fit is not None and not self._runtime.reload_dataloaders_every_n_epochs:
+            loaders = identity.loaders_of(self._runtime)
+            other_data = bool(self._saved) and loaders not in (fit.loaders, self._saved["loaders"])
+            if not (refused := other_data and not self._start.accept_changes):
+                fit.loaders = loaders
+        if self._saved and self._runtime.ranks.broadcast(refused):
             # The weights have been loaded by now, so it is too late to start afresh.
             raise MisconfigurationException(
                 "The training data changed after this fit was interrupted. To start afresh, give `stepwell run` the "
                 "option --fresh. To go on from the saved state all the same, give it --accept-changes."
             )
-        self._outputs.put_back(self._saved["outputs"], self._saved["serial"])
 
     def _begin(self, event: RestoreEvent) -> None:
         if event.point is not None:
             return
         runtime, on = self._runtime, self._on
         self._attributes = Attributes(runtime)
-        if self._fit is not None:
-            self._fit.loaders = identity.loaders_of(runtime)
+        self._outputs.note_saved(None)
+        on(f"{runtime.fit_loop.name}.ready", self._check_loaders, order=Slot.PREPARE, once=True)
         if self._saved:
             self._connector.used_paths[TrainerFn.FITTING] = self._saved["ckpt_path"]
             if self._fit is not None:
@@ -126,6 +137,7 @@ class Fitting:
         assert self._attributes is not None
         runtime, own, self._own = self._runtime, self._own, {}
         self._attributes.unpack(own["attributes"], self._outputs.renamed)
+        trials.report_again(runtime, self._saved["reported"])
         if own["should_stop"] or (self._finished and not runtime.fit_loop.skip):
             runtime.should_stop = True
         if own["lost"]:
@@ -153,6 +165,7 @@ class Fitting:
 
     @fixed_name("Launcher._after_step")
     def _after_step(self, event: Event) -> None:
+        self._outputs.note_saved(self._saves.serial)
         if self._timer.is_due(self._runtime, began := monotonic()) and not self._own:
             self._connector.wait()
             self._save(background=True)
@@ -168,9 +181,12 @@ class Fitting:
         return result
 
     def _save_if_interrupted(self, event: Event) -> None:
-        runtime, team = self._runtime, self._connector.team
+        runtime, team = self._runtime, self._team
         interrupted = event.exception is not None or runtime.state.status is TrainerStatus.SUSPENDED
         trained = runtime.global_step or runtime.machine("train_batch").total.completed
+        if isinstance(team, lightning_ranks.Replicas):
+            team.in_step = isinstance(event.exception, Suspension)
+        self._outputs.note_saved(self._saves.serial)
         in_parts = getattr(team, "saves_in_parts", False)
         if interrupted and trained and not (self._finished or self._own) and (team.intact or in_parts):
             try:
@@ -178,6 +194,8 @@ class Fitting:
             except Exception as error:
                 log.error("%s", error)
             self._save()
+            if team.intact:  # A launcher may kill the first rank as soon as another has ended.
+                runtime.ranks.exchange(None, "the state is saved")
 
     def _note_checkpoint(self, event: CheckpointEvent) -> None:
         if event.path is not None and self._saves.serial:
@@ -187,6 +205,7 @@ class Fitting:
         """The script would have run without these saves, so one that fails doesn't end it."""
         runtime, saves = self._runtime, self._saves
         self._guarded(saves.wait)
+        self._outputs.note_saved(saves.serial)
         self._saving = True
         try:
             with runtime.generators.untouched():
@@ -199,10 +218,11 @@ class Fitting:
             "finished": self._finished,
             "limits": self._limits(),
             "outputs": outputs,
+            "reported": trials.reported(runtime),
             "loaders": identity.loaders_of(runtime),
             "ckpt_path": self._connector.used_paths.get(TrainerFn.FITTING),
         }
-        if self._connector.team.intact:
+        if self._team.intact:
             written = partial(self._written, runtime.global_step, outputs)
             self._guarded(partial(saves.write, checkpoint, background, self._finished, written))
         else:

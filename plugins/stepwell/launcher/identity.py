@@ -22,7 +22,6 @@ from torch.utils.data import DataLoader, Dataset
 from stepwell.checkpoints import objects, training_data
 from stepwell.checkpoints.experiment import shapes_of
 from stepwell.checkpoints.format.pickled import is_function
-from stepwell.interop.kinds import is_a
 from stepwell.launcher import sources
 from stepwell_runtime.api import RunOptions, Runtime, flatten
 
@@ -73,10 +72,6 @@ def settings_of(runtime: Runtime, options: RunOptions) -> dict[str, str]:
         found["the seed"] = str(torch.initial_seed())
     if runtime.ranks.world_size == 1 and os.environ.get("RANK", "0") != "0":  # Each process trains by itself.
         found["the rank"] = os.environ["RANK"]
-    # Lightning's tuner calls `fit` with one of these, and the real fit follows with all else the same.
-    kinds = ("LearningRateFinder", "BatchSizeFinder")
-    if finders := [kind for kind in kinds for each in getattr(runtime, "callbacks", ()) if is_a(each, kind)]:
-        found["the finders"] = repr(finders)
     return {name: text if len(text) < 100 else objects.short_hash(text) for name, text in found.items()}
 
 
@@ -98,7 +93,15 @@ def files_of(runtime: Runtime, options: RunOptions) -> dict[str, str]:
 def _data_of(runtime: Runtime, options: RunOptions) -> list[Any]:
     own = (each for each in vars(runtime.module).values() if isinstance(each, Dataset | DataLoader))
     held = (each for name, each in objects.attributes_of(runtime.datamodule).items() if "hparams" not in name)
-    return [*(each for given in options.loaders.values() for each in flatten(given)), *own, *held]
+    return [*(each for given in _given(runtime, options) for each in flatten(given)), *own, *held]
+
+
+def _given(runtime: Any, options: RunOptions) -> list[Any]:
+    if not hasattr(runtime, "trainer"):
+        return list(options.loaders.values())
+    loop = runtime.trainer.fit_loop  # Lightning's trainer has taken the loaders from the call.
+    sources = loop._data_source, loop.epoch_loop.val_loop._data_source
+    return [each.instance for each in sources if each.instance is not None and not each.is_module()]
 
 
 def _sets(values: list[Any], levels: int = _MOST_LEVELS) -> Iterator[Any]:

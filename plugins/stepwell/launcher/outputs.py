@@ -33,6 +33,10 @@ class Outputs:
         self._kept, self._journal = os.path.join(folder, "files"), os.path.join(folder, "written.jsonl")
         #: The present path for each of the earlier start's.
         self._moved: dict[str, str] = {}
+        #: Lightning's savers, the steps at which they had last saved, and the files that they knew by then.
+        self._watched: list[Any] = []
+        self._steps: list[int] = []
+        self._known: set[str] = set()
 
     def _savers(self) -> dict[str, Any]:
         keyed = by_key(list(getattr(self._runtime, "callbacks", ()))).items()
@@ -57,6 +61,8 @@ class Outputs:
             kept = {path: self._keep(path, link=True) for path in paths if path and os.path.isfile(path)}
             listing[key] = {"folder": os.fspath(saver.dirpath), "files": kept}
         for key, logger in self._loggers().items():
+            if is_a(logger, "TensorBoardLogger"):
+                logger.experiment.flush()
             paths = {path for path in storage.files_in(logger.log_dir) if os.path.basename(path).startswith(_LOGS)}
             listing[key] = {"files": {path: self._keep(path, link=False) for path in paths}}
             if is_a(logger, "CSVLogger"):
@@ -83,20 +89,35 @@ class Outputs:
         """The script is about to write a checkpoint, after the launcher's save with the number `serial`."""
         folders = {os.path.realpath(each.dirpath) for each in self._savers().values()}
         if self._leads and os.path.dirname(os.path.realpath(path)) in folders and not os.path.lexists(path):
-            with suppress(OSError), open(self._journal, "a") as file:
-                print(json.dumps([serial, path]), file=file)
+            self._note(path, serial)
+
+    def note_saved(self, serial: int | None) -> None:
+        """The same for Lightning's savers, which send no signal, after the fact. `None` is for the fit's beginning."""
+        if serial is None and self._leads:
+            self._watched = [each for each in self._savers().values() if "_last_global_step_saved" in vars(each)]
+        if self._watched and (steps := [each._last_global_step_saved for each in self._watched]) != self._steps:
+            own = ((*each.best_k_models, each.best_model_path, each.last_model_path) for each in self._watched)
+            paths = {path for each in own for path in each if path}
+            for path in paths - self._known:
+                if serial:
+                    self._note(path, serial)
+            self._steps, self._known = steps, paths
+
+    def _note(self, path: str, serial: int) -> None:
+        with suppress(OSError), open(self._journal, "a") as file:
+            print(json.dumps([serial, path]), file=file)
 
     # Resuming.
 
-    def follow(self, listing: dict[str, Any], states: dict[str, Any]) -> None:
-        """Changes the paths in the callbacks' `states`. Lightning's would forget its best files in another folder."""
+    def follow(self, listing: dict[str, Any], checkpoint: dict[str, Any]) -> None:
+        """Changes the paths in the callbacks' states. Lightning's would forget its best files in another folder."""
         for key, saver in self._savers().items():
             if key in listing and is_a(saver, "Callback"):
                 folder = os.fspath(saver.dirpath)
                 self._moved[listing[key]["folder"]] = folder
                 self._moved.update({path: _place_of(path, listing[key], folder) for path in listing[key]["files"]})
-                if key in states:
-                    states[key] = self.renamed(states[key])
+                for part in ("callbacks", "unsaved_by_callbacks"):
+                    self.renamed(checkpoint.get(part, {}).get(key))
 
     def renamed(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -114,7 +135,7 @@ class Outputs:
         # The fit is going to write these again, and would otherwise find their names taken.
         with suppress(FileNotFoundError, ValueError), open(self._journal) as file:
             for after, path in map(json.loads, file):
-                if after >= serial and os.path.isfile(path):
+                if after >= serial and (os.path.isfile(path) or os.path.islink(path)):
                     storage.remove(path)
         storage.remove(self._journal)
         for key, saver in self._savers().items():

@@ -9,7 +9,9 @@ from functools import partial
 from typing import Any
 
 from stepwell.checkpoints import CheckpointEvent
+from stepwell.launcher.choice import tell
 from stepwell.launcher.fitting import KEY, Fitting
+from stepwell.launcher.lightning_ranks import is_sharded
 from stepwell.launcher.start import Start
 from stepwell.orders import Slot
 from stepwell_runtime.api import Event, RunEvent, Runtime, TrainerFn, TrainerStatus
@@ -33,7 +35,11 @@ class Launcher:
             on(f"run.{ending}", self._end, order=Slot.DISARM)
 
     def _begin(self, event: RunEvent) -> None:
-        if event.options.fn is TrainerFn.FITTING and not self._runtime.fast_dev_run:
+        if event.options.fn is not TrainerFn.FITTING or self._runtime.fast_dev_run:
+            return
+        if is_sharded(self._runtime):
+            tell("No state is kept under Lightning's sharding strategies. To go on after a break, pass a ckpt_path.")
+        else:
             self._fitting = Fitting(self._runtime, self._start, self._thread, event.options)
 
     def _end(self, event: Event) -> None:

@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from stepwell import storage
-from stepwell.checkpoints import CheckpointError, Checkpoints, search, soundness
+from stepwell.checkpoints import CheckpointError, search, soundness
 from stepwell.checkpoints.format import files, parts, sharded
 from stepwell.checkpoints.writer import Writer
+from stepwell.checkpoints.writers import Team
 from stepwell.launcher.choice import tell
 from stepwell.launcher.store import check_private
 from stepwell_runtime.api import Runtime
@@ -23,8 +24,8 @@ _NAME = re.compile(r"(\d+)(\.shared)?\.ckpt")
 class Saves:
     """They are numbered. An earlier one is removed only when a later one is whole."""
 
-    def __init__(self, runtime: Runtime, folder: str, serial: int) -> None:
-        self._runtime, self._connector = runtime, runtime.require_plugin(Checkpoints)
+    def __init__(self, runtime: Runtime, team: Team, folder: str, serial: int) -> None:
+        self._runtime, self._team = runtime, team
         self._folder, self._writer = folder, Writer()
         #: The number of the latest save, and how long it took to write.
         self.serial, self.seconds = serial, 0.0
@@ -40,17 +41,17 @@ class Saves:
         for path in (os.path.dirname(self._folder), self._folder, *storage.files_in(self._folder)):
             check_private(path)
         try:
-            return self._connector.team.find(partial(search.first_whole, [*self.listed(self._folder).values()]), False)
+            return self._team.find(partial(search.first_whole, [*self.listed(self._folder).values()]), False)
         except CheckpointError as error:
-            if self._connector.team.leads:
+            if self._team.leads:
                 tell(f"This fit starts afresh, since its state can't be read. {error}")
             return None
 
     def write(self, checkpoint: dict[str, Any], background: bool, final: bool, written: Callable[[], None]) -> None:
         """All ranks call it. Passes over a state that training couldn't go on from, unless it is the `final` one."""
-        team, header = self._connector.team, checkpoint[files.HEADER]
+        team, header = self._team, checkpoint[files.HEADER]
+        team.review(checkpoint)
         if not final:
-            team.review(checkpoint)
             unsound = header.get("torn") or soundness.non_finite_weights(self._runtime.module, checkpoint["state_dict"])
             if any(self._runtime.ranks.exchange(bool(unsound), "whether to save")):
                 return
@@ -76,7 +77,7 @@ class Saves:
 
     def write_part(self, checkpoint: dict[str, Any]) -> None:
         """For a rank that has lost touch with the others. A resume finds out whether the parts go together."""
-        team: Any = self._connector.team
+        team: Any = self._team
         ranks, header = self._runtime.ranks, checkpoint[files.HEADER]
         header["parts"] = ranks.world_size
         if header["torn"] or soundness.non_finite_weights(self._runtime.module, checkpoint["state_dict"]):

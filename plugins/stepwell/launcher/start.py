@@ -89,6 +89,8 @@ class Start:
         actions = {
             "lightning": _install,
             "pytorch_lightning": _install,
+            "lightning.pytorch.strategies.launchers.subprocess_script": _follow_into_ranks,
+            "pytorch_lightning.strategies.launchers.subprocess_script": _follow_into_ranks,
             "stepwell.trainer.extensions": lambda module: module.registered.append(self._extend),
             "multiprocessing.spawn": self._follow_into_workers,
             "joblib.externals.loky.backend.spawn": self._follow_into_workers,
@@ -129,6 +131,20 @@ def _install(package: ModuleType) -> None:
         from stepwell.lightning import install
 
         install()
+
+
+def _follow_into_ranks(launching: ModuleType) -> None:
+    """Lightning starts the other ranks with `python` and `sys.argv`. Stepwell's strategies repeat the whole command."""
+    basic, hydra = launching._basic_subprocess_cmd, launching._hydra_subprocess_cmd
+
+    def under_launcher(command: list[str]) -> list[str]:
+        return [command[0], "-m", "stepwell", "run", *command[1:]]
+
+    def for_hydra(*args: Any, **kwargs: Any) -> Any:
+        found = hydra(*args, **kwargs)  # From 2.0.1 or so, with a working folder.
+        return (under_launcher(found[0]), *found[1:]) if isinstance(found, tuple) else under_launcher(found)
+
+    vars(launching).update(_basic_subprocess_cmd=lambda: under_launcher(basic()), _hydra_subprocess_cmd=for_hydra)
 
 
 def _a_rank_failed() -> bool:
