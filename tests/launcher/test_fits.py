@@ -6,7 +6,6 @@ import shutil
 import threading
 import time
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -247,7 +246,7 @@ def test_checkpoints_written_after_the_last_save_leave_no_trace(started, state, 
 
 
 def other_data():
-    return DataLoader(TensorDataset(torch.ones(8, 4), torch.ones(8, 2)), batch_size=2)
+    return DataLoader(TensorDataset(torch.ones(8, 4), torch.ones(8, 2)), batch_size=2, shuffle=True)
 
 
 @pytest.mark.parametrize(
@@ -290,8 +289,9 @@ def test_data_that_shows_only_in_the_loader_is_refused_until_accepted(started, m
     monkeypatch.setattr(Collecting, "train_dataloader", lambda self: other_data())
     with started(), pytest.raises(sw.MisconfigurationException, match=r"training data changed.*--accept-changes"):
         script()
-    with started(accept_changes=True), suppress(UserWarning):
+    with started(accept_changes=True):
         script()
+    assert trained == list(range(6, 12))
 
 
 def test_a_finished_fit_trains_on_to_a_raised_limit_if_changes_are_accepted(started):
@@ -404,7 +404,7 @@ def test_a_study_in_memory_prunes_as_an_unbroken_one(started):
 
     def search(failing):
         def objective(trial):
-            step, lr = 2 if trial.number == failing else None, [0.03, 1e-4, 1e-5, 0.02][trial.number]
+            step, lr = 2 if trial.number == failing else None, [1e-4, 1e-5, 0.03, 0.02][trial.number]
             return script(lambda trainer: fail_at(trainer, step), lr, callbacks=[Pruning(trial)])["collected"][0][-2]
 
         study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=1))

@@ -141,8 +141,8 @@ def _follow_into_ranks(launching: ModuleType) -> None:
         return [command[0], "-m", "stepwell", "run", *command[1:]]
 
     def for_hydra(*args: Any, **kwargs: Any) -> Any:
-        found = hydra(*args, **kwargs)  # From 2.0.1 or so, with a working folder.
-        return (under_launcher(found[0]), *found[1:]) if isinstance(found, tuple) else under_launcher(found)
+        command, folder = hydra(*args, **kwargs)
+        return under_launcher(command), folder
 
     vars(launching).update(_basic_subprocess_cmd=lambda: under_launcher(basic()), _hydra_subprocess_cmd=for_hydra)
 

@@ -1,4 +1,4 @@
-"""What a fit has reported to Optuna. A study in memory begins empty in each start, and its pruner goes by those values."""
+"""The values that a fit has reported to Optuna. Its pruner needs them, and a study in memory begins empty."""
 
 from __future__ import annotations
 
