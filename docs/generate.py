@@ -124,6 +124,7 @@ def events():
 def packages():
     """`stepwell`, and each part of it that exports names."""
     parts = [import_module(f"stepwell.{each.name}") for each in pkgutil.iter_modules(sw.__path__)]
+    parts.remove(import_module("stepwell.storage"))  # Its names are for the other parts, and not for users.
     return [sw, *(each for each in parts if hasattr(each, "__all__"))]
 
 

@@ -1,6 +1,5 @@
 """Checkpoints: their files, their contents, and the plugin that saves and loads them."""
 
-from stepwell import storage  # noqa: F401
 from stepwell.checkpoints.connector import Checkpoints
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.format.codec import storable

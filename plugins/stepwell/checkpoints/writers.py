@@ -11,8 +11,8 @@ from stepwell.checkpoints.search import Loaded
 Write = Callable[[dict[str, Any], str], None]
 
 
-class Team:
-    """A team of one. A strategy with more processes overrides this."""
+class Writers:
+    """A writers of one. A strategy with more processes overrides this."""
 
     #: What holds this process's state for a rewind.
     point_type = Point

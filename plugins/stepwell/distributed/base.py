@@ -226,7 +226,7 @@ class Distributed(OnDevice):
         Sharding(runtime, self, partial(getattr, self, "_seed"))
         for plugin in runtime.plugins:
             if isinstance(plugin, Checkpoints):
-                plugin.team = self._writers(runtime)
+                plugin.writers = self._writers(runtime)
         if runtime.state.fn is TrainerFn.FITTING:
             assert self._consensus is not None
             Rewinds(runtime, self, self._consensus, self._captured)

@@ -19,7 +19,7 @@ from stepwell.checkpoints import CheckpointError, search
 from stepwell.checkpoints.format import files, parts
 from stepwell.checkpoints.format.codec import Decoder
 from stepwell.checkpoints.search import AUTO_SAVE, Loaded
-from stepwell.checkpoints.writers import Team, Write
+from stepwell.checkpoints.writers import Write, Writers
 from stepwell.distributed.rank_point import RankPoint
 from stepwell.recovery import AutoSave, memory
 from stepwell.recovery.auto_save import PRUNED, numbered
@@ -37,7 +37,7 @@ _POLL_SECONDS = 0.005
 _ALONE = "one rank saved it alone, so the others' generators and data are missing (save on all ranks)"
 
 
-class RankWriters(Team):
+class RankWriters(Writers):
     """The ranks of a job, as the checkpoint connector sees them."""
 
     #: Whether each rank can save by itself, when the others can't be reached.
@@ -139,38 +139,40 @@ class RanksAutoSave(AutoSave):
 
     @property
     def _in_parts(self) -> bool:
-        team = self._connector.team
-        return isinstance(team, RankWriters) and team.saves_in_parts
+        writers = self._connector.writers
+        return isinstance(writers, RankWriters) and writers.saves_in_parts
 
     def _is_possible(self) -> bool:
-        team = self._connector.team
-        return isinstance(team, RankWriters) and (team.intact or (self._in_parts and not self._strategy.lost_a_rank))
+        writers = self._connector.writers
+        return isinstance(writers, RankWriters) and (
+            writers.intact or (self._in_parts and not self._strategy.lost_a_rank)
+        )
 
     def _was_pruned(self, exception: BaseException | None) -> bool:
         return super()._was_pruned(exception) or self._strategy.first_failed_with(PRUNED)
 
     def _write(self, exception: BaseException | None) -> None:
-        team, replaced = self._connector.team, self._continued_from
-        if not (isinstance(team, RankWriters) and self._in_parts):
+        writers, replaced = self._connector.writers, self._continued_from
+        if not (isinstance(writers, RankWriters) and self._in_parts):
             self._attempt(self._write_whole)  # One rank can't try again, since the save is a collective.
             return
         folder = storage.join(self.root_dir, AUTO_SAVE)
         shared, sound = storage.join(folder, f"{self._strategy.run_id}{storage.SHARED}"), False
         if not self._connector.lease.held():
             # Only rank 0 knows. The others have written their parts by the time that they answer.
-            if team.intact:
+            if writers.intact:
                 self._strategy.exchange(sound, "the auto-save")
                 parts.remove(shared)
                 storage.remove_folder(folder, with_contents=False)
             return
         try:
-            sound = self._with_room(partial(self._write_part, team, shared), exception)
+            sound = self._with_room(partial(self._write_part, writers, shared), exception)
         finally:
             # Also after a failure, or the others would wait for this rank.
-            if team.intact and all(self._strategy.exchange(sound, "the auto-save")):
+            if writers.intact and all(self._strategy.exchange(sound, "the auto-save")):
                 self._prune(replaced)
 
-    def _write_part(self, team: RankWriters, shared: str) -> bool:
+    def _write_part(self, writers: RankWriters, shared: str) -> bool:
         """Returns whether a resume can use it."""
         strategy, folder = self._strategy, storage.split(shared)[0]
         _make_way(folder)
@@ -179,12 +181,12 @@ class RanksAutoSave(AutoSave):
         header = checkpoint[files.HEADER]
         header.update(parts=strategy.world_size, id=strategy.run_id, replaces=replaced)
         checkpoint["plugins"][self.state_key] = self.state_dict()
-        if not team.leads:
-            checkpoint = {**team.part_of(checkpoint), files.HEADER: header}
+        if not writers.leads:
+            checkpoint = {**writers.part_of(checkpoint), files.HEADER: header}
         elif name := memory.non_finite_in(self._runtime.module, checkpoint):
             header["torn"] = f"{name} held nan or inf"
         files.write(files.encode(checkpoint, False, self._runtime), parts.path_of(shared, strategy.global_rank))
-        if team.leads:
+        if writers.leads:
             self._connector.lease.wrote(shared)
             log.info("Saving to %s. fit(..., ckpt_path='auto') continues from there, if all ranks get to save.", folder)
             with suppress(OSError):
@@ -193,13 +195,13 @@ class RanksAutoSave(AutoSave):
 
     def _prune_after_resume(self, event: Event) -> None:
         path = self._connector.used_paths.get(self._runtime.state.fn)  # type: ignore[arg-type]
-        if self._due and self._connector.team.leads and path is not None and path.endswith(storage.SHARED):
+        if self._due and self._connector.writers.leads and path is not None and path.endswith(storage.SHARED):
             header = files.peek(path)[files.HEADER]
             self._prune(None if header["torn"] else header["replaces"])
 
     def _prune(self, save: str | None) -> None:
         """Removes the save that a whole one has come after."""
-        if save is not None and self._connector.team.leads and self._connector.lease.held():
+        if save is not None and self._connector.writers.leads and self._connector.lease.held():
             for path in search.auto_saves_in(self.root_dir):
                 if storage.split(path)[1] == f"{save}{storage.SHARED}":
                     parts.remove(path)

@@ -124,7 +124,7 @@ class AutoSave:
         if name := memory.non_finite_in(self._runtime.module, checkpoint):
             header["torn"] = f"{name} held nan or inf"
         path = storage.join(self.root_dir, TORN_AUTO_SAVE if header.get("torn") else AUTO_SAVE)
-        if not self._connector.team.leads:
+        if not self._connector.writers.leads:
             return path
         # A torn save replaces the one before it, or a job that is restarted after each failure would fill the disk.
         if not header.get("torn") and storage.exists(path) and not self._is_in_our_past(path):

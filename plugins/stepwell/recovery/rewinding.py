@@ -23,7 +23,7 @@ class Rewinding:
         on("checkpoint_loaded", self._leave_out_kept_states, order=Slot.PREPARE)
 
     def _capture(self, event: RewindEvent) -> None:
-        event.point = self._checkpoints.team.point_type(self._runtime, self._checkpoints.dump(), copy=True)
+        event.point = self._checkpoints.writers.point_type(self._runtime, self._checkpoints.dump(), copy=True)
 
     def _find_point(self, event: RewindEvent) -> None:
         """Whatever can go wrong is tried here, while the caller can still be told and the run has lost nothing."""
@@ -33,7 +33,7 @@ class Rewinding:
                 raise MisconfigurationException(
                     f"rewind() can't undo this batch, since {torn}. Give it an earlier point from capture()."
                 )
-            event.point = self._checkpoints.team.point_type(self._runtime, checkpoint, copy=False)
+            event.point = self._checkpoints.writers.point_type(self._runtime, checkpoint, copy=False)
         elif not self._runtime.running:
             self._checkpoints.restore(event.point)
         # Several ranks read a file together, once they have all left their loops.

@@ -182,9 +182,9 @@ class Signals:
         job = cluster.slurm_job()
         assert job is not None
         connector = runtime.require_plugin(Checkpoints, "Requeueing") if self._trained else None
-        if connector is not None and connector.team.intact:
+        if connector is not None and connector.writers.intact:
             path = connector.hpc_save(connector.root_dir, next(iter(loggers_of(runtime)), None), slurm_job=job)
-            if not connector.team.leads:
+            if not connector.writers.leads:
                 return
             log.info("Saved %s for job %s.", path, job)
         try:

@@ -184,7 +184,7 @@ class Rewinds:
         checkpoints = runtime.find_plugin(Checkpoints)
         assert checkpoints is not None
         checkpoints.wait()  # Rank 0 may still be writing it.
-        loaded = checkpoints.team.find(partial(search.load, file.path), file.weights_only)
+        loaded = checkpoints.writers.find(partial(search.load, file.path), file.weights_only)
         assert loaded is not None
         return cast(RankPoint, checkpoints.point_from(loaded, file.weights_only))
 
