@@ -41,8 +41,9 @@ class Adopter(Protocol):
 
 
 def callbacks_of(runtime: Runtime) -> list[Callback]:
+    """The runtime's callbacks. Those of Lightning's trainer have no adapter."""
     hooks = runtime.find_plugin(Hooks)
-    return [] if hooks is None else hooks.callbacks
+    return getattr(runtime, "callbacks", []) if hooks is None else hooks.callbacks
 
 
 class Hooks:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from stepwell.checkpoints.comparison import same
 from stepwell.checkpoints.live import restored, snapshot
-from stepwell.hooks import Callback, Hooks
+from stepwell.hooks import Callback
+from stepwell.hooks.adapter import callbacks_of
 from stepwell.hooks.saving import by_key
 from stepwell.orders import Slot
 from stepwell_runtime.api import Event, Position, Runtime, fixed_name, overridden
@@ -20,7 +21,7 @@ _HEARD_BY_ALL: dict[str, Any] = {"reached": "started"}
 
 def stateful_callbacks(runtime: Runtime) -> dict[str, Any]:
     """The callbacks that have a state, by the key that it's saved under."""
-    callbacks = by_key([each for hooks in runtime.plugins if isinstance(hooks, Hooks) for each in hooks.callbacks])
+    callbacks = by_key(callbacks_of(runtime))
     return {key: each for key, each in callbacks.items() if overridden(each, "state_dict")}
 
 

@@ -31,9 +31,13 @@ from stepwell_runtime.runtime import LOOPS, Plugin, Runtime
 from stepwell_runtime.data import lengths, workers
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.position import LoaderPosition
+from stepwell_runtime.data.resumable_loader import END, Failure, ResumableLoader
+from stepwell_runtime.data.run_data import RunData
 from stepwell_runtime.data.structure import flatten, length_of
 from stepwell_runtime.data.workers import with_sampler
 from stepwell_runtime.modes import modes_kept, set_modes
 from stepwell_runtime.optim.gradients import with_real_gradient
+from stepwell_runtime.optim.optimization import Optimization
+from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto, clear_gradients
 from stepwell_runtime.signatures import never_compiled, overridden, placeholder, positional_names
 from stepwell_runtime.tensors import map_tensors

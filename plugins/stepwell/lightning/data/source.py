@@ -1,0 +1,84 @@
+"""One loader as Lightning's fetcher sees it, with the way back to any place in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from stepwell_runtime.api import END, Failure, Generators, LoaderPosition, ResumableLoader
+
+
+class Source(ResumableLoader):
+    """Asks of the loader just what Lightning would, and when it would: nothing past its length, and no `set_epoch`."""
+
+    def __init__(self, loader: Any, generators: Generators, stage: str) -> None:
+        with generators.untouched():
+            super().__init__(loader, generators, stage)
+        # Many a loader is its own iterator, and starts again in `__iter__`.
+        start = getattr(type(loader), "__iter__", None)
+        self.single_pass &= not isinstance(start, FunctionType) or start is Iterator.__iter__
+        self._stream = None
+        self.watched = stage == "train"
+        #: While a position waits to be sought, Lightning's calls don't reach the loader.
+        self.dormant = False
+        #: Those of the last batch that was taken.
+        self.indices: Any = None
+        self._seeking: LoaderPosition | None = None
+
+    def __iter__(self) -> Source:
+        if not self.dormant:
+            self.end_pass()
+            if self._iterator is None:
+                self._open()
+        return self
+
+    def __next__(self) -> Any:
+        if self.dormant:
+            return None
+        batch, self.indices = self.take()
+        if type(batch) is Failure:
+            raise batch.error
+        if batch is END:
+            raise StopIteration
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @property
+    def sampler(self) -> Any:
+        return self.loader.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        return self.loader.batch_sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        pass
+
+    def seek(self, place: LoaderPosition, within_pass: bool) -> str | None:
+        self._seeking = place
+        try:
+            return super().seek(place, within_pass)
+        finally:
+            self._seeking = None
+
+    def _open(self) -> None:
+        if self._seeking is not None:
+            super()._open()
+            return
+        # A state that Lightning has loaded from a checkpoint of its own stays in force.
+        self._opened_with = self._generators.read()
+        self._iterator, self._state = self._recorder.open(self.loader), None
+        self._notes = {"samples": self._samples()}
+
+    def _take_first(self, load: bool) -> Any:
+        """A sampler shuffles only now, and hooks may have drawn since the loader was opened."""
+        if self._seeking is not None:
+            self._generators.write((self._seeking.notes or {}).get("first_with", {}))
+        self._notes = {**self._notes, "first_with": self._generators.read()}
+        return super()._take_first(load)
+
+    def _read_past_length(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Our loops, going by the rules and the counters of Lightning's."""

@@ -1,0 +1,1 @@
+"""What an exact resume needs beyond the weights, the optimizers and the generators."""

@@ -1,0 +1,108 @@
+"""Lightning's part of the runtime's own checkpoints and points. Lightning's own files don't pass through here."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stepwell.checkpoints import CheckpointEvent, LoadEvent
+from stepwell.hooks.saving import by_key
+from stepwell.lightning.state.counters import Counters
+from stepwell.lightning.state.logged import Logged
+from stepwell.metrics.torchmetric import MetricObjects, on_cpu
+from stepwell_runtime.api import Event, Order
+
+#: What `ModelCheckpoint` goes by and leaves out of its state.
+_UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+_TRAINED = "weights_before_hooks"
+
+
+class LightningState:
+    """Counters, logged values, metric objects and the loaders' positions, as they were when a unit began."""
+
+    state_key = "Lightning"
+
+    def attach(self, runtime: Any) -> None:
+        self._runtime, self._trainer = runtime, runtime.trainer
+        self._parts: tuple[Counters, Logged, MetricObjects] | None = None
+        self._last_positions: dict[str, Any] = {}
+        on = partial(runtime.on, durable=True)
+        on("restore.ready", self._begin, order=Order.PLACE - 200)
+        on("teardown.ready", self._keep_positions, order=Order.PLACE)
+        on("checkpoint.processed", self._save)
+        on("checkpoint_loaded", self._load)
+
+    def _begin(self, event: Event | None = None) -> tuple[Counters, Logged, MetricObjects]:
+        self._parts = Counters(self._trainer), Logged(self._trainer), MetricObjects()
+        self._parts[2].find(self._runtime)
+        return self._parts
+
+    def _keep_positions(self, event: Event) -> None:
+        self._last_positions = self._positions()
+
+    def _positions(self) -> dict[str, Any]:
+        return {stage: feed.position() for stage, feed in self._runtime.data.followed.items()} or self._last_positions
+
+    def freeze_state(self) -> Callable[[], dict[str, Any]]:
+        counters, logged, objects = self._parts or self._begin()
+        return partial(self._as_data, counters.freeze(), logged.freeze(), objects.snapshot(), self._positions())
+
+    def _as_data(self, counted: Any, gathered: Any, metrics: Any, positions: Any) -> dict[str, Any]:
+        counters, logged, _ = self._parts or self._begin()
+        return {
+            "counters": counters.as_data(counted),
+            "logged": logged.as_data(gathered),
+            "metrics": on_cpu(metrics),
+            "feeds": positions,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.freeze_state()()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called when the state is restored, and again when the loops have arrived, since hooks ran on the way."""
+        counters, logged, objects = self._parts or self._begin()
+        if self._runtime.bus.machines["restore"].is_open:
+            for stage, feed in self._runtime.data.followed.items():
+                if stage in state["feeds"]:
+                    feed.seek(state["feeds"][stage])
+        counters.load(state["counters"])
+        logged.load(state["logged"])
+        objects.restore(state["metrics"])
+
+    # The hooks and states that Lightning's own checkpoints have too.
+
+    def _save(self, event: CheckpointEvent) -> None:
+        trainer, checkpoint, call = self._trainer, event.checkpoint, self._trainer._package.call
+        weights = dict(checkpoint["state_dict"])
+        checkpoint["pytorch-lightning_version"] = trainer._package.release
+        if not event.weights_only:
+            keyed = by_key(trainer.callbacks)
+            checkpoint["callbacks"] = {key: state for key, each in keyed.items() if (state := each.state_dict())}
+            checkpoint["unsaved_by_callbacks"] = {
+                key: {name: vars(each)[name] for name in _UNSAVED if name in vars(each)} for key, each in keyed.items()
+            }
+            checkpoint["precision_plugin"] = trainer.precision_plugin.state_dict()
+            call._call_callbacks_on_save_checkpoint(trainer, checkpoint)
+        call._call_lightning_module_hook(trainer, "on_save_checkpoint", checkpoint)
+        # A hook may put averaged weights in the place of those that training goes on from.
+        stored = checkpoint["state_dict"]
+        checkpoint[_TRAINED] = {key: each for key, each in weights.items() if stored.get(key, each) is not each}
+
+    def _load(self, event: LoadEvent) -> None:
+        trainer, checkpoint, call = self._trainer, event.checkpoint, self._trainer._package.call
+        call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+        states, unsaved = checkpoint.get("callbacks") or {}, checkpoint.get("unsaved_by_callbacks", {})
+        for key, callback in by_key(trainer.callbacks).items():
+            callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
+            if states.get(key):
+                callback.load_state_dict(copy.deepcopy(states[key]))
+            vars(callback).update(unsaved.get(key, {}))
+        if checkpoint.get("precision_plugin"):
+            trainer.precision_plugin.load_state_dict(checkpoint["precision_plugin"])
+        checkpoint["state_dict"].update(checkpoint.get(_TRAINED, {}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_parts": None, "_last_positions": {}}
