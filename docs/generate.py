@@ -33,6 +33,8 @@ PLAIN_SIGNALS = {
     "going_back": "the loops have been left for a rewind, and several ranks now agree on the point",
     "rewound": "a rewind has arrived at its point, and all state is back",
     "inexact": "a resumed run has found that its loader doesn't repeat itself",
+    "load_error": "loading a batch has raised, and the fetch is about to fail",
+    "output_error": "a logger or a periodic save has raised, and the run is about to fail",
     "leaving": "a loop is about to act on a request to stop or suspend, which several ranks must first agree on",
     "vote": "the ranks meet, and this rank's ballot is being filled in",
     "voted": "the ranks have met, and all ballots are at hand",

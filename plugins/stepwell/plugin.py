@@ -11,7 +11,10 @@ from stepwell_runtime.api import (
     Suspension,
     TrainerFn,
     TrainerStatus,
+    add_note,
     fixed_name,
+    free_failed_step,
+    is_out_of_memory,
 )
 
 __all__ = [
@@ -25,5 +28,8 @@ __all__ = [
     "Suspension",
     "TrainerFn",
     "TrainerStatus",
+    "add_note",
     "fixed_name",
+    "free_failed_step",
+    "is_out_of_memory",
 ]

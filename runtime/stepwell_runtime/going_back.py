@@ -1,20 +1,25 @@
-"""What a handler calls to take a run back, or past a batch. The state itself is a plugin's business."""
+"""What a handler calls to take a run back, past a batch, or through one in parts. Plugins keep the state."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from stepwell_runtime import limits
 from stepwell_runtime.errors import MisconfigurationException, Rewind, Suspension
+from stepwell_runtime.parts import Parts
 from stepwell_runtime.properties import RuntimeProperties
 from stepwell_runtime.state import TrainerFn
 
 
 class GoingBack(RuntimeProperties):
-    """The part of `Runtime` that captures, rewinds and skips."""
+    """The part of `Runtime` that captures, rewinds, skips and splits."""
 
     #: `skipped_batches`, as the training loop looks them up.
     skips: frozenset[tuple[int, int]] = frozenset()
+    #: What `in_parts` was given, while it lasts.
+    parts: Parts | None = None
 
     def capture(self) -> Any:
         """The whole state of training, in host memory, as a point for `rewind`. Any handler can call it."""
@@ -56,6 +61,25 @@ class GoingBack(RuntimeProperties):
     def skipped_batches(self) -> list[tuple[int, int]]:
         """Each `(epoch, index)` that `skip_batch` was given, in order. It outlives rewinds, and is in checkpoints."""
         return sorted(self.skips)
+
+    @contextmanager
+    def in_parts(
+        self, batches: Sequence[Any], weights: Sequence[float], join: Callable[[list[Any]], Any]
+    ) -> Iterator[None]:
+        """Has the `work()` inside run the step on each of `batches`, in the place of the batch in hand.
+
+        It's for a wrapper of "closure" in training, and of "forward" in an evaluation. Each part's loss is multiplied
+        by its weight, and so is what it logs as a mean. `join` makes one output of the list of the parts' outputs.
+        """
+        if not 0 < len(batches) == len(weights):
+            raise MisconfigurationException(
+                f"in_parts was given {len(batches)} batches and {len(weights)} weights. Give a weight for each batch."
+            )
+        self.parts = Parts(batches, weights, join)
+        try:
+            yield
+        finally:
+            self.parts = None
 
     def _ask_plugins(self, signal: str, point: Any) -> Any:
         if not self.bus.subscribers(signal):

@@ -13,6 +13,7 @@ from torch import Tensor
 from stepwell.metrics import ranks, torchmetric
 from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, reduced, sums_from
 from stepwell.metrics.options import LogOptions
+from stepwell.metrics.parts import LoggedInParts
 from stepwell.metrics.routes import BAR, LOGGER, LogSite, Route, route
 from stepwell.metrics.scopes import TRAINING_BATCH, site_of
 from stepwell.metrics.sizes import batch_size, doubt_about_size
@@ -187,7 +188,13 @@ class Metrics:
     # Recording.
 
     def _record(self, event: LogEvent) -> None:
-        key, value, options = event.values
+        if (parts := self._trainer.parts) is None or parts.index is None:
+            self._record_value(*event.values)
+        else:
+            held = parts.when_done.setdefault(self, LoggedInParts(self._record_value))
+            held.hold(*event.values, parts.index, parts.weights[parts.index])
+
+    def _record_value(self, key: str, value: Any, options: LogOptions) -> None:
         training = self._train_batch.state == "started"
         place = TRAINING_BATCH if training else site_of(self._trainer, key, self._loader_count > 1)
         known = self._routes.get((key, place)) if type(key) is str else None
@@ -399,6 +406,18 @@ class Metrics:
         self._ledger = self._fit_ledger if state is None else Ledger()
         if state is not None:
             self._ledger.load_state_dict(state)
+
+    def savepoint(self) -> Callable[[], None]:
+        """A function that takes back, once, all that is logged from now on, and the updates of `Metric` objects."""
+        ledger, objects = self._ledger, self._objects.snapshot()
+        saved = Ledger(ledger.values.copy(), ledger.sums.copy(), ledger.step_line.copy(), ledger.line.copy())
+        saved.counted = ledger.counted
+
+        def take_back() -> None:
+            vars(ledger).update(vars(saved))
+            self._objects.restore(objects)
+
+        return take_back
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
         ledger, objects = self._fit_ledger, self._objects

@@ -34,6 +34,11 @@ def step_value(metric: Any) -> Any:
     return metric._forward_cache
 
 
+def with_step_value(metric: Any, value: Any) -> Any:
+    metric._forward_cache = None if value is None else torch.as_tensor(value)
+    return metric
+
+
 def peek(metric: Any) -> Any:
     """The value so far in this process, or `None` if there is none yet. Leaves the metric as it is."""
     try:

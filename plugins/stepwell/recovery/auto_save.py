@@ -16,7 +16,7 @@ from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
 from stepwell.orders import Slot
 from stepwell.recovery import memory
-from stepwell_runtime.api import Event, Runtime, TrainerFn, TrainerStatus, add_note
+from stepwell_runtime.api import Event, Runtime, TrainerFn, TrainerStatus, add_note, is_out_of_memory
 
 log = logging.getLogger("stepwell")
 
@@ -100,7 +100,7 @@ class AutoSave:
         try:
             return self._attempt(write)
         except Exception as error:
-            if not memory.ran_out(error):
+            if not is_out_of_memory(error):
                 raise
             memory.release(self._runtime, error, exception)
         return self._attempt(write)

@@ -126,7 +126,8 @@ class RestorePoints:
             point.gradients = self._gradients(point.position, repeating=False)
             return point
         in_window = runtime.fields.optimizer_idx in position["optimization"]["accumulating"]
-        if in_window and self._manual is None and _cut_in_its_work(passes.get("backward")):
+        half_added = runtime.optimization.partly_added or _cut_in_its_work(passes.get("backward"))
+        if in_window and self._manual is None and half_added:
             if self._window is not None and self._steps_before_window == self._steps():
                 return self._window
             torn = "a backward pass was cut short inside an accumulation window, after another optimizer had stepped"

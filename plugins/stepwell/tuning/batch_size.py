@@ -7,10 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from stepwell_runtime.api import MisconfigurationException
-
-#: How the allocators that raise a plain RuntimeError word it.
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
+from stepwell_runtime.api import MisconfigurationException, is_out_of_memory
 
 
 def search(attempt: Callable[[int], int | None], first: int, trials: int, bisect: bool, most: int | None) -> int:
@@ -22,7 +19,7 @@ def search(attempt: Callable[[int], int | None], first: int, trials: int, bisect
         try:
             samples = attempt(size)
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             fails = size
         else:
@@ -45,7 +42,3 @@ def search(attempt: Callable[[int], int | None], first: int, trials: int, bisect
             "smaller model."
         )
     return fits
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(each in str(error) for each in _OUT_OF_MEMORY)

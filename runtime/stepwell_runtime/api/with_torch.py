@@ -17,6 +17,7 @@ from stepwell_runtime.loops import (
     TrainingBatchLoop,
     TrainingEpochLoop,
 )
+from stepwell_runtime.memory import free_failed_step, is_out_of_memory
 from stepwell_runtime.module import Module
 from stepwell_runtime.optim.config import SchedulerConfig
 from stepwell_runtime.optim.tracked import TrackedOptimizer

@@ -259,6 +259,41 @@ class InexactEvent(Event):
     reason: str
 
 
+class LoadErrorEvent(Event):
+    """Loading a batch has raised `error`, in `loader`, for the dataset's `indices` if it has any.
+
+    The fetch fails, unless a handler skips the batch or assigns another to `batch`, which `replaceable` must allow.
+    `ends_loader` says that the error has ended a generator, so that skipping would lose the batches after this one.
+    """
+
+    __slots__ = ()
+    OPEN: ClassVar = {"batch": ("",)}
+    error: Exception
+    stage: str
+    batch_idx: int
+    loader: Any
+    indices: list[Any] | None
+    ends_loader: bool
+    replaceable: bool
+    batch: Any
+
+
+class OutputErrorEvent(Event):
+    """A "logger" or a periodic "checkpoint", as `output` says, has raised `error` on its `attempt`, counted from 1.
+
+    The run fails, unless `action` is set to "retry" or "drop". If a retry has worked, the signal is sent once more with
+    `error` as `None`. `source` is the logger's class, or the checkpoint's path or folder.
+    """
+
+    __slots__ = ()
+    OPEN: ClassVar = {"action": ("",)}
+    output: str
+    source: str
+    error: Exception | None
+    attempt: int
+    action: str | None
+
+
 class LeavingEvent(Event):
     """A loop is about to act on `should_stop`, or if `suspending` on `suspend()`. Unless `granted`, it asks again.
 

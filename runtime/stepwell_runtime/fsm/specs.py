@@ -81,6 +81,8 @@ def declare(bus: Bus, batch_fields: events.Fields) -> None:
         machine.kind = spec.kind
     bus.declare("log", events.LogEvent)
     bus.declare("inexact", events.InexactEvent)
+    bus.declare("load_error", events.LoadErrorEvent)
+    bus.declare("output_error", events.OutputErrorEvent)
     bus.declare("leaving", events.LeavingEvent)
     bus.declare("capture", events.RewindEvent)
     bus.declare("rewind", events.RewindEvent)

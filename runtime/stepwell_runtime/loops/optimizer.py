@@ -12,6 +12,7 @@ from stepwell_runtime.fsm.progress import OptimizationProgress
 from stepwell_runtime.loops.loop import Loop
 from stepwell_runtime.loops.result import read_loss
 from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto, clear_gradients
+from stepwell_runtime.parts import Parts
 from stepwell_runtime.visibility import internal
 
 
@@ -148,6 +149,9 @@ class OptimizerLoop(Loop):
         if optimization.closing_window:
             # Nobody hears of this step, but a strategy's wrappers still average the ranks' gradients.
             fields.outputs = forward.call_within_wrappers(_no_step, ())
+        elif runtime.parts is not None:
+            self._compute_in_parts(runtime.parts)
+            return
         else:
             fields.outputs = forward.begin(optimization.calls.training_step, fields.batch, fields.batch_idx, index)
             forward.finish()
@@ -169,6 +173,42 @@ class OptimizerLoop(Loop):
             backward.commit()  # It has added to the gradients of earlier batches, which no repeat could undo.
         if attached is not None:
             backward.finish()
+
+    def _compute_in_parts(self, parts: Parts) -> None:
+        runtime = self._runtime
+        fields, machines, optimization = runtime.fields, runtime.bus.machines, runtime.optimization
+        updating, within_window = fields.updating, fields.optimizer_idx in optimization.accumulating
+
+        def compute(index: int) -> dict[str, Any] | None:
+            # As in an accumulation window, so that ranks average their gradients only once.
+            fields.updating = updating and index == len(parts.batches) - 1
+            step, forward = optimization.calls.training_step, machines["forward"]
+            fields.outputs = forward.begin(step, fields.batch, fields.batch_idx, fields.optimizer_idx)
+            forward.finish()
+            attached, output = read_loss(fields.outputs, optimization.window)
+            fields.outputs = fields.loss = None
+            if attached is not None and output is not None:
+                attached = attached * parts.weights[index]
+                fields.loss = output["loss"] = attached.detach()
+            if fields.optimizer is not None and not (index or within_window):
+                machines["zero_grad"].run(self._zero_grad)
+            if fields.optimizer is not None and attached is not None:
+                optimization.partly_added, fields.loss = within_window, attached
+                machines["backward"].begin(self._backward)
+                fields.loss = attached.detach()
+                machines["backward"].finish()
+            return output
+
+        try:
+            outputs = parts.run(fields, compute)
+        finally:
+            fields.updating = updating
+        if losses := [output.pop("loss") for output in outputs if output is not None]:
+            self._output = {"loss": sum(losses[1:], losses[0]), **parts.join(outputs)}
+        fields.loss = self._output["loss"] if losses else None
+        if within_window and not self._closure_ran:
+            machines["backward"].commit()
+        optimization.partly_added = False
 
     def _zero_grad(self) -> None:
         runtime = self._runtime

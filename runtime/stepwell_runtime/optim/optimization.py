@@ -44,6 +44,8 @@ class Optimization:
         self.local_gradients = False
         #: Set during the update of a window whose last batch was skipped, or never came.
         self.closing_window = False
+        #: Set while the gradients of an open window also hold some, but not all, of the parts of a batch.
+        self.partly_added = False
         #: Set when a user's own loop has stepped an optimizer, until the machine "update" has said so.
         self.stepped_outside_a_batch = False
         self._tracked: dict[int, TrackedOptimizer] = {}
@@ -135,7 +137,7 @@ class Optimization:
         guards.clip(optimizer, value, algorithm)
 
     def end_run(self) -> None:
-        self.calls, self.stepped_outside_a_batch = None, False
+        self.calls, self.stepped_outside_a_batch, self.partly_added = None, False, False
         self._tracked.clear()
         while self._step_hooks:
             self._step_hooks.pop().remove()
@@ -145,7 +147,7 @@ class Optimization:
 
     def seek(self, position: dict[str, Any]) -> None:
         self.accumulating, self.stepped = set(position["accumulating"]), list(position["stepped"])
-        self.stepped_outside_a_batch = False
+        self.stepped_outside_a_batch = self.partly_added = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler may hold a lambda, and the next `fit` makes all of them anew.
