@@ -16,7 +16,7 @@ import torch
 
 from stepwell.checkpoints import CheckpointEvent, Checkpoints, LoadEvent
 from stepwell.checkpoints.model_checkpoint.save_timer import SaveTimer
-from stepwell.checkpoints.writers import Team
+from stepwell.checkpoints.writers import Writers
 from stepwell.launcher import choice, identity, lightning_ranks, sources, trials
 from stepwell.launcher.attributes import Attributes
 from stepwell.launcher.choice import tell
@@ -68,9 +68,9 @@ class Fitting:
 
     def _find(self, event: Event) -> None:
         runtime, start, found = self._runtime, self._start, None
-        self._team = self._connector.team
-        if runtime.ranks.world_size > 1 and type(self._team) is Team:
-            self._team, self._timer = lightning_ranks.Replicas(runtime), lightning_ranks.Countdown()
+        self._writers = self._connector.writers
+        if runtime.ranks.world_size > 1 and type(self._writers) is Writers:
+            self._writers, self._timer = lightning_ranks.Replicas(runtime), lightning_ranks.Countdown()
         if runtime.ranks.is_global_zero:
             settings, inputs = identity.settings_of(runtime, self._options), identity.files_of(runtime, self._options)
             self._fit = choice.choose(start, self._thread, settings, torch.initial_seed(), inputs)
@@ -78,7 +78,7 @@ class Fitting:
             folder = start.store.path_of(self._fit)
             found = folder, max(Saves.listed(folder), default=0)
         folder, serial = runtime.ranks.broadcast(found)  # type: ignore[misc]
-        self._saves, self._outputs = Saves(runtime, self._team, folder, serial), Outputs(runtime, folder)
+        self._saves, self._outputs = Saves(runtime, self._writers, folder, serial), Outputs(runtime, folder)
         if not serial or (loaded := self._saves.read()) is None:
             return
         self._saved, self._own = loaded.checkpoint.pop(KEY), loaded.checkpoint["plugins"].pop(KEY)
@@ -181,20 +181,20 @@ class Fitting:
         return result
 
     def _save_if_interrupted(self, event: Event) -> None:
-        runtime, team = self._runtime, self._team
+        runtime, writers = self._runtime, self._writers
         interrupted = event.exception is not None or runtime.state.status is TrainerStatus.SUSPENDED
         trained = runtime.global_step or runtime.machine("train_batch").total.completed
-        if isinstance(team, lightning_ranks.Replicas):
-            team.in_step = isinstance(event.exception, Suspension)
+        if isinstance(writers, lightning_ranks.Replicas):
+            writers.in_step = isinstance(event.exception, Suspension)
         self._outputs.note_saved(self._saves.serial)
-        in_parts = getattr(team, "saves_in_parts", False)
-        if interrupted and trained and not (self._finished or self._own) and (team.intact or in_parts):
+        in_parts = getattr(writers, "saves_in_parts", False)
+        if interrupted and trained and not (self._finished or self._own) and (writers.intact or in_parts):
             try:
                 self._connector.wait()
             except Exception as error:
                 log.error("%s", error)
             self._save()
-            if team.intact:  # A launcher may kill the first rank as soon as another has ended.
+            if writers.intact:  # A launcher may kill the first rank as soon as another has ended.
                 runtime.ranks.exchange(None, "the state is saved")
 
     def _note_checkpoint(self, event: CheckpointEvent) -> None:
@@ -222,7 +222,7 @@ class Fitting:
             "loaders": identity.loaders_of(runtime),
             "ckpt_path": self._connector.used_paths.get(TrainerFn.FITTING),
         }
-        if self._team.intact:
+        if self._writers.intact:
             written = partial(self._written, runtime.global_step, outputs)
             self._guarded(partial(saves.write, checkpoint, background, self._finished, written))
         else:

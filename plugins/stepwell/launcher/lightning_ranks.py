@@ -1,4 +1,4 @@
-"""Saving together with ranks that Lightning has started. They hold no meetings, and their runtime has a team of one."""
+"""Saving together with ranks that Lightning has started. They hold no meetings, and their runtime has one writer."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from stepwell.checkpoints.format import files, parts
 from stepwell.checkpoints.format.codec import Decoder
 from stepwell.checkpoints.search import Loaded
-from stepwell.checkpoints.writers import Team, Write
+from stepwell.checkpoints.writers import Write, Writers
 from stepwell_runtime.api import Runtime
 
 #: Under these, a rank's optimizers hold only a slice of the state, which only Lightning's own files put together.
@@ -22,7 +22,7 @@ def is_sharded(runtime: Any) -> bool:
     return any(each.__name__ in _SHARDING for each in type(strategy).__mro__)
 
 
-class Replicas(Team):
+class Replicas(Writers):
     """The first rank writes the file, with each other rank's own part in it."""
 
     saves_in_parts = True

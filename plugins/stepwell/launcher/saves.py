@@ -13,7 +13,7 @@ from stepwell import storage
 from stepwell.checkpoints import CheckpointError, search, soundness
 from stepwell.checkpoints.format import files, parts, sharded
 from stepwell.checkpoints.writer import Writer
-from stepwell.checkpoints.writers import Team
+from stepwell.checkpoints.writers import Writers
 from stepwell.launcher.choice import tell
 from stepwell.launcher.store import check_private
 from stepwell_runtime.api import Runtime
@@ -24,8 +24,8 @@ _NAME = re.compile(r"(\d+)(\.shared)?\.ckpt")
 class Saves:
     """They are numbered. An earlier one is removed only when a later one is whole."""
 
-    def __init__(self, runtime: Runtime, team: Team, folder: str, serial: int) -> None:
-        self._runtime, self._team = runtime, team
+    def __init__(self, runtime: Runtime, writers: Writers, folder: str, serial: int) -> None:
+        self._runtime, self._writers = runtime, writers
         self._folder, self._writer = folder, Writer()
         #: The number of the latest save, and how long it took to write.
         self.serial, self.seconds = serial, 0.0
@@ -41,16 +41,16 @@ class Saves:
         for path in (os.path.dirname(self._folder), self._folder, *storage.files_in(self._folder)):
             check_private(path)
         try:
-            return self._team.find(partial(search.first_whole, [*self.listed(self._folder).values()]), False)
+            return self._writers.find(partial(search.first_whole, [*self.listed(self._folder).values()]), False)
         except CheckpointError as error:
-            if self._team.leads:
+            if self._writers.leads:
                 tell(f"This fit starts afresh, since its state can't be read. {error}")
             return None
 
     def write(self, checkpoint: dict[str, Any], background: bool, final: bool, written: Callable[[], None]) -> None:
         """All ranks call it. Passes over a state that training couldn't go on from, unless it is the `final` one."""
-        team, header = self._team, checkpoint[files.HEADER]
-        team.review(checkpoint)
+        writers, header = self._writers, checkpoint[files.HEADER]
+        writers.review(checkpoint)
         if not final:
             unsound = header.get("torn") or soundness.non_finite_weights(self._runtime.module, checkpoint["state_dict"])
             if any(self._runtime.ranks.exchange(bool(unsound), "whether to save")):
@@ -69,20 +69,20 @@ class Saves:
             written()
             self.seconds = time.monotonic() - began
 
-        team.store(checkpoint, path, store, True)
-        if team.leads:
+        writers.store(checkpoint, path, store, True)
+        if writers.leads:
             self._writer.submit(partial(finish, self.serial), bool)
         if not background:
             self.wait()
 
     def write_part(self, checkpoint: dict[str, Any]) -> None:
         """For a rank that has lost touch with the others. A resume finds out whether the parts go together."""
-        team: Any = self._team
+        writers: Any = self._writers
         ranks, header = self._runtime.ranks, checkpoint[files.HEADER]
         header["parts"] = ranks.world_size
         if header["torn"] or soundness.non_finite_weights(self._runtime.module, checkpoint["state_dict"]):
             return
-        own = checkpoint if team.leads else {**team.part_of(checkpoint), files.HEADER: header}
+        own = checkpoint if writers.leads else {**writers.part_of(checkpoint), files.HEADER: header}
         path = parts.path_of(os.path.join(self._folder, f"{self.serial + 1}{storage.SHARED}"), ranks.global_rank)
         files.write(files.encode(own, False, self._runtime, quiet=True), path)
 
