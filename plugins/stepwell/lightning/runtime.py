@@ -9,7 +9,7 @@ from stepwell.lightning.data.feeds import Feeds
 from stepwell.lightning.loops.evaluation import Evaluation, Prediction
 from stepwell.lightning.loops.fit import Fit
 from stepwell.lightning.ranks import LightningRanks
-from stepwell_runtime.api import Optimization, Runtime, TrainerFn
+from stepwell_runtime.api import Optimization, Runtime, SchedulerConfig, TrainerFn
 
 #: The trainer's attributes that handlers and plugins can read off the runtime.
 _READ = """
@@ -53,6 +53,15 @@ class LightningRuntime(Runtime):
     @should_stop.setter
     def should_stop(self, value: bool) -> None:
         self.trainer.should_stop = value
+
+    @property
+    def lr_scheduler_configs(self) -> list[SchedulerConfig]:
+        """Lightning's, in our form, which says whose optimizer each scheduler is."""
+        places = {id(optimizer): index for index, optimizer in enumerate(self.optimizers)}
+        return [
+            SchedulerConfig(**vars(each), optimizer_idx=places.get(id(getattr(each.scheduler, "optimizer", None)), 0))
+            for each in self.trainer.lr_scheduler_configs
+        ]
 
     def use(self, module: Any, datamodule: Any) -> None:
         self.module = self.model = module
