@@ -10,7 +10,7 @@ from typing import Any
 from stepwell_runtime.api import MisconfigurationException
 
 _ABOUT = "run a script as python would, and go on from where the same command was interrupted"
-_USAGE = "stepwell run [--fresh | --accept-changes] (SCRIPT | -m MODULE) [ARGS...]"
+_USAGE = "stepwell run [--restarts N] [--heal] [--fresh | --accept-changes] (SCRIPT | -m MODULE) [ARGS...]"
 
 
 def add_parser(subparsers: Any) -> None:
@@ -19,6 +19,13 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--restarts", type=int, default=0, metavar="N", help="start it again up to N times after a crash or a hang"
+    )
+    parser.add_argument(
+        "--watchdog", type=float, metavar="SECONDS", help="with --restarts: the time that any step may take (60)"
+    )
+    parser.add_argument("--heal", action="store_true", help="give every trainer heal=True")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--fresh", action="store_true", help="drop this command's saved state, and start afresh")
     either.add_argument(
@@ -29,6 +36,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(argv: Sequence[str]) -> int:
+    from stepwell.launcher.restarts import needs_supervisor, supervise
     from stepwell.launcher.script import Command
     from stepwell.launcher.start import Start
 
@@ -38,9 +46,22 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv[:count])
     if not (args.module or args.script):
         parser.error("give a script, or -m and a module")
+    if args.restarts < 0:
+        parser.error(f"--restarts {args.restarts} is no number of times. Give one from 0")
+    if args.watchdog is not None and not (args.restarts and 0 < args.watchdog < 1e9):
+        parser.error("--watchdog needs seconds above 0, and --restarts")
     try:
         command = Command(args.module or args.script, bool(args.module), tuple(argv[count:]))
-        start = Start(command, fresh=args.fresh, accept_changes=args.accept_changes)
+        start = Start(
+            command,
+            fresh=args.fresh,
+            accept_changes=args.accept_changes,
+            heal=args.heal,
+            restarts=args.restarts,
+            watchdog=args.watchdog,
+        )
+        if needs_supervisor(args.restarts):
+            return supervise(list(argv), args.restarts, start.store)
         start.prepare()
     except MisconfigurationException as error:
         print(f"stepwell: {error}", file=sys.stderr)

@@ -13,12 +13,13 @@ from typing import Any
 
 from stepwell.launcher import script, sources
 from stepwell.launcher.imports import AfterImport
+from stepwell.launcher.restarts import RESTART_COUNT
 from stepwell.launcher.script import Command
 from stepwell.launcher.store import Store, new_id
 from stepwell_runtime.api import MisconfigurationException
 
 #: Whatever starts a job again repeats its `--fresh`, which was meant only for the first time.
-_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT", RESTART_COUNT)
 _SAVE_EVERY = "STEPWELL_SAVE_EVERY"
 
 #: The start that this process is a part of.
@@ -28,11 +29,21 @@ _present: Start | None = None
 class Start:
     """Goes to each worker that the script spawns, and sets that up in the same way when it is unpickled."""
 
-    def __init__(self, command: Command, *, fresh: bool = False, accept_changes: bool = False) -> None:
+    def __init__(
+        self,
+        command: Command,
+        *,
+        fresh: bool = False,
+        accept_changes: bool = False,
+        heal: bool = False,
+        restarts: int = 0,
+        watchdog: float | None = None,
+    ) -> None:
         command.check()
         self.command, self.id, self.began, self.store = command, new_id(), time.time(), Store(command)
         self.fresh = fresh and all(os.environ.get(name, "0") == "0" for name in _RESTART_COUNTS)
         self.accept_changes = accept_changes
+        self.heal, self.restarts, self.watchdog = heal, restarts, watchdog
         #: Seconds between saves, if the user has chosen.
         self.save_every = _seconds(_SAVE_EVERY)
         self.described = {
@@ -101,6 +112,19 @@ class Start:
         from stepwell.launcher.plugin import Launcher
 
         runtime.add_plugin(Launcher(self))
+        if self.heal:
+            from stepwell.healing import add_healing
+
+            add_healing(runtime)
+        if self.restarts:
+            from stepwell.launcher.hangs import EndOnHang
+
+            runtime.add_plugin(EndOnHang(self.watchdog))
+
+    def options(self) -> list[str]:
+        """Those that each rank of the job needs."""
+        given = {"--restarts": self.restarts, "--watchdog": self.watchdog}
+        return [*["--heal"] * self.heal, *(f"{name}={value}" for name, value in given.items() if value)]
 
     def _follow_into_workers(self, spawning: ModuleType) -> None:
         """A worker unpickles this data before it imports the script, and passes over a key that it doesn't know."""
@@ -138,7 +162,7 @@ def _follow_into_ranks(launching: ModuleType) -> None:
     basic, hydra = launching._basic_subprocess_cmd, launching._hydra_subprocess_cmd
 
     def under_launcher(command: list[str]) -> list[str]:
-        return [command[0], "-m", "stepwell", "run", *command[1:]]
+        return [command[0], "-m", "stepwell", "run", *(_present.options() if _present else ()), *command[1:]]
 
     def for_hydra(*args: Any, **kwargs: Any) -> Any:
         command, folder = hydra(*args, **kwargs)

@@ -13,15 +13,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
-#: Ties itself to the parent and then becomes the command, which keeps the tie. Python's `preexec_fn` could do the
-#: same, but may deadlock in a process that has threads.
-_TIE = f"""
-import ctypes, os, sys
-ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, ctypes.c_ulong(9))
-if os.getppid() == int(sys.argv[1]):
-    os.execv(sys.argv[2], sys.argv[2:])
-"""
+from stepwell.remote.tie import PR_SET_PDEATHSIG, tied
+
 #: Names the parent where the kernel can't be asked to, so that the child watches it by itself.
 _PARENT = "STEPWELL_PARENT_PID"
 
@@ -31,16 +24,14 @@ def start(command: Sequence[str], variables: Mapping[str, str], **options: Any) 
     environment = {**os.environ, **variables}
     # As torchrun does: each process would otherwise take a thread for every core.
     environment.setdefault("OMP_NUM_THREADS", "1")
-    if sys.platform == "linux":
-        command = [sys.executable, "-I", "-S", "-c", _TIE, str(os.getpid()), *command]
-    else:
+    if sys.platform != "linux":
         environment[_PARENT] = str(os.getpid())
     started: Future[subprocess.Popen[bytes]] = Future()
 
     def keep() -> None:
         # Linux kills the child when the *thread* that started it ends, so this one stays for as long as the child.
         try:
-            child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options)
+            child = subprocess.Popen(tied(command), env=environment, stdin=subprocess.DEVNULL, **options)
         except BaseException as error:
             started.set_exception(error)
         else:
@@ -58,7 +49,7 @@ def follow(parent: int | None = None) -> None:
             return
         parent = int(os.environ.pop(_PARENT))
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() != parent:
             os._exit(1)
     else:
