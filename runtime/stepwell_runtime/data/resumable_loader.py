@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from stepwell_runtime.data import hidden_state, lengths, workers
 from stepwell_runtime.data.digests import digest, first_digest
 from stepwell_runtime.data.indices import IndexRecorder, LazyIndices
+from stepwell_runtime.data.initial_state import InitialState
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.position import LoaderPosition
 from stepwell_runtime.data.structure import is_stateful, length_of
@@ -73,6 +74,10 @@ class ResumableLoader:
         self._waiting: deque[Fetched] = deque()
         self._recent: deque[Fetched] = deque(maxlen=2)
         self._endless = self._has_died = False
+        #: What the loader was like before its first pass, once it has been used.
+        self._initial: InitialState | None = None
+        #: Whether a rewind has found it where it has to be, so that its iterator and its workers can stay.
+        self._stays = False
 
     def measure(self) -> None:
         """Reads the length again. That of an iterator may count down, and stays as it was."""
@@ -141,6 +146,16 @@ class ResumableLoader:
             self._recorder.close()
             self._has_died = False
 
+    def shut_down(self) -> None:
+        self._stays = False
+        self.drop_pass()
+        workers.shut_down(self.loader)
+
+    def prepare_rewind(self, place: LoaderPosition) -> None:
+        self._stays = self._is_at(place)
+        if not self._stays:
+            self.shut_down()
+
     def place(self, with_state: bool) -> tuple[Any, ...]:
         """The fields of a `LoaderPosition`. A plain tuple is quicker to make, and can be saved."""
         state = None
@@ -163,10 +178,21 @@ class ResumableLoader:
 
         Returns the reason if the loader turns out not to repeat itself.
         """
+        stays, self._stays = self._stays, False
+        if stays and within_pass and self._iterator is not None and self._is_at(place):
+            self.cycles = place.cycles
+            return None
         self.drop_pass()
         self._beginning, notes, name = place.beginning, place.notes or {}, type(self.loader).__name__
         self._passes, self.cycles, self._resting_state = place.passes, place.cycles, place.resting_state
-        if place.opened_with is None or not (within_pass or self.single_pass):
+        if self.single_pass and self._stateful and place.state is None and self._taken > place.taken:
+            self._iterator, self._opened_with, self._taken = None, None, 0
+            self._recent.clear()
+        if self.single_pass and self._taken - len(self._recent) > place.taken and place.state is None:
+            return f"the {name} can be read only once (give an iterable that starts again each time)"
+        if not (self.single_pass and self._taken) and (
+            place.opened_with is None or not (within_pass or self.single_pass)
+        ):
             self._rest(new_epoch=not (within_pass and place.cycles))
             self._notes = notes if place.opened_with is None else {}
             return None
@@ -192,21 +218,29 @@ class ResumableLoader:
 
     def obstacle(self, place: LoaderPosition) -> str | None:
         """Why the batches from `place` on can't be the same as before, if so."""
-        if not place.passes:
+        if self._stays or not (place.passes or self._initial):
             return None
-        if self._reuses_workers and self._draws:
+        if place.passes and self._reuses_workers and self._draws:
             return (
                 "the loader's persistent workers draw random numbers, and their generators can't be saved "
                 "(wrap the loader in stepwell.data.SeededLoader, or set persistent_workers=False)"
             )
         inner = workers.unwrapped(self.loader)
-        if inner is not self.loader and workers.is_persistent(inner) and workers.draws_in_workers(inner, own=True):
+        if (
+            place.passes
+            and inner is not self.loader
+            and workers.is_persistent(inner)
+            and workers.draws_in_workers(inner, own=True)
+        ):
             return (
                 "the dataset draws from a generator of its own in persistent workers, where it can't be saved "
                 "(draw from the global generators, or set persistent_workers=False)"
             )
         if place.opened_with is None:
-            culprit = hidden_state.unrepeatable(self.loader, (place.notes or {}).get("attributes"), self._generators)
+            saved = (
+                (place.notes or {}).get("attributes") if place.passes else self._initial and self._initial.attributes
+            )
+            culprit = hidden_state.unrepeatable(self.loader, saved, self._generators)
             if culprit is not None:
                 return (
                     f"the order of the {type(culprit).__name__} rests on something unsaved (let it depend only on "
@@ -217,6 +251,7 @@ class ResumableLoader:
     # Reading.
 
     def _open(self) -> None:
+        self._initial = self._initial or InitialState(self.loader)
         if self.cycles:
             self.measure()
         if self._renews_workers:
@@ -300,7 +335,12 @@ class ResumableLoader:
     def _rest(self, new_epoch: bool) -> None:
         """Leaves the loader as the passes before this one did."""
         epoch = getattr(self._stream, "epoch", None)  # A hook may have chosen another than ours.
-        if self._resting_state is not None:
+        if self._resting_state is None and not self._passes and self._iterator is None and self._initial is not None:
+            if self._initial.restore():
+                self.set_epoch(self._epoch)
+                self.set_stream_epoch(epoch if isinstance(epoch, int) else self._epoch)
+        elif self._resting_state is not None:
+            self._initial = self._initial or InitialState(self.loader)
             self.loader.load_state_dict(copy.deepcopy(self._resting_state))
             if hasattr(self.loader, "abandon_pass"):
                 self.loader.abandon_pass()
@@ -371,6 +411,7 @@ class ResumableLoader:
         return innocent
 
     def _open_at(self, place: LoaderPosition, state: Any, taken: int) -> None:
+        self._initial = self._initial or InitialState(self.loader)
         workers.end_iterator(self.loader, self._iterator)
         self._generators.write(place.opened_with or {})  # For a sampler that the state doesn't cover.
         self.loader.load_state_dict(copy.deepcopy(state))
@@ -415,6 +456,10 @@ class ResumableLoader:
     @cached_property
     def _draws(self) -> bool:
         return workers.draws_in_workers(self.loader)
+
+    def _is_at(self, place: LoaderPosition) -> bool:
+        here = LoaderPosition(*self.place(with_state=True))._replace(cycles=place.cycles)
+        return here.taken == place.taken and _digests(tuple(here)) == _digests(tuple(place))
 
     def _samples(self) -> int | None:
         if isinstance(self.loader, Sequence):

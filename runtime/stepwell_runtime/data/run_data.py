@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell_runtime.data import workers
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.stream import BatchStream
-from stepwell_runtime.data.structure import check_loader, flatten, is_collection, length_of, map_loaders
+from stepwell_runtime.data.structure import check_loader, flatten, is_collection, is_stateful, length_of, map_loaders
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.signatures import overridden
 from stepwell_runtime.state import RunningStage
@@ -45,9 +45,14 @@ class RunData:
         #: The epoch in which the loaders were last asked for again, and the generators just before that.
         self._reload: tuple[int, Any] | None = None
         self._sought_reload: tuple[int, Any] | None = None
+        #: Each call of `reload` begins a version of the loaders. These are the epoch and the generators with which
+        #: each version of each stage was asked for, so that a rewind can ask in the same way.
+        self._version = 0
+        self._asked_with: dict[tuple[int, str], tuple[int, Any]] = {}
+        self._rewinding = False
 
     def begin_run(self, given: dict[str, Any]) -> None:
-        self._given, self._reload = given, None
+        self._given, self._reload, self._version, self._asked_with, self._rewinding = given, None, 0, {}, False
         self._loaded.clear()
 
     def provider(self, stage: str) -> Any:
@@ -92,9 +97,9 @@ class RunData:
 
     def reload(self) -> None:
         """Asks for this run's loaders again, as a loop does that changes the data: for a new fold, or new labels."""
-        self._reload = None
+        self._reload, self._version = None, 1 + max((version for version, _ in self._asked_with), default=0)
         for stage in sorted(self._loaded):
-            self._ask(stage)
+            self._ask(stage, afresh=self._runtime.bus.resume_state.target is None)
 
     @internal
     def begin_epoch(self, epoch: int) -> None:
@@ -114,7 +119,8 @@ class RunData:
             return
         # A resumed run asks as the unbroken one did: in the same epoch, and with the same generators.
         with runtime.generators.untouched() if due < epoch else nullcontext():
-            if sought is not None and sought[0] == due:
+            repeated = sought is not None and sought[0] == due
+            if sought is not None and repeated:
                 runtime.generators.write(sought[1])
             else:
                 for feed in (feed for feeds in self.feeds.values() for feed in feeds):
@@ -122,7 +128,7 @@ class RunData:
             self._reload, runtime.current_epoch = (due, runtime.generators.read()), due
             try:
                 for stage in sorted(self._loaded.keys() & {"train", "validation"}):
-                    self._ask(stage)
+                    self._ask(stage, afresh=due == epoch and not repeated)
             finally:
                 runtime.current_epoch = epoch
 
@@ -137,33 +143,67 @@ class RunData:
                 )
 
     def rewind(self) -> None:
-        """Ends every pass, before a `seek` to an earlier position."""
+        """Says that the next `seek` is to an earlier position of loaders that are in use."""
+        self._rewinding = True
+
+    def close(self) -> None:
+        self._given, self._asked_with = {}, {}
+        self._loaded.clear()
         for feeds in self.feeds.values():
             for feed in feeds:
                 feed.close()
 
-    def close(self) -> None:
-        self._given = {}
-        self._loaded.clear()
-        self.rewind()
-
     def position(self, batch_done: bool) -> dict[str, Any]:
         feeds = {stage: [feed.position(batch_done) for feed in feeds] for stage, feeds in self.feeds.items()}
-        return {"feeds": {**self._sought, **feeds}, "reload": self._sought_reload or self._reload}
+        reload = self._sought_reload or self._reload
+        return {"feeds": {**self._sought, **feeds}, "reload": reload, "version": self._version}
 
     def seek(self, position: dict[str, Any]) -> None:
+        version = position.get("version", 0)
+        if self._rewinding:
+            self._go_back(position, version)
+        else:  # The loaders that a resumed run has asked for stand for the saved version.
+            self._asked_with |= {(version, stage): each for (_, stage), each in self._asked_with.items()}
         self._sought, self._sought_reload = dict(position["feeds"]), position["reload"]
+        self._version, self._rewinding = version, False
         for stage in self._loaded:
             self._hand_over(stage, resuming=True)
+
+    def _go_back(self, position: dict[str, Any], version: int) -> None:
+        """Leaves the loaders that a resume from `position` would begin with."""
+        runtime, epoch = self._runtime, self._runtime.current_epoch
+        then, now = (reload and reload[0] for reload in (position["reload"], self._reload))
+        if (version, then) != (self._version, now):
+            self._reload, self._version = None, version
+            for stage in sorted(self._loaded):
+                for feed in self.feeds[stage]:
+                    feed.close()
+                with runtime.generators.untouched():
+                    runtime.current_epoch, generators = self._asked_with.get((version, stage), (epoch, {}))
+                    runtime.generators.write(generators)
+                    self._ask(stage)
+                runtime.current_epoch = epoch
+        for stage, feeds in self.feeds.items():
+            saved = position["feeds"].get(stage, []) if stage in self._loaded else []
+            for feed, each in zip(feeds, saved, strict=False):
+                feed.rewind(each)
+            for feed in feeds[len(saved) :]:
+                feed.close()
 
     def obstacles(self) -> list[str]:
         """Why the data from the sought position on can't be that of the unbroken run."""
         return [reason for stage in sorted(self._loaded) for feed in self.feeds[stage] for reason in feed.obstacles()]
 
-    def _ask(self, stage: str) -> None:
+    def _ask(self, stage: str, afresh: bool = False) -> None:
+        """If `afresh`, the saved position is older than any new loader, which therefore begins at its beginning."""
+        runtime, old = self._runtime, self.feeds.get(stage, [])
+        self._asked_with.setdefault((self._version, stage), (runtime.current_epoch, runtime.generators.read()))
         loaders = self._provided(stage)
         self._replace(stage, loaders)
         self._loaded[stage] = loaders
+        for before, feed in zip(old, self.feeds[stage], strict=False):
+            if afresh and not _share_state(before, feed):
+                feed.sought = None
 
     def _provided(self, stage: str) -> list[Any]:
         limit = getattr(self._runtime, f"limit_{SHORT[stage]}_batches")
@@ -250,6 +290,15 @@ class RunData:
     def __getstate__(self) -> dict[str, Any]:
         # Loaders needn't be picklable, and each run asks for them anew.
         return {**self.__dict__, "feeds": {}, "_given": {}, "_loaded": {}, "_sought": self.position(False)["feeds"]}
+
+
+def _share_state(first: BatchStream, second: BatchStream) -> bool:
+    """Whether the position of one says something about the other, since they have a loader or a dataset in common."""
+    return any(
+        one is other
+        or (is_stateful(dataset := getattr(one, "dataset", None)) and dataset is getattr(other, "dataset", None))
+        for one, other in zip(first.loaders, second.loaders, strict=False)
+    )
 
 
 def _same_loaders(first: Any, second: Any) -> bool:

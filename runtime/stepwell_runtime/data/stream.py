@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from stepwell_runtime import limits
-from stepwell_runtime.data import lengths, workers
+from stepwell_runtime.data import lengths
 from stepwell_runtime.data.indices import LazyIndices
 from stepwell_runtime.data.position import LoaderPosition
 from stepwell_runtime.data.resumable_loader import END, Failure, Fetched, ResumableLoader
@@ -174,8 +174,16 @@ class BatchStream:
             # Repeating that batch takes a seek. A later run that just starts must not get these generators.
             self.sought = {**self.sought, "generators": []}
         for source in self._sources:
-            source.drop_pass()
-            workers.shut_down(source.loader)
+            source.shut_down()
+        self._restart()
+
+    def rewind(self, position: dict[str, Any]) -> None:
+        """Like `close`, but a loader that hasn't moved since `position` keeps its iterator and its workers."""
+        if self._in_hand or len(position["places"]) != len(self._sources):  # A fetch may have broken the iterator.
+            self.close()
+            return
+        for source, place in zip(self._sources, position["places"], strict=True):
+            source.prepare_rewind(LoaderPosition(*place))
         self._restart()
 
     def position(self, batch_done: bool) -> dict[str, Any]:
