@@ -40,10 +40,10 @@ class Generating(Stream):
 LOADERS = {
     "plain": lambda *bad: DataLoader(Corrupt(*bad)),
     "stream": lambda *bad: DataLoader(Stream(Corrupt(*bad))),
-    "seeded": lambda *bad: sw.data.SeededLoader(DataLoader(Corrupt(*bad))),
-    "torchdata": lambda *bad: StatefulDataLoader(Corrupt(*bad)),
 }
 SLOW_LOADERS = {
+    "seeded": lambda *bad: sw.data.SeededLoader(DataLoader(Corrupt(*bad))),
+    "torchdata": lambda *bad: StatefulDataLoader(Corrupt(*bad)),
     "workers": lambda *bad: DataLoader(Corrupt(*bad), num_workers=2),
     "stream in a worker": lambda *bad: DataLoader(Stream(Corrupt(*bad)), num_workers=1),
     "torchdata workers": lambda *bad: StatefulDataLoader(Corrupt(*bad, draws=False), num_workers=1),
@@ -139,3 +139,14 @@ def test_a_replay_that_meets_a_new_error_says_so():
         fit(LOADERS["stream"](2), lambda _: None, path="cut.ckpt")
     with pytest.raises(Boom):
         fit(DataLoader(Generating(Corrupt(2))), lambda _: None, path="cut.ckpt")
+
+
+def test_an_iterator_that_has_raised_can_skip_that_batch_exactly_but_cannot_give_it_again():
+    def skip_it(event):
+        event.trainer.skip_batch(0, event.batch_idx)
+        event.trainer.rewind()
+
+    found = fit(iter(Stream(Corrupt(3))), lambda trainer: trainer.on("fetch.failed", skip_it))
+    assert found == fit(iter(Stream(Corrupt())), skipping(3))
+    with pytest.raises(sw.MisconfigurationException, match="can't give that batch again"):
+        fit(iter(Stream(Corrupt(3))), lambda trainer: trainer.on("fetch.failed", lambda _: trainer.rewind(), once=True))

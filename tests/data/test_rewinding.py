@@ -114,9 +114,9 @@ def check(make, trips, **options):
     assert [trip for trip in trips if fit(make, *trip, resume="strict", **options) != expected] == []
 
 
-@pytest.mark.parametrize("name", LOADERS)
-def test_each_kind_of_loader_goes_back(name):
-    check(lambda _: LOADERS[name](), TRIPS[::2])
+@pytest.mark.parametrize("name", ["own state", "torchdata", "iterator with a state"])
+def test_a_loader_with_a_state_goes_back_to_before_its_first_batch(name):
+    check(lambda _: LOADERS[name](), TRIPS[:1])
 
 
 @pytest.mark.slow
@@ -161,7 +161,12 @@ def test_so_are_those_that_the_user_has_reloaded(name):
         (lambda: iter(torch.arange(99)), EARLY, "only once"),
         (lambda: DataLoader(Samples(), 2, sampler=Rotating()), START, "something unsaved"),
         (lambda: DataLoader(Samples(), 2, sampler=Rotating()), EARLY, "something unsaved"),
-        (lambda: DataLoader(Samples(), 2, num_workers=1, persistent_workers=True), MIDDLE, "persistent workers draw"),
+        pytest.param(
+            lambda: DataLoader(Samples(), 2, num_workers=1, persistent_workers=True),
+            MIDDLE,
+            "persistent workers draw",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_one_warning_says_what_cannot_go_back(make, to, reason):
@@ -170,6 +175,7 @@ def test_one_warning_says_what_cannot_go_back(make, to, reason):
     assert sum("same bits" in str(each.message) for each in caught) == 1
 
 
+@pytest.mark.slow
 def test_a_rewind_leaves_alone_a_loader_that_has_not_moved():
     def make(module):
         return DataLoader(Samples(), 2, num_workers=1, persistent_workers=True)

@@ -1,4 +1,4 @@
-"""A place in one loader, as checkpoints store it."""
+"""A position in one loader, as checkpoints store it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from stepwell_runtime.resume.generators import GeneratorStates
 
 
 class LoaderPosition(NamedTuple):
-    """A place in a loader."""
+    """A position in a loader."""
 
     #: The generators just before `iter(loader)`, which decide the order. `None` between passes.
     opened_with: GeneratorStates | None = None
@@ -24,5 +24,5 @@ class LoaderPosition(NamedTuple):
     beginning: int | None = None
     #: The loader's own state and the generators before the last batch, and that batch's digest.
     last: tuple[Any, GeneratorStates, int] | None = None
-    #: What changes once in a pass at most. See `ResumableLoader._notes`.
+    #: What changes once in a pass at most. See `LoaderReader._notes`.
     notes: dict[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""Asking for a run's loaders, and keeping a feed for each."""
+"""Asking for a run's loaders, and keeping a `BatchStream` for each."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ SHORT = {"train": "train", "validation": "val", "test": "test", "predict": "pred
 
 
 class RunData:
-    """`trainer.data`: the loaders of each stage. Training has one feed; the other stages have one per loader."""
+    """`trainer.data`: the loaders of each stage. Training has one stream; the other stages have one per loader."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -41,10 +41,10 @@ class RunData:
         self._loaded: dict[str, list[Any]] = {}
         #: The loaders that weren't empty as they were given, though a subscriber may have left none of their batches.
         self._had_batches: set[tuple[str, int]] = set()
-        self._sought: dict[str, list[dict[str, Any]]] = {}
+        self._saved: dict[str, list[dict[str, Any]]] = {}
         #: The epoch in which the loaders were last asked for again, and the generators just before that.
         self._reload: tuple[int, Any] | None = None
-        self._sought_reload: tuple[int, Any] | None = None
+        self._saved_reload: tuple[int, Any] | None = None
         #: Each call of `reload` begins a version of the loaders. These are the epoch and the generators with which
         #: each version of each stage was asked for, so that a rewind can ask in the same way.
         self._version = 0
@@ -64,7 +64,7 @@ class RunData:
         return next((getattr(owner, name) for owner in owners if overridden(owner, name)), None)
 
     def load(self, stage: str) -> list[BatchStream]:
-        """The stage's feeds. Its loaders are asked for the first time that this is called in a run."""
+        """The stage's streams. Its loaders are asked for the first time that this is called in a run."""
         if stage not in self._loaded:
             self._ask(stage)
         return self.feeds[stage]
@@ -76,23 +76,23 @@ class RunData:
 
     def as_given(self, stage: str) -> Any:
         """The stage's loaders in this run or the last, in the form that they came in: one, a list or a dict."""
-        loaders, keys = [feed.loader for feed in self.feeds.get(stage, [])], self._keys.get(stage)
+        loaders, keys = [stream.loader for stream in self.feeds.get(stage, [])], self._keys.get(stage)
         if not loaders or keys is None:
             return next(iter(loaders), None)
         return loaders if isinstance(keys, range) else dict(zip(keys, loaders, strict=True))
 
     def sizes(self, stage: str) -> list[int | float]:
         """The number of batches that each loader gives in a pass, in this run or the last."""
-        return [feed.size for feed in self.feeds.get(stage, [])]
+        return [stream.size for stream in self.feeds.get(stage, [])]
 
     def substitute(self, stage: str, index: int, loader: Any) -> BatchStream:
-        """The feed for `loader`, which a subscriber may have put in the place of the stage's own."""
-        feeds = self.feeds[stage]
-        if loader is not feeds[index].loader:
+        """The stream for `loader`, which a subscriber may have put in the place of the stage's own."""
+        streams = self.feeds[stage]
+        if loader is not streams[index].loader:
             # Only within a pass does the subscriber's loader stand for the one that it gave before.
-            sought = feeds[index].sought
-            feeds[index].resuming &= sought is not None and sought["pulled"] > 0
-            self._replace(stage, [loader if at == index else feed.loader for at, feed in enumerate(feeds)])
+            saved = streams[index].target
+            streams[index].resuming &= saved is not None and saved["pulled"] > 0
+            self._replace(stage, [loader if at == index else stream.loader for at, stream in enumerate(streams)])
         return self.feeds[stage][index]
 
     def reload(self) -> None:
@@ -106,25 +106,25 @@ class RunData:
         """Brings the loaders up to date before any hook hears of `epoch`, so that a hook has the last word."""
         self.reload_for(epoch)
         for stage in sorted(self._loaded.keys() & {"train", "validation"}):
-            for feed in self.feeds[stage]:
-                feed.set_stream_epoch(epoch)
-                feed.measure()
+            for stream in self.feeds[stage]:
+                stream.set_stream_epoch(epoch)
+                stream.measure()
 
     def reload_for(self, epoch: int) -> None:
         """Asks for the training and validation loaders again, if `reload_dataloaders_every_n_epochs` says so."""
         runtime, every = self._runtime, self._runtime.reload_dataloaders_every_n_epochs
         due = epoch - epoch % every if every else 0
-        sought, self._sought_reload = self._sought_reload, None
+        saved, self._saved_reload = self._saved_reload, None
         if due == (self._reload[0] if self._reload else 0):
             return
         # A resumed run asks as the unbroken one did: in the same epoch, and with the same generators.
         with runtime.generators.untouched() if due < epoch else nullcontext():
-            repeated = sought is not None and sought[0] == due
-            if sought is not None and repeated:
-                runtime.generators.write(sought[1])
+            repeated = saved is not None and saved[0] == due
+            if saved is not None and repeated:
+                runtime.generators.write(saved[1])
             else:
-                for feed in (feed for feeds in self.feeds.values() for feed in feeds):
-                    feed.resuming = False
+                for stream in (stream for streams in self.feeds.values() for stream in streams):
+                    stream.resuming = False
             self._reload, runtime.current_epoch = (due, runtime.generators.read()), due
             try:
                 for stage in sorted(self._loaded.keys() & {"train", "validation"}):
@@ -134,8 +134,8 @@ class RunData:
 
     def check_not_shared(self) -> None:
         """Refuses a loader that a validation in mid-epoch would start over, under the feet of training."""
-        training = [loader for feed in self.feeds["train"] for loader in feed.loaders]
-        for loader in (loader for feed in self.feeds["validation"] for loader in feed.loaders):
+        training = [loader for stream in self.feeds["train"] for loader in stream.loaders]
+        for loader in (loader for stream in self.feeds["validation"] for loader in stream.loaders):
             if workers.is_persistent(loader) and any(loader is each for each in training):
                 raise MisconfigurationException(
                     "One DataLoader with persistent workers serves both training and a validation in mid-epoch, "
@@ -149,14 +149,14 @@ class RunData:
     def close(self) -> None:
         self._given, self._asked_with = {}, {}
         self._loaded.clear()
-        for feeds in self.feeds.values():
-            for feed in feeds:
-                feed.close()
+        for streams in self.feeds.values():
+            for stream in streams:
+                stream.close()
 
     def position(self, batch_done: bool) -> dict[str, Any]:
-        feeds = {stage: [feed.position(batch_done) for feed in feeds] for stage, feeds in self.feeds.items()}
-        reload = self._sought_reload or self._reload
-        return {"feeds": {**self._sought, **feeds}, "reload": reload, "version": self._version}
+        streams = {stage: [stream.position(batch_done) for stream in streams] for stage, streams in self.feeds.items()}
+        reload = self._saved_reload or self._reload
+        return {"feeds": {**self._saved, **streams}, "reload": reload, "version": self._version}
 
     def seek(self, position: dict[str, Any]) -> None:
         version = position.get("version", 0)
@@ -164,7 +164,7 @@ class RunData:
             self._go_back(position, version)
         else:  # The loaders that a resumed run has asked for stand for the saved version.
             self._asked_with |= {(version, stage): each for (_, stage), each in self._asked_with.items()}
-        self._sought, self._sought_reload = dict(position["feeds"]), position["reload"]
+        self._saved, self._saved_reload = dict(position["feeds"]), position["reload"]
         self._version, self._rewinding = version, False
         for stage in self._loaded:
             self._hand_over(stage, resuming=True)
@@ -176,23 +176,25 @@ class RunData:
         if (version, then) != (self._version, now):
             self._reload, self._version = None, version
             for stage in sorted(self._loaded):
-                for feed in self.feeds[stage]:
-                    feed.close()
+                for stream in self.feeds[stage]:
+                    stream.close()
                 with runtime.generators.untouched():
                     runtime.current_epoch, generators = self._asked_with.get((version, stage), (epoch, {}))
                     runtime.generators.write(generators)
                     self._ask(stage)
                 runtime.current_epoch = epoch
-        for stage, feeds in self.feeds.items():
+        for stage, streams in self.feeds.items():
             saved = position["feeds"].get(stage, []) if stage in self._loaded else []
-            for feed, each in zip(feeds, saved, strict=False):
-                feed.rewind(each)
-            for feed in feeds[len(saved) :]:
-                feed.close()
+            for stream, each in zip(streams, saved, strict=False):
+                stream.rewind(each)
+            for stream in streams[len(saved) :]:
+                stream.close()
 
     def obstacles(self) -> list[str]:
-        """Why the data from the sought position on can't be that of the unbroken run."""
-        return [reason for stage in sorted(self._loaded) for feed in self.feeds[stage] for reason in feed.obstacles()]
+        """Why the data from the saved position on can't be that of the unbroken run."""
+        return [
+            reason for stage in sorted(self._loaded) for stream in self.feeds[stage] for reason in stream.obstacles()
+        ]
 
     def _ask(self, stage: str, afresh: bool = False) -> None:
         """If `afresh`, the saved position is older than any new loader, which therefore begins at its beginning."""
@@ -201,9 +203,9 @@ class RunData:
         loaders = self._provided(stage)
         self._replace(stage, loaders)
         self._loaded[stage] = loaders
-        for before, feed in zip(old, self.feeds[stage], strict=False):
-            if afresh and not _share_state(before, feed):
-                feed.sought = None
+        for before, stream in zip(old, self.feeds[stage], strict=False):
+            if afresh and not _share_state(before, stream):
+                stream.target = None
 
     def _provided(self, stage: str) -> list[Any]:
         limit = getattr(self._runtime, f"limit_{SHORT[stage]}_batches")
@@ -245,29 +247,29 @@ class RunData:
     def _replace(self, stage: str, loaders: list[Any]) -> None:
         runtime, old = self._runtime, self.feeds.get(stage, [])
         name = f"limit_{SHORT[stage]}_batches"
-        limit, feeds = getattr(runtime, name), []
+        limit, streams = getattr(runtime, name), []
         for index, loader in enumerate(loaders):
             before = old[index] if index < len(old) else None
             if before is not None and _same_loaders(before.loader, loader):
-                feed = before
+                stream = before
             else:
-                feed = BatchStream(loader, stage, runtime.generators, self._report_inexact)
+                stream = BatchStream(loader, stage, runtime.generators, self._report_inexact)
                 if before is not None:
-                    feed.take_over(before.sought, before.resuming)
+                    stream.take_over(before.target, before.resuming)
                     before.close()
-            feed.flag = name, limit
+            stream.flag = name, limit
             if stage not in self._loaded:
-                feed.agreed, feed.takes_part = None, False
-            feed.measure()
-            if feed.length == 0 and (stage, index) not in self._had_batches:
+                stream.agreed, stream.takes_part = None, False
+            stream.measure()
+            if stream.length == 0 and (stage, index) not in self._had_batches:
                 warnings.warn(f"The {stage} loader is empty, so it is skipped. Check its data.", stacklevel=1)
-            elif feed.length and not feed.size:
-                log.warning("%s=%s leaves none of %d batches, so they are skipped.", name, limit, feed.length)
-            self._add_generators(f"{stage}.{index}", feed.loaders)
-            feeds.append(feed)
-        for feed in old[len(feeds) :]:
-            feed.close()
-        self.feeds[stage] = feeds
+            elif stream.length and not stream.size:
+                log.warning("%s=%s leaves none of %d batches, so they are skipped.", name, limit, stream.length)
+            self._add_generators(f"{stage}.{index}", stream.loaders)
+            streams.append(stream)
+        for stream in old[len(streams) :]:
+            stream.close()
+        self.feeds[stage] = streams
         self._hand_over(stage, resuming=False)
 
     def _add_generators(self, prefix: str, loaders: list[Any]) -> None:
@@ -284,12 +286,12 @@ class RunData:
         self._runtime.bus.signal("inexact").announce((reason,))
 
     def _hand_over(self, stage: str, resuming: bool) -> None:
-        for feed, position in zip(self.feeds[stage], self._sought.pop(stage, []), strict=False):
-            feed.take_over(position, resuming)
+        for stream, position in zip(self.feeds[stage], self._saved.pop(stage, []), strict=False):
+            stream.take_over(position, resuming)
 
     def __getstate__(self) -> dict[str, Any]:
         # Loaders needn't be picklable, and each run asks for them anew.
-        return {**self.__dict__, "feeds": {}, "_given": {}, "_loaded": {}, "_sought": self.position(False)["feeds"]}
+        return {**self.__dict__, "feeds": {}, "_given": {}, "_loaded": {}, "_saved": self.position(False)["feeds"]}
 
 
 def _share_state(first: BatchStream, second: BatchStream) -> bool:

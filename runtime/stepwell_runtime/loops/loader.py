@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.data.resumable_loader import END
+from stepwell_runtime.data.reader import END
 from stepwell_runtime.data.stream import BatchStream
 from stepwell_runtime.fsm.progress import BatchProgress
 from stepwell_runtime.loops.loop import Loop
