@@ -103,7 +103,7 @@ class ResumableLoader(LoaderReader):
         if self._stays:
             return None
         if not position.passes:
-            return self._initial and self._unsaved_order(position, self._initial.attributes)
+            return None if self._initial is None else self._unsaved_order(position, self._initial.attributes)
         if self._reuses_workers and self._draws:
             return (
                 "the loader's persistent workers draw random numbers, and their generators can't be saved "
