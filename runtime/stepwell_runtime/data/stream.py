@@ -54,6 +54,10 @@ class BatchStream:
         #: The indices of the batch in hand, and whether it is one that raised and was passed over.
         self.indices: LazyIndices = None
         self.passed_over_error = False
+        #: Whether the error that `next` has just raised is that of the batch after the one that was asked for.
+        self.failed_ahead = False
+        #: The reads ahead that have raised since the batch in hand was pulled. Each has left a snapshot.
+        self._failed_reads = 0
         self._stream_epoch: int | None = None
         self._continuing = self._repeatable = self._ended = False
         self._pulled = 0
@@ -118,32 +122,32 @@ class BatchStream:
         elif done and self.target["pulled"] != done:
             self.target = self._by_count(done)
 
-    def next(self, skipping: bool = False) -> tuple[Any, bool]:
+    def next(self, skipping: bool = False, skipping_next: bool = False) -> tuple[Any, bool]:
         """The next batch, or `END`, and whether the loader has run out with it.
 
-        If loading it raised, so does this, and another call gives the batch after it. If `skipping`, it is `None`.
+        If loading a batch raises, so does this, and another call goes on without that batch. A batch that is being
+        skipped is `None` instead.
         """
-        self.indices, self.passed_over_error = None, False
+        retrying_ahead = self.failed_ahead
+        self.indices, self.passed_over_error, self.failed_ahead = None, False, False
         if self.target is not None:
             self._seek(self.target)
-        while self._in_hand and len(self._snapshots) > len(self._ahead):  # A wrapper of "fetch" is trying again.
-            self._snapshots.popleft()
+        if self._in_hand and not retrying_ahead:  # A wrapper of "fetch" is trying again.
+            self._failed_reads = 0
+            while len(self._snapshots) > len(self._ahead):
+                self._snapshots.popleft()
         self._in_hand = True
         sized = self.length is not None
         if sized and (self._ended or not self.length):
             self._take_snapshot()
             return END, True
-        batch, self.indices = self._ahead.pop() if self._ahead else self._pull()
+        batch, self.indices = fetched = self._ahead.pop() if self._ahead else self._pull()
         if sized:
             self._ended = batch is END or self._is_through()
         if type(batch) is Failure:
             if not skipping:
-                self._pulled -= 1
-                if batch.was_raised:  # An iterator has given it a second time, from memory.
-                    self._report_inexact("an iterator that has raised can't give that batch again (skip the batch)")
-                    return self.next()
-                batch.was_raised = True
-                raise batch.error
+                self._raise(batch)
+                return self.next(skipping, skipping_next)
             batch, self.passed_over_error = None, True
         if sized:
             return batch, self._ended
@@ -151,17 +155,35 @@ class BatchStream:
             # Nothing is read ahead, but a resume must leave the generators as this fetch found them.
             self._take_snapshot()
             return batch, batch is END
-        self._ahead.append(self._pull())
-        return batch, self._ahead[0][0] is END
+        ahead = self._pull()
+        if type(ahead[0]) is Failure and not skipping_next:
+            # It can't wait for its turn: the present batch would train with generators that a whole read had moved.
+            self._ahead, self.indices, self.failed_ahead = [fetched], ahead[1], True
+            self._failed_reads += 1
+            self._raise(ahead[0])
+            return self.next(skipping, skipping_next)
+        self._ahead.append(ahead)
+        return batch, ahead[0] is END
 
-    def next_or_nothing(self) -> tuple[Any, bool]:
-        return self.next(skipping=True)
+    def next_or_nothing(self, skipping_next: bool = False) -> tuple[Any, bool]:
+        return self.next(True, skipping_next)
+
+    def _raise(self, failure: Failure) -> None:
+        """Returns only for a failure that an iterator has given a second time, from memory."""
+        self._pulled -= 1
+        if not failure.was_raised:
+            failure.was_raised = True
+            raise failure.error
+        self._report_inexact("an iterator that has raised can't give that batch again (skip the batch)")
 
     def release(self) -> None:
         """Says that the last batch will never be wanted again."""
         if self._in_hand:
             self._in_hand = False
             self._snapshots.popleft()
+            while self._failed_reads:
+                self._failed_reads -= 1
+                self._snapshots.popleft()
 
     def end_pass(self) -> None:
         """Ends the pass for good, whether or not the loader has run out."""
@@ -196,7 +218,7 @@ class BatchStream:
         """The position before the first batch that is still needed. With `batch_done`, the one in hand isn't."""
         if self.target is not None:
             return self.target
-        snapshots = list(self._snapshots)[self._in_hand and batch_done :]
+        snapshots = list(self._snapshots)[1 + self._failed_reads if self._in_hand and batch_done else 0 :]
         latest = self._snapshot(True)
         _, pulled, positions = snapshots[0] if snapshots else latest
         generators = [snapshot[0] for snapshot in snapshots]
@@ -215,6 +237,7 @@ class BatchStream:
 
     def _restart(self) -> None:
         self._pulled, self._in_hand, self._ended = 0, False, False
+        self._failed_reads, self.failed_ahead = 0, False
         for waiting in (self._ahead, self._snapshots, self._saved_generators):
             waiting.clear()
         for reader in self._readers:

@@ -103,21 +103,24 @@ class LoaderLoop(Loop):
         self.batch_progress.is_last_batch = fields.is_last_batch
         return self._work_on(fields.batch, fields.batch_idx)
 
-    def _fetch(self, take: Callable[[], tuple[Any, bool]]) -> bool:
+    def _fetch(self, take: Callable[..., tuple[Any, bool]]) -> bool:
         fields, fetch = self._runtime.fields, self._fetch_machine
         fields.is_last_batch, fields.sample_indices = False, None
-        batch, was_last = fetch.begin(self._take_with_indices, take)
+        batch, was_last = fetch.begin(self._take, take, fields.batch_idx)
         fields.batch, fields.is_last_batch = None if batch is END else batch, was_last
         fetch.finish()
         is_last = self.batch_progress.is_last_batch = fields.is_last_batch
         taken_away = is_last and fields.batch is None and (batch is not None or not was_last)
         return batch is not END and not taken_away
 
-    def _take_with_indices(self, take: Callable[[], tuple[Any, bool]]) -> tuple[Any, bool]:
+    def _take(self, take: Callable[..., tuple[Any, bool]], batch_idx: int) -> tuple[Any, bool]:
+        runtime = self._runtime
+        fields, feed = runtime.fields, runtime.data.feeds[self.stage][self.dataloader_idx]
+        skipping_next = self.stage == "train" and (runtime.current_epoch, batch_idx + 1) in runtime.skips
         try:
-            return take()
+            return take(skipping_next=skipping_next)
         finally:
-            self._runtime.fields.sample_indices = take.__self__.indices  # type: ignore[attr-defined]
+            fields.sample_indices, fields.batch_idx = feed.indices, batch_idx + feed.failed_ahead
 
     @property
     def _batch_is_wanted(self) -> bool:
