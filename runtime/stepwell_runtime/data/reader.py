@@ -67,6 +67,10 @@ class LoaderReader:
         #: Batches that have been read and not yet taken, and those that an iterator may have to give again.
         self._waiting: deque[Fetched] = deque()
         self._recent: deque[Fetched] = deque(maxlen=2)
+        #: The generators just after each of the recent batches was read, by its number.
+        self._after_read: dict[int, GeneratorStates] = {}
+        #: Whether giving such a batch again moves the generators as reading it did, which a resume needs.
+        self.repeats_draws = False
         self._endless = self._has_died = False
         #: What the loader was like before its first pass, once it has been used.
         self._initial: InitialState | None = None
@@ -117,6 +121,9 @@ class LoaderReader:
         self._last = before and (*before, digest(batch))
         if self.single_pass:
             self._recent.append(fetched)
+            if self.repeatable:
+                self._after_read.pop(self._taken - 2, None)
+                self._after_read[self._taken] = self._generators.read()
             if self._taken == self.length and self.may_overrun and self._stage in ("test", "predict"):
                 self._read_past_length()
         elif self.length is not None and self._taken >= self.length:
@@ -127,10 +134,10 @@ class LoaderReader:
         if self._iterator is not None and not self.single_pass:
             self._passes += 1
             self._resting_state = self._own_state()
-            self._drop_pass()
+            self.drop_pass()
             self._notes = {"attributes": hidden_state.attributes_of(self.loader)}
 
-    def _drop_pass(self) -> None:
+    def drop_pass(self) -> None:
         if not self.single_pass:
             self._forget_iterator()
 
@@ -140,6 +147,7 @@ class LoaderReader:
         self._has_died = False
         self._waiting.clear()
         self._recent.clear()
+        self._after_read.clear()
         self._recorder.close()
 
     def _open(self) -> None:
@@ -176,6 +184,8 @@ class LoaderReader:
         self._taken += 1
         if self.single_pass:
             self._recent.append(fetched)
+            if self.repeats_draws:
+                self._generators.write(self._after_read.get(self._taken, {}))
         if not self._waiting and "overran" in self._notes:
             self._run_out()
         return fetched

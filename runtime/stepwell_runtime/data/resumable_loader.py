@@ -32,7 +32,7 @@ class ResumableLoader(LoaderReader):
 
     def shut_down(self) -> None:
         self._stays = False
-        self._drop_pass()
+        self.drop_pass()
         workers.shut_down(self.loader)
 
     def prepare_rewind(self, position: LoaderPosition) -> None:
@@ -66,7 +66,7 @@ class ResumableLoader(LoaderReader):
         if stays and within_pass and self._iterator is not None and self._is_at(position):
             self.cycles = position.cycles
             return None
-        self._drop_pass()
+        self.drop_pass()
         self._beginning, notes, name = position.beginning, position.notes or {}, type(self.loader).__name__
         self._passes, self.cycles, self._resting_state = position.passes, position.cycles, position.resting_state
         if self.single_pass and position.state is None and self._taken - len(self._recent) > position.taken:

@@ -265,6 +265,7 @@ class BatchStream:
         unsaved = {name for each in positions if each.opened_with for name in found - each.opened_with.keys()}
         with self._generators.untouched(but=unsaved):
             for reader, each in zip(self._readers, positions, strict=True):
+                reader.repeats_draws = self.resuming and bool(position["generators"])
                 if reason := reader.seek(each, within_pass):
                     self._report_inexact(reason)
         self._pulled, self._ended = position["pulled"] if within_pass else 0, False

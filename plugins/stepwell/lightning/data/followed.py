@@ -83,7 +83,7 @@ class FollowedFeed(Feed):
         return self.sought or {"asked": self._asked, "places": self._places()}
 
     def _places(self) -> list[Any]:
-        return [source.place(True) for source in self.sources]
+        return [source.position(True) for source in self.sources]
 
     def seek(self, position: dict[str, Any]) -> None:
         """Asks for the loaders as the saved run last did. They are moved only when they are next used."""

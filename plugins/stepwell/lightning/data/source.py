@@ -19,7 +19,7 @@ class Source(ResumableLoader):
         start = getattr(type(loader), "__iter__", None)
         self.single_pass &= not isinstance(start, FunctionType) or start is Iterator.__iter__
         self._stream = None
-        self.watched = stage == "train"
+        self.repeatable = stage == "train"
         #: While a position waits to be sought, Lightning's calls don't reach the loader.
         self.dormant = False
         #: Those of the last batch that was taken.
