@@ -32,7 +32,8 @@ from stepwell_runtime.runtime import LOOPS, Plugin, Runtime
 from stepwell_runtime.data import lengths, workers
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.position import LoaderPosition
-from stepwell_runtime.data.resumable_loader import END, Failure, ResumableLoader
+from stepwell_runtime.data.reader import END, Failure
+from stepwell_runtime.data.resumable_loader import ResumableLoader
 from stepwell_runtime.data.run_data import RunData
 from stepwell_runtime.data.structure import flatten, length_of
 from stepwell_runtime.data.workers import with_sampler
