@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from functools import partial
+from io import BytesIO
 from itertools import count, islice
 from typing import Any, BinaryIO
 
@@ -40,9 +40,18 @@ def drop_scalars_after(path: str, time: float) -> None:
 
 
 def set_aside(folder: str, records: list[bytes]) -> None:
-    """Writes an event file under a name that TensorBoard doesn't read."""
-    names = map(partial(storage.join, storage.normalize(folder)), (f"events.{number}.bak" for number in count(1)))
-    storage.write(next(name for name in names if not storage.exists(name)), lambda file: file.writelines(records))
+    """Writes an event file under a name that TensorBoard doesn't read, unless the latest has the same scalars."""
+
+    def path(number: int) -> str:
+        return storage.join(storage.normalize(folder), f"events.{number}.bak")
+
+    free = next(number for number in count(1) if not storage.exists(path(number)))
+    if free == 1 or _scalars(_records(path(free - 1))) != _scalars(_whole_records(BytesIO(b"".join(records)))):
+        storage.write(path(free), lambda file: file.writelines(records))
+
+
+def _scalars(records: Iterator[tuple[bytes, Any]]) -> list[tuple[int, bytes]]:
+    return [(event.step, event.summary.SerializeToString()) for _, event in records]
 
 
 def _is_late_scalar(event: Any, time: float) -> bool:

@@ -137,7 +137,7 @@ class FolderLogger(Logger):
         return {"name": self._name, "version": self.version, "first": self._first}
 
     @internal
-    def return_to(self, identity: Mapping[str, Any]) -> None:
+    def return_to(self, identity: Mapping[str, Any], checkpoint: str) -> None:
         """Goes on in an earlier version, if that is still there and this logger was given none."""
         version = identity["version"]
         if not (self._numbered and isinstance(version, int)) or version == self.version:
@@ -145,7 +145,9 @@ class FolderLogger(Logger):
         folder = self._folder_of(version)
         if identity["name"] != self._name or not storage.exists(storage.normalize(folder)):
             return
-        if retried(folder, partial(self._first_entry, folder)) == identity["first"]:
+        # A checkpoint from before the first entry can't name it, but shows whose folder it is by lying there.
+        inside = not identity["first"] and storage.normalize(checkpoint).startswith(_as_prefix(folder))
+        if inside or retried(folder, partial(self._first_entry, folder)) == identity["first"]:
             self._close()
             self._spare, self._version, self._first = self.log_dir, version, ""
             self._hparams_changed = bool(self.hparams)
@@ -231,6 +233,10 @@ class FolderLogger(Logger):
     @staticmethod
     def _join(folder: str, name: str) -> str:
         return (posixpath if "://" in folder else os.path).join(folder, name) if name else folder
+
+
+def _as_prefix(folder: str) -> str:
+    return storage.join(storage.normalize(folder), "")
 
 
 def _create(system: Any, path: str) -> bool:

@@ -115,6 +115,11 @@ class Logging:
         """Gives the loggers a row of its own, at the last step."""
         self._write(line, max(steps_done(self._trainer) - 1, 0))
 
+    @internal
+    def last_at(self, writer: str) -> int:
+        """What `first_at` was last given for `writer`, or 0."""
+        return self._logged_steps.get(writer, 0)
+
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
         trainer.require_plugin(Metrics, self)
@@ -162,7 +167,7 @@ class Logging:
             state = event.checkpoint.get("plugins", {}).get(type(self).__name__, {})
             for logger, entry in self._with_entries(state):
                 if entry.get("identity"):
-                    logger.return_to(entry["identity"])
+                    logger.return_to(entry["identity"], event.path)
 
     def _log_module(self, event: Event) -> None:
         for logger in self._active if self._trainer.state.fn is TrainerFn.FITTING else ():

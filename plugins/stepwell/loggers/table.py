@@ -120,10 +120,11 @@ class Table:
         self._columns, self._size = columns, _size(*locate(self.path))
 
     def _keep_copy(self) -> None:
-        names = (f"{self.path}.{number}.bak" for number in count(1))
-        free = next(name for name in names if not storage.exists(storage.normalize(name)))
         system, inner = locate(self.path)
-        system.cp_file(inner, locate(free)[1])
+        free = next(number for number in count(1) if not storage.exists(storage.normalize(f"{self.path}.{number}.bak")))
+        # Each rerun of a finished job takes the same last rows back, and logs them again.
+        if free == 1 or system.cat_file(inner) != system.cat_file(f"{inner}.{free - 1}.bak"):
+            system.cp_file(inner, f"{inner}.{free}.bak")
 
 
 class _Reader:
