@@ -43,6 +43,14 @@ def test_off_a_terminal_there_is_a_plain_line_now_and_then(clock, capsys):
     ]
 
 
+def test_a_skipped_batch_is_counted_when_it_has_been_passed_over(clock, capsys):
+    trainer = quiet_trainer(enable_progress_bar=True)
+    trainer.skip_batch(0, 1)
+    trainer.on("fetch.completed", lambda _: clock.append(clock.pop() + 40))
+    trainer.fit(slow(clock, 0), loader(3))
+    assert re.findall(r"\d/3", capsys.readouterr().out)[:3] == ["1/3", "2/3", "3/3"]
+
+
 def test_quick_epochs_do_not_flood_a_log(clock, capsys):
     quiet_trainer(enable_progress_bar=True, max_epochs=20).fit(slow(clock, 0.01))
     assert re.findall(r"Epoch \d+", capsys.readouterr().out) == ["Epoch 0", "Epoch 19"]

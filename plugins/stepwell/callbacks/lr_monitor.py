@@ -31,6 +31,8 @@ class LearningRateMonitor(Callback):
         self.log_momentum, self.log_weight_decay = log_momentum, log_weight_decay
         #: Each rate that the present or the last `fit` logged, by name.
         self.lrs: dict[str, list[float]] = {}
+        #: The number and the names of each line in `lrs`. `Logging` keeps the count, which so goes back with the logs.
+        self._lines: list[tuple[int, tuple[str, ...]]] = []
 
     def subscribe(self, trainer: Runtime) -> None:
         if not moments.fitting(trainer) or trainer.fast_dev_run:
@@ -42,6 +44,7 @@ class LearningRateMonitor(Callback):
             )
         monitors = [each for each in callbacks_of(trainer) if isinstance(each, LearningRateMonitor)]
         self._writer = f"LearningRateMonitor#{monitors.index(self) if self in monitors else 0}"
+        self.lrs, self._lines = {}, []
         # At `started`, the start hooks have made their changes, and no scheduler has moved on yet.
         handlers: dict[str, Any] = {"train.started": self._begin}
         if self.logging_interval != "step":
@@ -52,7 +55,14 @@ class LearningRateMonitor(Callback):
 
     @fixed_name("{cls}._begin")
     def _begin(self, event: Event) -> None:
-        self.lrs = {}
+        trainer = event.trainer
+        if not trainer.resuming:
+            self.lrs, self._lines = {}, []
+        last = trainer.require_plugin(Logging, self).last_at(f"{self._writer}.lines")
+        while self._lines and self._lines[-1][0] > last:
+            for name in self._lines.pop()[1]:
+                self.lrs[name].pop()
+        self.lrs = {name: rates for name, rates in self.lrs.items() if rates}
 
     @fixed_name("{cls}._before_epoch")
     def _before_epoch(self, event: Event) -> None:
@@ -83,6 +93,9 @@ class LearningRateMonitor(Callback):
         for logger in loggers_of(trainer) if (rates or extras) and trainer.is_global_zero else ():
             logger.log_metrics(metrics={**rates, **extras}, step=steps_done(trainer))
         self.log_dict({**rates, **extras}, logger=False, batch_size=1)
+        logging, writer = trainer.require_plugin(Logging, self), f"{self._writer}.lines"
+        logging.first_at(line := logging.last_at(writer) + 1, writer)
+        self._lines.append((line, tuple(rates)))
         for name, rate in rates.items():
             self.lrs.setdefault(name, []).append(rate)
 

@@ -83,32 +83,17 @@ class Experiment:
     def leaves_nothing_to_train(self, checkpoint: dict[str, Any]) -> bool:
         """Whether the run of `checkpoint` has gone as far as this one may, which could begin from nothing instead."""
         runtime = self._runtime
-        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
         run = (checkpoint[files.HEADER].get(lease.KEY) or {}).get("run", "")
         return runtime.global_step == 0 and (
-            _FINISHED.get(run) == (runtime.max_epochs, runtime.max_steps)
-            or self._is_over(
-                checkpoint.get("global_step", 0),
-                progress.get("current", {}).get("completed", 0),
-                checkpoint.get("callbacks", {}).values(),
-            )
+            _FINISHED.get(run) == (runtime.max_epochs, runtime.max_steps) or is_finished(runtime, checkpoint)
         )
 
     def note_end(self, run: str) -> None:
         """For when `fit` returns. A stop for another reason, such as the time, leaves the run to be continued."""
         runtime = self._runtime
         callbacks = map(objects.attributes_of, getattr(runtime, "callbacks", ()))
-        if self._is_over(runtime.global_step, runtime.machine("train_epoch").current.completed, callbacks):
+        if _is_over(runtime, runtime.global_step, runtime.machine("train_epoch").current.completed, callbacks):
             _FINISHED[run] = runtime.max_epochs, runtime.max_steps
-
-    def _is_over(self, steps: int, epochs: int, callbacks: Iterable[Any]) -> bool:
-        """Whether a run is at the limits, or was stopped in its latest epoch by our `EarlyStopping` or Lightning's."""
-        runtime = self._runtime
-        if limits.reached(steps, runtime.max_steps) or limits.reached(epochs, runtime.max_epochs):
-            return True
-        stops = [each.get("stopped_epoch") for each in callbacks if isinstance(each, Mapping)]
-        may_stop = steps >= (runtime.min_steps or 0) and epochs >= (runtime.min_epochs or 0)
-        return may_stop and any(at and at + 1 >= epochs for at in stops)
 
     def check_data(self, header: Header) -> None:
         if self.has_same_data(header) is False:
@@ -133,6 +118,22 @@ class Experiment:
         runtime = self._runtime
         loaders = [loader for feed in runtime.data.feeds.get("train", []) for loader in feed.loaders]
         return training_data.samples_of(loaders), training_data.options_of([*loaders, runtime.datamodule])
+
+
+def is_finished(runtime: Runtime, checkpoint: dict[str, Any]) -> bool:
+    """Whether a resume from `checkpoint` has nothing left to train, within the limits of `runtime`."""
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
+    epochs = progress.get("current", {}).get("completed", 0)
+    return _is_over(runtime, checkpoint.get("global_step", 0), epochs, (checkpoint.get("callbacks") or {}).values())
+
+
+def _is_over(runtime: Runtime, steps: int, epochs: int, callbacks: Iterable[Any]) -> bool:
+    """Whether a run is at the limits, or was stopped in its latest epoch by our `EarlyStopping` or Lightning's."""
+    if limits.reached(steps, runtime.max_steps) or limits.reached(epochs, runtime.max_epochs):
+        return True
+    stops = [each.get("stopped_epoch") for each in callbacks if isinstance(each, Mapping)]
+    may_stop = steps >= (runtime.min_steps or 0) and epochs >= (runtime.min_epochs or 0)
+    return may_stop and any(isinstance(at, int) and at and at + 1 >= epochs for at in stops)
 
 
 def _hyperparameters_of(owner: Any) -> dict[str, Any]:

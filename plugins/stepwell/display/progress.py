@@ -72,6 +72,7 @@ class ProgressBar(Callback):
             on(f"{loader}.started", self._begin_pass)
             on(f"{loader}.completed", self._end_pass)
             on(f"{stage}_batch.completed", partial(self._advance, trainer), name_only=True)
+        on("skip.completed", partial(self._advance, trainer), name_only=True)
         on("validation.completed", self._end_validation)
         on("teardown.ready", self._close, order=Order.PLACE)
 

@@ -13,7 +13,7 @@ from stepwell.checkpoints.live import Ties, restored, snapshot
 from stepwell.hooks.callback import Callback
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.orders import Slot
-from stepwell_runtime.api import Event, Runtime, overridden, positional_names
+from stepwell_runtime.api import Event, Order, Runtime, overridden, positional_names
 
 #: Added to the key of what `on_save_checkpoint` returns, if the callback's `state_dict` has the plain key.
 _RETURNED = ".on_save_checkpoint"
@@ -99,7 +99,12 @@ def _load_callbacks(keyed: dict[str, Callback], event: LoadEvent) -> None:
         if overridden(callback, "on_load_checkpoint"):
             if getattr(type(callback), "_loads_after_weights", False) and _is_setting_up(event.trainer):
                 tell = partial(_tell, callback, "on_load_checkpoint", checkpoint=event.checkpoint)
-                event.trainer.on("place.completed", tell, name=f"{key}.on_load_checkpoint", durable=True, this_run=True)
+                # A rewind places nothing, and has loaded the weights by the time that the rest is restored.
+                signal, order = (
+                    ("restore.started", Slot.PREPARE) if event.rewinding else ("place.completed", Order.USER)
+                )
+                name = f"{key}.on_load_checkpoint"
+                event.trainer.on(signal, tell, name=name, order=order, durable=True, this_run=True, once=True)
             elif (returned_key := _returned_key(key, callback)) in states:
                 _tell(callback, "on_load_checkpoint", event, _own_copy(event, states[returned_key]))
             elif not _wants_own_state(callback):

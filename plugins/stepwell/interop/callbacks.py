@@ -26,6 +26,7 @@ _TRANSLATED: dict[str, type] = {
 #: Lightning's does the work, with a correction.
 _PATCHES: dict[str, type] = {
     "EarlyStopping": callback_patches.Stopping,
+    "GradientAccumulationScheduler": callback_patches.Accumulation,
     "LearningRateMonitor": callback_patches.RateMonitor,
     "ModelPruning": callback_patches.Pruning,
     "StochasticWeightAveraging": callback_patches.StochasticAveraging,

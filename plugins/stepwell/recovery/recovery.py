@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from stepwell.checkpoints import CheckpointEvent, Checkpoints, LoadEvent
 from stepwell.checkpoints.contents import storable_position
+from stepwell.checkpoints.experiment import is_finished
 from stepwell.checkpoints.format import files
 from stepwell.checkpoints.live import restored, snapshot
 from stepwell.orders import Slot
@@ -32,6 +33,10 @@ from stepwell_runtime.api import Event, InexactEvent, MisconfigurationException,
 
 KEY = "recovery"
 _MOST_REWINDS = 32
+_FINISHED = (
+    "that run is finished, so reset_on_resume alone would train nothing (raise max_epochs or max_steps too, or give "
+    "a new run a folder of its own)"
+)
 
 
 class Recovery:
@@ -56,7 +61,9 @@ class Recovery:
         self._made_with: list[int] = []
         self._reasons: list[str] = []
         self._path = ""
-        self._may_complain = self._reloaded = False
+        self._may_complain = self._reloaded = self._finished = False
+        #: Whether the reasons so far have had their warning, so that a later one can't wait for it.
+        self._restored = False
         #: Where the last `fit` ended, for checkpoints that are taken afterwards.
         self._last: RestorePoint | None = None
         self._left_at: Any = None
@@ -71,6 +78,7 @@ class Recovery:
         Rewinding(runtime, checkpoints)
         SecondFit(runtime, checkpoints, self._was_interrupted)
         on("checkpoint_search", warn_if_nothing_saves, order=Order.REPORT)
+        on("going_back", self._forget_resume)
         on("checkpoint_loaded", self._take_point, order=Order.REPORT)
         on("restore.ready", self._add_groups)
         on("restore.processed", self._begin_fit)
@@ -133,7 +141,7 @@ class Recovery:
             self._last = _on_the_cpu(self._point())
             self._points.release()
         self._points = self._awaited = None
-        self._may_complain = False
+        self._may_complain = self._restored = False
         self._reasons, self._saved_settings, self._saved_groups = [], {}, []
 
     # Resuming.
@@ -149,6 +157,9 @@ class Recovery:
             earlier = [each for each in self._rewinds if each[1] < header["progress"]]
             self._rewinds = [*earlier[-_MOST_REWINDS:], (time.time(), header["progress"])]
 
+    def _forget_resume(self, event: Event) -> None:
+        self._reasons, self._restored = [], False
+
     def _take_point(self, event: LoadEvent) -> None:
         if event.resuming:
             self._last = None
@@ -157,7 +168,8 @@ class Recovery:
         checkpoint, self._path = event.checkpoint, event.path
         self._note_rewinds(checkpoint.get(files.HEADER, {}), event.rewinding)
         if event.rewinding:
-            self._awaited, self._reasons = None, []
+            self._awaited = None
+        self._finished = is_finished(self._runtime, checkpoint)
         left_out = self._adjustments.still_needed(event.left_out)
         self._reasons += [files.describe_left_out(left_out)] if left_out else []
         self._reasons += filter(None, [checkpoint.get(files.HEADER, {}).get("inexact")])
@@ -208,6 +220,9 @@ class Recovery:
             # Whoever changes a setting between two calls expects other bits.
             reasons = [each for each in reasons if each.startswith("it was saved when")]
             self._may_complain = bool(reasons)
+        if self._finished and any("reset_on_resume" in each for each in reasons):
+            reasons.append(_FINISHED)
+        self._restored = True
         if reasons:
             self._complain("; ".join(reasons))
         self._points = points = self._points or RestorePoints(runtime)
@@ -220,8 +235,7 @@ class Recovery:
             self._awaited.plugins = {key: partial(snapshot, runtime, state) for key, state in states.items()}
 
     def _hear_reason(self, event: InexactEvent) -> None:
-        loading = self._points is None or self._runtime.machine("restore").is_open
-        if loading and self._runtime.state.fn is TrainerFn.FITTING:
+        if not self._restored and self._runtime.state.fn is TrainerFn.FITTING:
             self._reasons.append(event.reason)  # The checkpoint is still being loaded.
         else:
             self._complain(event.reason)

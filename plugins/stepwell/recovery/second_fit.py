@@ -9,7 +9,7 @@ from typing import Any
 from stepwell.checkpoints import Checkpoints, LoadEvent, Point
 from stepwell.orders import Slot
 from stepwell.recovery import optimizer_settings
-from stepwell_runtime.api import Event, Order, RestoreEvent, RunEvent, Runtime, TrainerFn
+from stepwell_runtime.api import Event, Order, RunEvent, Runtime, TrainerFn
 
 IN_MEMORY = "the state in memory"
 
@@ -29,7 +29,7 @@ class SecondFit:
         on("run.ready", self._note_request)
         on("setup.completed", self._offer_point)
         on("checkpoint_loaded", self._take, order=Order.REPORT)
-        on("restore.ready", self._keep_changes)
+        on("configure_optimizers.completed", self._keep_changes)  # Before a hook can add the groups of fine-tuning.
 
     def _note_request(self, event: RunEvent) -> None:
         self._due = event.options.fn is TrainerFn.FITTING and event.options.ckpt_path is None
@@ -50,10 +50,10 @@ class SecondFit:
         if event.path == IN_MEMORY:
             self._checkpoint = event.checkpoint
 
-    def _keep_changes(self, event: RestoreEvent) -> None:
+    def _keep_changes(self, event: Event) -> None:
         """Optimizers that are now made otherwise begin anew, since whoever changes them between two calls means it."""
         runtime = self._runtime
-        if runtime.state.fn is not TrainerFn.FITTING or event.point is not None:
+        if runtime.state.fn is not TrainerFn.FITTING:
             return
         made = [
             (type(optimizer).__name__, settings, [list(map(id, group["params"])) for group in optimizer.param_groups])

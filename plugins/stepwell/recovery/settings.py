@@ -22,6 +22,9 @@ _FLAGS = (
 )
 OPTIMIZERS = "the optimizers"
 SCHEDULERS = "the schedulers"
+#: Checkpoints have the first in a setting's name, and a warning says the second.
+_SPLIT_KEY = "(give random_split a seeded generator)"
+_SPLIT_WORDS = "(the indices of a Subset; if random_split draws them, give it a seeded generator)"
 
 
 def settings_of(runtime: Runtime) -> dict[str, str]:
@@ -43,7 +46,7 @@ def data_settings_of(runtime: Runtime) -> dict[str, str]:
         described: dict[str, list[Any]] = {
             "the {} batch size": [getattr(each, "batch_size", None) for each in loaders],
             "the length of the {} data": [length_of(getattr(each, "dataset", each)) for each in loaders],
-            "the checksum of the {} split (give random_split a seeded generator)": list(map(_split_of, loaders)),
+            f"the checksum of the {{}} split {_SPLIT_KEY}": list(map(_split_of, loaders)),
             "the number of {} batches": runtime.data.sizes(stage),
             "the {} sampler": [type(each.sampler).__name__ if hasattr(each, "sampler") else None for each in loaders],
             "the {} loader's num_workers": [getattr(each, "num_workers", None) for each in loaders],
@@ -89,6 +92,7 @@ def changes(saved: dict[str, str], present: dict[str, str]) -> list[str]:
     """One reason for an inexact resume, if any setting has changed."""
     changed = [name for name in saved if name in present and saved[name] != present[name]]
     listed = ", ".join(f"{name} was {saved[name]} and is now {present[name]}" for name in changed)
+    listed = listed.replace(_SPLIT_KEY, _SPLIT_WORDS)
     part = "optimizers" if OPTIMIZERS in changed else "optimizer_settings" if SCHEDULERS in changed else None
     way_out = f", or give Trainer(reset_on_resume={part!r})" if part else ""
     return [f"{listed} (use the settings of the saved run{way_out})"] if changed else []
