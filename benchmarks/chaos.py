@@ -5,6 +5,8 @@ of its set-up, its training or a save. After each kill, every checkpoint in the 
 
 With `--preempt`, each trial is a new job with two loader workers. Its whole process group is sent SIGTERM at a random
 moment of its training. It must exit with 143, leave no process, and leave an auto-save that resumes to the same bits.
+
+`--mixed` is described in mixed_faults.py.
 """
 
 import argparse
@@ -180,7 +182,14 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--preempt", action="store_true", help="send SIGTERM to whole jobs with loader workers")
+    parser.add_argument("--mixed", action="store_true", help="leave a healing run alone with twenty faults")
+    parser.add_argument("--plot", help="with --mixed: where to draw its loss")
     options = parser.parse_args()
+    if options.mixed:
+        from mixed_faults import mixed
+
+        mixed(options.seed, picture=options.plot)
+        return
     if options.preempt:
         preempt(options.kills, random.Random(options.seed))
     chance, epochs, sent = random.Random(options.seed), 4 * options.kills, collections.Counter()
