@@ -420,3 +420,43 @@ def test_a_study_in_memory_prunes_as_an_unbroken_one(started):
     with started():
         assert search(None) == expected
     assert len(trained) == steps
+
+
+def test_a_file_that_the_script_writes_between_its_fits_is_no_change(started):
+    def both(step):
+        script()
+        with open("results.txt", "a") as file:
+            file.write("the first is done")
+        script(lambda trainer: fail_at(trainer, step), lr=0.2)
+
+    Path("results.txt").touch()
+    for step in (3, 6):
+        with started("results.txt"), pytest.raises(Boom):
+            both(step)
+    trained.clear()
+    with started("results.txt"):
+        both(None)
+    assert trained == list(range(6, 12))
+
+
+def test_a_hook_that_cannot_save_does_not_end_a_script_that_never_saves(started, monkeypatch, capsys):
+    expected = script()
+    monkeypatch.setattr(Collecting, "on_save_checkpoint", lambda self, checkpoint: boom(), raising=False)
+    with started():
+        assert script() == expected
+    assert "can't be saved" in capsys.readouterr().err
+
+
+def test_a_good_end_leaves_nothing_of_a_start_that_was_given_up_or_a_fit_that_was_taken_up_again(started, state):
+    interrupted(started)
+    interrupted(started, at=2, max_epochs=4)
+    with started(accept_changes=True) as start:
+        script(max_epochs=4)
+        trainer, model = quiet_trainer(enable_checkpointing=False), Collecting()
+        trainer.on("train_batch.completed", lambda _: trainer.suspend(), once=True)
+        trainer.fit(model)
+        trainer.fit(model)
+    assert trained[0] == 6
+    start._returned = True
+    start._end()
+    assert not list(state.iterdir())

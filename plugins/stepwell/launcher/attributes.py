@@ -132,7 +132,7 @@ class Attributes:
         return marks
 
     def _mark(self, holder: dict[Any, Any], levels: int, thorough: bool, marks: list[tuple[Any, Any]]) -> None:
-        marks.append((holder, holder.copy()))
+        marks.append((holder, dict(holder)))
         for key in holder.keys() - _FRAMEWORKS:
             if type(value := holder[key]) in _SCALARS or id(value) in self._shared:
                 continue
@@ -263,7 +263,7 @@ def _swap(container: Any, contents: Any) -> Any:
         for key in held.keys() - contents.keys() - _FRAMEWORKS:
             del container[key]
         for key in contents:
-            if key not in _FRAMEWORKS:
+            if key not in _FRAMEWORKS and (key not in held or held[key] is not contents[key]):
                 container[key] = contents[key]
         return held
     items = list(container)

@@ -39,15 +39,25 @@ def choose(start: Start, thread: str, settings: dict[str, str], seed: int, input
         return other_command, other_settings, fit.after != new.after, -progress[fit.start], fit.seed != seed
 
     free.sort(key=nearness)
+    if start.accept_changes and free and not changes[free[0].id]:
+        # A start that began afresh has been stopped as the message advised, which was about this other fit.
+        meant = free[0].passed_over
+        free.sort(key=lambda fit: fit.id != meant)
     for fit in free:
         same_model = all(fit.settings.get(name) == settings.get(name) for name in _MODEL)
         wanted = not changes[fit.id] or (start.accept_changes and same_model)
         if wanted and (own := start.store.take_over(fit, start.id)) is not None:
             if changes[fit.id]:
                 tell(f"Going on although {_listed(changes[fit.id])} changed, as --accept-changes asks.")
+                # A start that began afresh because of this change is dropped with this one, at its end.
+                own.formerly[:0] = {each.start for each in free if not changes[each.id]}
+            else:  # A file that wasn't there the first time is one that the script has written.
+                new.inputs = own.inputs
             return dataclasses.replace(new, id=own.id, formerly=own.formerly, step=own.step, loaders=own.loaders)
     if before is None or before.formerly:
-        _explain(start, [each for each in free if changes[each.id]], changes, saved, live)
+        other = [each for each in free if changes[each.id]]
+        new.passed_over = other[0].id if other else None
+        _explain(start, other, changes, saved, live)
     return new
 
 

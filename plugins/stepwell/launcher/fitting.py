@@ -209,9 +209,11 @@ class Fitting:
         self._saving = True
         try:
             with runtime.generators.untouched():
-                checkpoint = self._connector.dump()
+                checkpoint = self._guarded(self._connector.dump)
         finally:
             self._saving = False
+        if checkpoint is None:
+            return
         outputs = self._guarded(self._outputs.keep) or {}
         checkpoint[KEY] = {
             "serial": saves.serial + 1,
@@ -236,18 +238,18 @@ class Fitting:
     def _record(self, step: int | None) -> None:
         if (fit := self._fit) is not None:
             fit.step, fit.code = step, {**sources.imported(self._start.began), **fit.code}
-            # One that changes while the script runs is something that it writes.
-            for path in sources.changed(fit.inputs):
-                del fit.inputs[path]
             self._start.store.write(fit)
+            if written := sources.changed(fit.inputs):
+                fit.inputs = {path: digest for path, digest in fit.inputs.items() if path not in written}
+                self._start.store.forget_written(fit.start)
 
     def _guarded(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
-        except (OSError, MemoryError) as error:
+        except Exception as error:
             if not self._warned:
                 self._warned = True
-                tell(f"The state can't be saved, so an interruption would lose the work since the last save. {error}")
+                tell(f"The state can't be saved, so an interruption would lose the work since the last save: {error!r}")
             return None
 
     def end(self, outcome: str) -> None:

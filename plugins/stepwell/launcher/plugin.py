@@ -25,6 +25,7 @@ class Launcher:
     def __init__(self, start: Start) -> None:
         self._start, self._thread = start, f"{os.getpid()}-{threading.get_ident()}"
         self._fitting: Fitting | None = None
+        self._stopped: Fitting | None = None
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -49,6 +50,9 @@ class Launcher:
         self._start.stopped = stopped
         if fitting is not None:
             fitting.end("stopped" if stopped else "failed" if event.state == "failed" else "finished")
+            if self._stopped is not None:  # The script has taken it up again by itself.
+                self._stopped.end("continued")
+            self._stopped = fitting if stopped else None
 
     def _keep_out(self, event: CheckpointEvent) -> None:
         if not event.checkpoint.get("plugins", {}).get(KEY, True):
@@ -64,4 +68,4 @@ class Launcher:
         """`Fitting` has taken it from the checkpoint already."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fitting": None}
+        return {**vars(self), "_fitting": None, "_stopped": None}

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepwell import storage
+from stepwell.launcher import sources
 from stepwell.launcher.script import Command
 from stepwell_runtime.api import MisconfigurationException
 
@@ -53,11 +54,13 @@ class Fit:
     settings: dict[str, str]
     seed: int
     loaders: str | None = None
+    #: The saved fit that it didn't go on from, since something had changed.
+    passed_over: str | None = None
     #: The starts that owned it before.
     formerly: list[str] = field(default_factory=list)
     #: That of its latest checkpoint.
     step: int | None = None
-    #: "running", which a killed fit stays, "stopped", "failed" or "finished".
+    #: "running", which a killed fit stays, "stopped", "continued" by a later call, "failed" or "finished".
     outcome: str = "running"
     format: int = FORMAT
 
@@ -137,6 +140,13 @@ class Store:
             os.makedirs(folder, 0o700, exist_ok=True)
         text = json.dumps(dataclasses.asdict(fit)).encode()
         storage.write(os.path.join(self.path_of(fit), _RECORD), lambda file: file.write(text))
+
+    def forget_written(self, start: str) -> None:
+        """A file that has changed while `start` was running is one that it writes, and no input of its fits."""
+        for fit in self.fits():
+            if fit.start == start and (written := sources.changed(fit.inputs)):
+                fit.inputs = {path: digest for path, digest in fit.inputs.items() if path not in written}
+                self.write(fit)
 
     def take_over(self, fit: Fit, start: str) -> Fit | None:
         """`None` if another start was quicker."""
