@@ -59,7 +59,9 @@ def test_a_job_that_torchrun_restarts_goes_on_even_with_fresh(python):
     job = "job.py", "stepwell", "ddp"
     expected = result(python(*torchrun, *job))
     done = python(*torchrun, "-m", "stepwell", "run", "--fresh", *job, AT=17, SIGNAL="SIGKILL", STEPWELL_SAVE_EVERY=0)
-    assert (steps(done), result(done)) == ([*range(18), *range(17, 24)], expected)
+    assert result(done) == expected
+    # The ranks agree on a periodic save at their next meeting, which may be a step after it was due.
+    assert steps(done) in ([*range(18), *range(first, 24)] for first in (16, 17))
 
 
 def test_an_edited_script_starts_afresh_unless_the_change_is_accepted(run, state):
