@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from stepwell_runtime.data import hidden_state, workers
 from stepwell_runtime.data.digests import digest
@@ -78,7 +78,7 @@ class ResumableLoader(LoaderReader):
             self._notes = notes if position.opened_with is None else {}
             return None
         samples = self._samples()
-        if self._can_load(position):
+        if self._can_load(position) and self._workers_take_state(position):
             same = self._load(position)
             reason = f"the {name}'s state_dict doesn't lead back to its batches (add to it what it lacks, such as a "
             reason += "shuffle buffer)"
@@ -158,6 +158,16 @@ class ResumableLoader(LoaderReader):
         if failed and (not self._recorder.has_indices or position.taken <= failed[-1] + 2):
             return False
         return position.state is not None and ((position.passes > 0 and self._reuses_workers) or not self._draws)
+
+    def _workers_take_state(self, position: LoaderPosition) -> bool:
+        """A stream loads its state in each worker's first batch, where a shuffled Hugging Face stream may raise."""
+        count = getattr(self.loader, "num_workers", 0) if isinstance(self.loader, DataLoader) else 0
+        if count < 2 or not isinstance(self.loader.dataset, IterableDataset):
+            return True
+        self._open_at(position, (position.last and position.last[0]) or position.state, 0)
+        taken = not any(type(self._next()[0]) is Failure for _ in range(count))
+        self.shut_down()
+        return taken
 
     def _load(self, position: LoaderPosition) -> bool:
         """Goes to `position` by the loader's own state. That may lack something, so it is tried on the last batch."""
