@@ -72,7 +72,7 @@ def test_lightnings_loops_drive_no_batch(monkeypatch):
 
 def test_what_cannot_run_is_refused_by_name():
     class DeepSpeedStrategy(pl.strategies.SingleDeviceStrategy):
-        pass
+        __module__ = pl.strategies.DeepSpeedStrategy.__module__  # The real one can't be built without DeepSpeed.
 
     class OwnEpoch(pl.loops._TrainingEpochLoop):
         def advance(self, data_fetcher):

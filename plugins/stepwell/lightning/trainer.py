@@ -9,6 +9,7 @@ from typing import Any
 from stepwell.checkpoints import Checkpoints, Point
 from stepwell.control import Control
 from stepwell.inspector import Inspector
+from stepwell.interop.kinds import lightning_bases
 from stepwell.lightning import holders
 from stepwell.lightning.hooks import LightningHooks
 from stepwell.lightning.package import Package, package_named
@@ -109,7 +110,7 @@ class Preset:
 
     def _run(self: Any, model: Any, ckpt_path: Any = None, **options: Any) -> Any:
         for part in (self.strategy, self.accelerator):
-            for kind in (each.__name__ for each in type(part).__mro__ if each.__name__ in _REFUSED):
+            for kind in lightning_bases(type(part)).keys() & _REFUSED.keys():
                 raise self._package.exceptions.MisconfigurationException(
                     f"{type(part).__name__} can't run on Stepwell, which doesn't support {_REFUSED[kind]}. "
                     "Choose another strategy, such as 'ddp', or run this script without Stepwell."
@@ -135,6 +136,12 @@ class Preset:
     def _run_sanity_check(self) -> None:
         run, lightnings = self._stepwell_run, super()._run_sanity_check  # type: ignore[misc]
         return lightnings() if run is None else run.check_sanity(lightnings)
+
+    @property
+    def _results(self: Any) -> Any:
+        """Read several times in each batch. Lightning's way there compares its enums as lower-case text."""
+        stage = getattr(self.state.stage, "_name_", None)
+        return self.fit_loop.epoch_loop._results if stage == "TRAINING" else super()._results  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_stepwell_run": None}
