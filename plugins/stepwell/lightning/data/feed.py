@@ -13,6 +13,8 @@ class Feed:
 
     #: The dataset's indices of the batch in hand, as a function. They are known only in training.
     indices: Any = None
+    #: Lightning's fetcher doesn't tell an error in reading ahead from that of the present batch.
+    failed_ahead = False
 
     def __init__(self, runtime: Any, path: str) -> None:
         self._runtime, self._find_holder = runtime, attrgetter(path)
@@ -44,7 +46,7 @@ class Feed:
         self.hands_out_iterator = not hasattr(self.fetcher, "batches")
         self._indexed = self._runtime.trainer._package.version >= (2, 1) or self.mode == "sequential"
 
-    def next(self) -> tuple[Any, bool]:
+    def next(self, skipping_next: bool = False) -> tuple[Any, bool]:
         """The next batch, or `END`, and whether the loaders have run out with it."""
         fetcher = self.fetcher
         try:

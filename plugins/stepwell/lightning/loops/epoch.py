@@ -34,6 +34,10 @@ class Epoch(TrainingEpochLoop):
         self._declined = False
         self._callbacks: list[Any] = []
 
+    def _take(self, take: Any, batch_idx: int) -> tuple[Any, bool]:
+        # Lightning's fetcher reads ahead by itself, whether or not the next batch is skipped.
+        return super()._take(lambda skipping_next: take(), batch_idx)
+
     @property
     def done(self) -> bool:
         return self._broken_off or self.holder.done
