@@ -14,7 +14,7 @@ from stepwell_runtime.api import Optimization, Runtime, SchedulerConfig, Trainer
 #: The trainer's attributes that handlers and plugins can read off the runtime.
 _READ = """
     current_epoch global_step max_epochs min_epochs max_steps min_steps is_last_batch estimated_stepping_batches
-    limit_train_batches limit_val_batches limit_test_batches limit_predict_batches val_check_interval
+    limit_train_batches limit_val_batches limit_test_batches limit_predict_batches
     check_val_every_n_epoch num_sanity_val_steps fast_dev_run accumulate_grad_batches gradient_clip_val
     gradient_clip_algorithm num_training_batches num_val_batches num_test_batches num_predict_batches
     train_dataloader val_dataloaders test_dataloaders predict_dataloaders precision default_root_dir log_dir
@@ -37,6 +37,11 @@ class LightningRuntime(Runtime):
     """`trainer.runtime`. Its `trainer` is the Lightning trainer, whose `fit` and other calls start its runs."""
 
     data: Feeds
+    # A trainer that validates by the clock has its interval under another name.
+    val_check_interval: Any = property(
+        lambda self: getattr(self.trainer, "_val_check_time_interval", None) or self.trainer.val_check_interval,
+        lambda self, value: None,
+    )
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, asked = trainer, trainer.should_stop
