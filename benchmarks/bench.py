@@ -5,6 +5,7 @@ Each figure is the median of the ratios within a round, in which all contenders 
 
 import argparse
 
+import healing
 import processes
 import real
 import tiny
@@ -14,6 +15,7 @@ ROWS = {
     "tiny": tiny.training,
     "validation": tiny.validation,
     "handler": tiny.handler,
+    "heal": healing.healthy_step,
     "examples": real.examples,
     "long": real.long_run,
     "checkpoints": real.checkpoints,

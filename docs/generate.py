@@ -39,6 +39,7 @@ PLAIN_SIGNALS = {
     "vote": "the ranks meet, and this rank's ballot is being filled in",
     "voted": "the ranks have met, and all ballots are at hand",
     "checkpoint_loaded": "a checkpoint has been read: after `setup`, and before the weights are loaded",
+    "checkpoint_due": "`ModelCheckpoint` is about to judge and save the present state, on all ranks",
     "checkpoint_search": '`ckpt_path` is `"best"`, `"last"` or `"auto"`, and candidate files are wanted',
 }
 

@@ -94,6 +94,7 @@ NEEDS = {
     "Logging": {"Metrics"},
     "ModelCheckpoint": {"Checkpoints", "Metrics"},
     "Recovery": {"Checkpoints"},
+    "RollBack": {"Checkpoints", "Recovery"},
 }
 
 

@@ -25,11 +25,13 @@ class GoingBack(RuntimeProperties):
         """The whole state of training, in host memory, as a point for `rewind`. Any handler can call it."""
         return self._ask_plugins("capture", None)
 
-    def rewind(self, point: Any = None) -> None:
+    def rewind(self, point: Any = None, *, now: bool = False) -> None:
         """Goes back to `point`, which `capture` returned or which is a checkpoint's path, at the next batch boundary.
 
         From a handler of a `*.failed` signal the run then goes on instead of failing. There, without a point, it undoes
         what the present batch had left unfinished and tries that again. Between runs, the next `fit` goes on from it.
+
+        With `now`, the call doesn't return, and no later handler hears the present signal. All ranks must make it.
         """
         resume, bus = self.bus.resume_state, self.bus
         failure = resume.interruption and resume.interruption.exception
@@ -52,10 +54,16 @@ class GoingBack(RuntimeProperties):
         point = self._ask_plugins("rewind", point)
         if self.running:
             resume.rewind = Rewind(point, instead_of=failure)
+            if now and failure is None:
+                raise resume.rewind
 
     def skip_batch(self, epoch: int, index: int) -> None:
         """Has training fetch that batch as usual and then pass over it, whenever it gets there."""
         self.skips |= {(limits.whole_number("epoch", epoch, 0), limits.whole_number("index", index, 0))}
+
+    def unskip_batch(self, epoch: int, index: int) -> None:
+        """Takes a `skip_batch` back. All ranks must make the call."""
+        self.skips -= {(epoch, index)}
 
     @property
     def skipped_batches(self) -> list[tuple[int, int]]:

@@ -15,8 +15,10 @@ from torch.utils._pytree import tree_leaves
 from stepwell import storage
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.names import uncompiled
+from stepwell_runtime.api import Event, Runtime
 
 _Named = Iterable[tuple[str, Any]]
+_SMALL = 4096
 
 
 def non_finite_weights(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
@@ -44,6 +46,17 @@ def non_finite_now(module: nn.Module, optimizers: Iterable[Any]) -> str | None:
     """The same for the live objects. Of a sharded model it sees this rank's slice."""
     states = [getattr(each, "state", None) for each in optimizers]
     return _first_non_finite([*module.named_parameters(), *_statistics(module.named_buffers()), *_named(states)])
+
+
+def telltale(parameters: Iterable[Tensor]) -> Tensor | None:
+    """The first small parameter. A backward pass ends near it, so it gets nearly any nan, and it's cheap to look at."""
+    found = (each for each in parameters if not nn.parameter.is_lazy(each))
+    return min(found, key=lambda each: max(each.numel(), _SMALL), default=None)
+
+
+def declare_due(runtime: Runtime) -> None:
+    """Adds the signal that `ModelCheckpoint` sends on all ranks before it judges and saves a state."""
+    runtime.bus.declare("checkpoint_due", Event)
 
 
 def sparing_sound_file(module: nn.Module, checkpoint: Mapping[str, Any], path: str) -> str:
@@ -83,7 +96,7 @@ def _named(states: list[Any]) -> Iterator[tuple[str, Any]]:
 
 @torch.no_grad()
 def _first_non_finite(named: _Named) -> str | None:
-    tensors = [(name, values) for name, each in named if (values := _values_of(each)) is not None]
+    tensors = [(name, values) for name, each in named if (values := values_of(each)) is not None]
     # A sum needs no memory, and is finite only if its terms are. Stacked, the sums cost one wait for each device.
     sums = defaultdict(list)
     for _, values in tensors:
@@ -93,7 +106,8 @@ def _first_non_finite(named: _Named) -> str | None:
     return next((name for name, values in tensors if not values.isfinite().all()), None)
 
 
-def _values_of(tensor: Any) -> Tensor | None:
+def values_of(tensor: Any) -> Tensor | None:
+    """This rank's values as a dense tensor, or `None` if they can't be nan."""
     if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()):

@@ -2,5 +2,6 @@
 
 from stepwell.healing.incidents import BudgetSpentError, Incidents
 from stepwell.healing.preset import add_healing
+from stepwell.healing.rollback import RollBack
 
-__all__ = ["BudgetSpentError", "Incidents", "add_healing"]
+__all__ = ["BudgetSpentError", "Incidents", "RollBack", "add_healing"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from stepwell.events import Event
 from stepwell.loggers import Logging
-from stepwell.plugin import STEP_ENDS, Order, Runtime
+from stepwell.plugin import STEP_ENDS, Order, Runtime, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -65,11 +65,13 @@ class Incidents:
             warnings.warn(self._describe(incident), stacklevel=1)
         return incident
 
-    def amend(self, incident: Incident, **changes: Any) -> Incident:
-        """Changes an incident, such as its `action` when the first didn't help. There is no second warning."""
+    def amend(self, incident: Incident, *, warn: bool = False, **changes: Any) -> Incident:
+        """Changes an incident, such as its `action` when the first didn't help. It warns only if asked to."""
         changed = {**incident, **changes}
         self.records = [changed if each == incident else each for each in self.records]
-        if self._runtime.is_global_zero:
+        if warn:
+            warnings.warn(self._describe(changed), stacklevel=1)
+        elif self._runtime.is_global_zero:
             log.info("%s", self._describe(changed))
         return changed
 
@@ -91,10 +93,11 @@ class Incidents:
         if incident["batch_idx"] is not None:
             place += f", batch {incident['batch_idx']}"
         place += f", step {incident['global_step']}"
-        if self._runtime.world_size > 1:
+        if self._runtime.world_size > 1 and incident["rank"] is not None:
             place += f", rank {incident['rank']}"
         return f"{place}: {incident['detail']} ({incident['kind']}: {incident['action']})"
 
+    @fixed_name("Incidents._share")
     def _share(self, event: Event) -> None:
         if self._runtime.world_size > 1:
             for rank, theirs in enumerate(self._runtime.ranks.exchange(self.records, "the incidents")):
@@ -122,6 +125,7 @@ class Incidents:
             for signal in STEP_ENDS:
                 self._runtime.on(signal, self._log, order=Order.REPORT, durable=True, this_run=True, once=True)
 
+    @fixed_name("Incidents._log")
     def _log(self, event: Event) -> None:
         if self._unlogged and (loggers := self._runtime.find_plugin(Logging)) is not None:
             loggers.write_now({"incidents": float(len(self.records))})

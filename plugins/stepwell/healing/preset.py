@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+from stepwell.checkpoints import Checkpoints
 from stepwell.healing.incidents import Incidents
+from stepwell.healing.rollback import RollBack
 from stepwell.plugin import Runtime
+from stepwell.recovery import Recovery
 
-_PLUGINS: tuple[type[Any], ...] = (Incidents,)
+_PLUGINS: tuple[type[Any], ...] = (
+    Checkpoints,
+    Recovery,
+    Incidents,
+    RollBack,
+)
 
 
 def add_healing(runtime: Runtime) -> None:
-    """Adds each healing plugin that `runtime` lacks, with its default limits."""
+    """Adds each healing plugin that `runtime` lacks, with its default limits, and those that they need to go back."""
     for kind in _PLUGINS:
         runtime.require_plugin(kind, add=True)

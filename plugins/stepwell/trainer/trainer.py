@@ -17,6 +17,7 @@ from stepwell.control import Control, RunHandle, start
 from stepwell.data.unshuffled import Unshuffled
 from stepwell.display import Console
 from stepwell.healing import add_healing
+from stepwell.healing.nan_warning import NanWarning
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
 from stepwell.interop.adoption import Adoption
@@ -238,6 +239,7 @@ class Trainer(Accessors):
             Hyperparameters(),
             self._logging,
             Console(),
+            NanWarning() if usual else None,
             self.profiler,
             self._adopter,
             self._hooks,

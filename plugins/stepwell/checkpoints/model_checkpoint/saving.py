@@ -38,6 +38,8 @@ class CheckpointFiles(CheckpointFolder):
         last = bool(self.save_last) and top_k.last_at != step
         if not (judge or last):
             return False
+        soundness.declare_due(trainer)
+        trainer.bus.send("checkpoint_due")
         found = self._connector(trainer).lease.held(), flaw_in(trainer)
         said = trainer.ranks.exchange(found, "whether to save")
         if not all(held for held, _ in said):
