@@ -6,11 +6,10 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.hooks import saving
-from stepwell.hooks.callback import Callback
 from stepwell.hooks.outputs import EvaluationOutputs, TrainingOutputs
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.hooks.skipping import EpochSkipper
@@ -28,6 +27,9 @@ from stepwell_runtime.api import (
     overridden,
     positional_names,
 )
+
+if TYPE_CHECKING:
+    from stepwell.hooks.callback import Callback
 
 log = logging.getLogger("stepwell")
 
@@ -181,7 +183,7 @@ class Hooks:
         kept = []
         for old in self.callbacks:
             kind = getattr(type(old), "_own_class", type(old))
-            if not any(new is old or (kind is not Callback and isinstance(new, kind)) for new in given):
+            if not any(new is old or ("_is_base" not in vars(kind) and isinstance(new, kind)) for new in given):
                 kept.append(old)
             elif not any(old is each for each in self._configured):
                 log.info("The trainer's %s is replaced by the one from configure_callbacks.", type(old).__name__)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepwell.hooks.adapter import Hooks
 from stepwell_runtime.api import MisconfigurationException, Runtime, placeholder
 
 if TYPE_CHECKING:
@@ -16,13 +17,13 @@ if TYPE_CHECKING:
 class Callback:
     """Override the hooks that you need; the others cost nothing. An override may leave out its last parameters."""
 
+    #: Marks this very class. A callback replaces those of its base classes, but not a plain `Callback`.
+    _is_base = True
     #: The module of the run in progress.
     _logs_to: Any = None
 
     def attach(self, runtime: Runtime) -> None:
         """Makes a callback a plugin too, as in `Runtime(plugins=[callback])`."""
-        from stepwell.hooks.adapter import Hooks
-
         Hooks.adopt(self, runtime)
 
     def subscribe(self, trainer: Runtime) -> None:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.checkpoints.format.pickled import holds, is_pickled, replace_in, unwrap
 from stepwell.checkpoints.live import Ties, restored, snapshot
-from stepwell.hooks.callback import Callback
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.orders import Slot
 from stepwell_runtime.api import Event, Order, Runtime, overridden, positional_names
+
+if TYPE_CHECKING:
+    from stepwell.hooks.callback import Callback
 
 #: Added to the key of what `on_save_checkpoint` returns, if the callback's `state_dict` has the plain key.
 _RETURNED = ".on_save_checkpoint"
