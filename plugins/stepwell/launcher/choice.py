@@ -6,10 +6,13 @@ import dataclasses
 import os
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from stepwell.launcher import sources
-from stepwell.launcher.start import Start
 from stepwell.launcher.store import Fit, new_id
+
+if TYPE_CHECKING:
+    from stepwell.launcher.start import Start
 
 #: No checkpoint can be loaded into a fit that differs in these.
 _MODEL = ("the module's class", "the module's shapes", "the rank")

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,7 +22,6 @@ from stepwell.launcher.attributes import Attributes
 from stepwell.launcher.choice import tell
 from stepwell.launcher.outputs import Outputs
 from stepwell.launcher.saves import Saves
-from stepwell.launcher.start import Start
 from stepwell.launcher.store import Fit
 from stepwell.orders import Slot
 from stepwell_runtime.api import (
@@ -38,6 +37,9 @@ from stepwell_runtime.api import (
     TrainerStatus,
     fixed_name,
 )
+
+if TYPE_CHECKING:
+    from stepwell.launcher.start import Start
 
 log = logging.getLogger("stepwell")
 

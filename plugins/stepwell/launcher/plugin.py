@@ -6,15 +6,17 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepwell.checkpoints import CheckpointEvent
 from stepwell.launcher.choice import tell
 from stepwell.launcher.fitting import KEY, Fitting
 from stepwell.launcher.lightning_ranks import is_sharded
-from stepwell.launcher.start import Start
 from stepwell.orders import Slot
 from stepwell_runtime.api import Event, RunEvent, Runtime, TrainerFn, TrainerStatus
+
+if TYPE_CHECKING:
+    from stepwell.launcher.start import Start
 
 
 class Launcher:
