@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 INSTALL_FILES := setup.cfg setup.py pyproject.toml constraints.txt
 WORKERS ?= 2
 
-.PHONY: demo bench test test-all lint format
+.PHONY: demo bench test test-all test-libraries lint format
 
 ## Trains on the digits. Interrupt it and run it again, and it continues.
 demo: .venv/.has-examples
@@ -22,6 +22,10 @@ test: .venv/.has-dev
 test-all: .venv/.has-all
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
+## Runs libraries that are built on Lightning under `stepwell run`. Their pins get an environment of their own.
+test-libraries: .venv/libraries/.complete
+	OMP_NUM_THREADS=1 .venv/libraries/bin/python -m pytest tests/lightning/libraries $(ARGS)
+
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,4 +42,9 @@ $(BIN)/python:
 # One stamp for each extra, so that the demo doesn't wait for the development tools.
 .venv/.has-examples .venv/.has-bench .venv/.has-dev .venv/.has-all: .venv/.has-%: $(INSTALL_FILES) | $(BIN)/python
 	$(PIP) --editable ".[$*]"
+	touch $@
+
+.venv/libraries/.complete: tests/lightning/libraries/requirements.txt $(INSTALL_FILES) | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check --constraint constraints.txt --requirement $< --editable .
 	touch $@
