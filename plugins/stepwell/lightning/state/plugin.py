@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
+from stepwell.checkpoints.live import Ties
 from stepwell.hooks.saving import by_key
+from stepwell.lightning.state import checkpoint_hooks
 from stepwell.lightning.state.counters import Counters
 from stepwell.lightning.state.logged import Logged
 from stepwell.metrics.torchmetric import MetricObjects, on_cpu
@@ -16,7 +17,6 @@ from stepwell_runtime.api import Event, Order
 
 #: What `ModelCheckpoint` goes by and leaves out of its state.
 _UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
-_TRAINED = "weights_before_hooks"
 
 
 class LightningState:
@@ -28,7 +28,11 @@ class LightningState:
         self._runtime, self._trainer = runtime, runtime.trainer
         self._parts: tuple[Counters, Logged, MetricObjects] | None = None
         self._last_positions: dict[str, Any] = {}
+        #: The generators as the start hooks of training and of this epoch found them. Never edited in place.
+        self._began_with: dict[str, Any] = {}
         on = partial(runtime.on, durable=True)
+        for signal in ("train.ready", "train_epoch.ready"):
+            on(signal, self._repeat_draws, order=Order.PLACE - 200)
         on("restore.ready", self._begin, order=Order.PLACE - 200)
         on("teardown.ready", self._keep_positions, order=Order.PLACE)
         on("checkpoint.processed", self._save)
@@ -39,6 +43,14 @@ class LightningState:
         self._parts[2].find(self._runtime)
         return self._parts
 
+    def _repeat_draws(self, event: Event) -> None:
+        """A resume calls those hooks again, and one that samples the epoch's data must draw the same."""
+        generators = self._runtime.generators
+        if event.resumed and self._runtime.resuming:
+            generators.write(self._began_with.get(event.machine, {}))
+        else:
+            self._began_with = {**self._began_with, event.machine: generators.read()}
+
     def _keep_positions(self, event: Event) -> None:
         self._last_positions = self._positions()
 
@@ -47,15 +59,17 @@ class LightningState:
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
         counters, logged, objects = self._parts or self._begin()
-        return partial(self._as_data, counters.freeze(), logged.freeze(), objects.snapshot(), self._positions())
+        frozen = counters.freeze(), logged.freeze(), objects.snapshot()
+        return partial(self._as_data, *frozen, self._positions(), self._began_with)
 
-    def _as_data(self, counted: Any, gathered: Any, metrics: Any, positions: Any) -> dict[str, Any]:
+    def _as_data(self, counted: Any, gathered: Any, metrics: Any, positions: Any, began_with: Any) -> dict[str, Any]:
         counters, logged, _ = self._parts or self._begin()
         return {
             "counters": counters.as_data(counted),
             "logged": logged.as_data(gathered),
             "metrics": on_cpu(metrics),
             "feeds": positions,
+            "began_with": began_with,
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -65,6 +79,7 @@ class LightningState:
         """Called when the state is restored, and again when the loops have arrived, since hooks ran on the way."""
         counters, logged, objects = self._parts or self._begin()
         if self._runtime.bus.machines["restore"].is_open:
+            self._began_with = state["began_with"]
             for stage, feed in self._runtime.data.followed.items():
                 if stage in state["feeds"]:
                     feed.seek(state["feeds"][stage])
@@ -75,8 +90,7 @@ class LightningState:
     # The hooks and states that Lightning's own checkpoints have too.
 
     def _save(self, event: CheckpointEvent) -> None:
-        trainer, checkpoint, call = self._trainer, event.checkpoint, self._trainer._package.call
-        weights = dict(checkpoint["state_dict"])
+        trainer, checkpoint = self._trainer, event.checkpoint
         checkpoint["pytorch-lightning_version"] = trainer._package.release
         if not event.weights_only:
             keyed = by_key(trainer.callbacks)
@@ -85,24 +99,20 @@ class LightningState:
                 key: {name: vars(each)[name] for name in _UNSAVED if name in vars(each)} for key, each in keyed.items()
             }
             checkpoint["precision_plugin"] = trainer.precision_plugin.state_dict()
-            call._call_callbacks_on_save_checkpoint(trainer, checkpoint)
-        call._call_lightning_module_hook(trainer, "on_save_checkpoint", checkpoint)
-        # A hook may put averaged weights in the place of those that training goes on from.
-        stored = checkpoint["state_dict"]
-        checkpoint[_TRAINED] = {key: each for key, each in weights.items() if stored.get(key, each) is not each}
+        checkpoint_hooks.save(trainer, checkpoint, event.weights_only)
 
     def _load(self, event: LoadEvent) -> None:
-        trainer, checkpoint, call = self._trainer, event.checkpoint, self._trainer._package.call
-        call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+        trainer, checkpoint = self._trainer, event.checkpoint
+        ties = Ties(checkpoint, self._runtime)
+        checkpoint_hooks.load(trainer, checkpoint, ties)
         states, unsaved = checkpoint.get("callbacks") or {}, checkpoint.get("unsaved_by_callbacks", {})
         for key, callback in by_key(trainer.callbacks).items():
-            callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
             if states.get(key):
-                callback.load_state_dict(copy.deepcopy(states[key]))
+                states[key] = ties.tie(states[key], callback.state_dict)
+                callback.load_state_dict(states[key])
             vars(callback).update(unsaved.get(key, {}))
         if checkpoint.get("precision_plugin"):
             trainer.precision_plugin.load_state_dict(checkpoint["precision_plugin"])
-        checkpoint["state_dict"].update(checkpoint.get(_TRAINED, {}))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_parts": None, "_last_positions": {}}
