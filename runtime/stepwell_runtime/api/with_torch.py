@@ -22,7 +22,7 @@ from stepwell_runtime.module import Module
 from stepwell_runtime.optim.config import SchedulerConfig
 from stepwell_runtime.optim.tracked import TrackedOptimizer
 from stepwell_runtime.ranks import Ranks
-from stepwell_runtime.resume.generators import Generators, GeneratorStates
+from stepwell_runtime.resume.generators import Generators, GeneratorStates, same_state
 from stepwell_runtime.resume.state import FIRST_UNIT, Position
 from stepwell_runtime.run import STAGES, Run
 from stepwell_runtime.runtime import LOOPS, Plugin, Runtime
@@ -30,12 +30,13 @@ from stepwell_runtime.runtime import LOOPS, Plugin, Runtime
 # isort: split
 # Helpers.
 from stepwell_runtime.data import lengths, workers
+from stepwell_runtime.data.digests import digest
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.position import LoaderPosition
 from stepwell_runtime.data.reader import END, Failure
 from stepwell_runtime.data.resumable_loader import ResumableLoader
 from stepwell_runtime.data.run_data import RunData
-from stepwell_runtime.data.structure import flatten, length_of
+from stepwell_runtime.data.structure import flatten, is_stateful, length_of
 from stepwell_runtime.data.workers import with_sampler
 from stepwell_runtime.modes import modes_kept, set_modes
 from stepwell_runtime.optim.gradients import with_real_gradient

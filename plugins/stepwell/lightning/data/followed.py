@@ -9,6 +9,7 @@ from typing import Any
 
 from stepwell.lightning.data.feed import Feed
 from stepwell.lightning.data.source import Source
+from stepwell.lightning.data.stream import source_for
 from stepwell_runtime.api import END, LoaderPosition, workers
 
 
@@ -48,7 +49,9 @@ class FollowedFeed(Feed):
         if any(new is not old for new, old in zip(loaders, combined.flattened, strict=True)):
             combined.flattened = loaders
         known = {id(each.loader): each for each in self.sources}
-        self.sources = [known.pop(id(each), None) or Source(each, self._generators, self._stage) for each in loaders]
+        self.sources = [
+            known.pop(id(each), None) or source_for(each, self._generators, self._stage) for each in loaders
+        ]
         self._asked = self._asking
         runtime.data.add_generators(self._stage, loaders)
 
@@ -243,9 +246,19 @@ class TrainingFeed(FollowedFeed):
         super().seek(position)
         self.in_epoch, self.in_hand = position["in_epoch"], position["in_hand"]
         self.repeating, self._again = self.in_hand, None
+        self._restore_samplers(position)
+        if position["cursor"] is not None and self._runtime.trainer._package.version >= (2, 1):
+            for source, place in zip(self.sources, position["places"], strict=False):
+                source.open_early(LoaderPosition(*place))
+
+    def _restore_samplers(self, position: dict[str, Any]) -> None:
+        for source, place in zip(self.sources, position["places"], strict=False):
+            source.restore_samplers(LoaderPosition(*place))
 
     def catch_up(self, within_pass: bool) -> None:
         position = self.sought
+        if position is not None and position["in_epoch"]:  # The epoch's start hooks have run a second time.
+            self._restore_samplers(position)
         if position is None or position["redo"] is None:
             super().catch_up(within_pass=False)
             return

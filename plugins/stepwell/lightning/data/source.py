@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
+from stepwell.lightning.data.samplers import SamplerAttributes
 from stepwell_runtime.api import END, Failure, Generators, LoaderPosition, ResumableLoader
 
 
@@ -25,6 +26,9 @@ class Source(ResumableLoader):
         #: Those of the last batch that was taken.
         self.indices: Any = None
         self._seeking: LoaderPosition | None = None
+        self._opened_early = False
+        self._samplers = SamplerAttributes(loader if stage == "train" and not self._stateful else None)
+        self._samplers_at_opening: list[dict[str, Any]] = []
 
     def __iter__(self) -> Source:
         if not self.dormant:
@@ -57,14 +61,41 @@ class Source(ResumableLoader):
     def set_epoch(self, epoch: int) -> None:
         pass
 
+    def position(self, with_state: bool) -> tuple[Any, ...]:
+        *fields, notes = super().position(with_state)
+        samplers = self._samplers.changed() if self._iterator is None else self._samplers_at_opening
+        return *fields, {**notes, "samplers": samplers}
+
+    def restore_samplers(self, place: LoaderPosition) -> None:
+        if not self._opened_early:
+            self._samplers.put_back((place.notes or {})["samplers"])
+
     def seek(self, place: LoaderPosition, within_pass: bool) -> str | None:
         self._seeking = place
         try:
             return super().seek(place, within_pass)
         finally:
-            self._seeking = None
+            self._seeking, self._opened_early = None, False
+
+    def open_early(self, place: LoaderPosition) -> None:
+        """Ahead of `seek`. Lightning opens the first pass before the start hooks, which may then change the data."""
+        if place.passes or place.opened_with is None or self._stateful or self._iterator is not None:
+            return
+        self._seeking = place
+        try:
+            with self._generators.untouched():
+                self._generators.write(place.opened_with)
+                self._open()
+                self._pass_over(min(place.taken, self.length is None))
+        finally:
+            self._seeking, self._opened_early = None, True
+
+    def drop_pass(self) -> None:
+        if not (self._opened_early and self._seeking is not None):
+            super().drop_pass()
 
     def _open(self) -> None:
+        self._samplers_at_opening = self._samplers.changed()
         if self._seeking is not None:
             super()._open()
             return
