@@ -95,6 +95,8 @@ NEEDS = {
     "ModelCheckpoint": {"Checkpoints", "Metrics"},
     "Recovery": {"Checkpoints"},
     "RollBack": {"Checkpoints", "Recovery"},
+    "SkipBadSamples": {"Checkpoints", "Recovery"},
+    "SplitOnOutOfMemory": {"Checkpoints", "Recovery"},
 }
 
 

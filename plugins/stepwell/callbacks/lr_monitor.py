@@ -91,7 +91,7 @@ class LearningRateMonitor(Callback):
             if self.log_weight_decay:
                 extras[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
         for logger in loggers_of(trainer) if (rates or extras) and trainer.is_global_zero else ():
-            logger.log_metrics(metrics={**rates, **extras}, step=steps_done(trainer))
+            trainer.require_plugin(Logging, self).write_to(logger, {**rates, **extras}, steps_done(trainer))
         self.log_dict({**rates, **extras}, logger=False, batch_size=1)
         logging, writer = trainer.require_plugin(Logging, self), f"{self._writer}.lines"
         logging.first_at(line := logging.last_at(writer) + 1, writer)

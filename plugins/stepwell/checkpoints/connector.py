@@ -109,6 +109,7 @@ class Checkpoints(Finding):
         self._options, self._experiment, self._chosen = event.options, None, None
         self.used_paths[event.options.fn] = None
         self._swept.clear()
+        self.dropped_paths, self.failed_saves = set(), 0
         event.options = dataclasses.replace(event.options, ckpt_path=None)
 
     def _load(self, event: Event) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from stepwell import storage
 from stepwell.checkpoints import cluster, contents, search
+from stepwell.checkpoints.attempts import attempt
 from stepwell.checkpoints.experiment import Experiment, shapes_of
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.lease import KEY as WRITER
@@ -49,6 +50,11 @@ class Saving:
         self.root_dir = storage.normalize(root_dir)
         #: The files that are still being written.
         self.pending_paths: set[str] = set()
+        #: The files that were given up after "output_error", until their savers have taken note.
+        self.dropped_paths: set[str] = set()
+        #: How many saves have been given up since the last that worked.
+        self.failed_saves = 0
+        self._unwritten = ""
         #: Who finds and writes the files. A strategy with several processes puts its own here.
         self.writers = Writers()
         #: What else tells this experiment from others, beside the module and its hyperparameters.
@@ -97,6 +103,8 @@ class Saving:
             elif by_user:
                 warnings.warn(f"{target} isn't saved, since another process has resumed this run.", stacklevel=1)
             self.writers.store(checkpoint, final, write, together)
+            if not self._unwritten:
+                self.failed_saves = 0
 
         def write(checkpoint: dict[str, Any], final: str) -> None:
             if self.lease.lost_to is not None and not self.lease.allows(final):
@@ -109,6 +117,7 @@ class Saving:
                 self._write(files.encode(checkpoint, False, self._runtime), final)
             else:
                 self.pending_paths.add(final)
+                self._unwritten = final
                 self._writer.submit(partial(self._write, copied, final), self._fail_the_run)
 
         self.wait()  # One at a time, so that there is never more than one copy of the state.
@@ -124,7 +133,15 @@ class Saving:
 
     def wait(self) -> None:
         """Returns when every checkpoint is on disk, and raises if one couldn't be written."""
-        self._writer.wait()
+        writer, path = self._writer, self._unwritten
+        try:
+            done = attempt(self._runtime, "checkpoint", path or self.root_dir, writer.wait, writer.redo, OSError)
+            if not done and self._unwritten:  # Otherwise it was only a removal that failed.
+                self.dropped_paths.add(path)
+                self.failed_saves += 1
+        finally:
+            writer.forget()
+            self._unwritten = ""
 
     def hpc_save(self, folder: _Path, logger: Any = None, slurm_job: str | None = None) -> str:
         """Writes the next `hpc_ckpt_<n>.ckpt`, and returns its path. With `slurm_job`, only that job will take it."""
@@ -186,6 +203,7 @@ class Saving:
             self._sweep(storage.split(path)[0])
             if files.write(encoded, path, partial(self.lease.allows, path)):
                 self.lease.wrote(path)
+            self._unwritten, self.failed_saves = "", 0
         finally:
             self.pending_paths.discard(path)
 

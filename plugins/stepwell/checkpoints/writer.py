@@ -11,7 +11,7 @@ from typing import Any
 class Writer:
     """Does its jobs one after another on a thread that lives only while there are some, or without one if it must.
 
-    Once a job has failed, those behind it are dropped: a file is never pruned in favour of one that wasn't written.
+    Once a job has failed, those behind it aren't done: a file is never pruned in favour of one that wasn't written.
     """
 
     def __init__(self) -> None:
@@ -22,10 +22,13 @@ class Writer:
         self._jobs: deque[tuple[Callable[[], None], Callable[[], object]]] = deque()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+        #: The job that failed and those behind it, until `forget`.
+        self._undone: list[tuple[Callable[[], None], Callable[[], object]]] = []
 
     def submit(self, job: Callable[[], None], on_failure: Callable[[], object]) -> None:
         with self._lock:
             if self._error is not None:
+                self._undone.append((job, on_failure))
                 return
             self._jobs.append((job, on_failure))
             if len(self._jobs) > 1:
@@ -49,6 +52,16 @@ class Writer:
         if error is not None:
             raise error
 
+    def redo(self) -> None:
+        """After `wait` has raised: does the jobs that were left, in this thread."""
+        with self._lock:
+            self._jobs.extend(self._undone)
+        self.wait()
+
+    def forget(self) -> None:
+        """Frees the jobs that were left, one of which holds a copy of the state."""
+        self._undone = []
+
     def _work(self, failures: type[BaseException]) -> None:
         """A job that is cut short by anything but `failures`, such as Ctrl-C, is done again by the next `wait`."""
         with self._turn:
@@ -58,7 +71,7 @@ class Writer:
                     job()
                 except failures as error:
                     with self._lock:
-                        self._error = error
+                        self._error, self._undone = error, list(self._jobs)
                         self._jobs.clear()
                     on_failure()
                 else:

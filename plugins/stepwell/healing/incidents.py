@@ -11,7 +11,7 @@ from typing import Any
 
 from stepwell.events import Event
 from stepwell.loggers import Logging
-from stepwell.plugin import STEP_ENDS, Order, Runtime, fixed_name
+from stepwell.plugin import STEP_ENDS, Order, Runtime, TrainerFn, fixed_name
 
 log = logging.getLogger("stepwell")
 
@@ -38,6 +38,8 @@ class Incidents:
         on = partial(runtime.on, order=Order.REPORT, durable=True)
         for signal in ("rewound", "train_epoch.completed", "train.completed"):
             on(signal, self._share)
+        for stage in ("validation", "test", "predict"):
+            on(f"{stage}.completed", self._share, when=_outside_a_fit)
         on("teardown.ready", self._log)
         on("teardown.completed", self._sum_up)
 
@@ -148,5 +150,9 @@ class Incidents:
         self._merge(state["records"])
 
 
+def _outside_a_fit(event: Event) -> bool:
+    return event.trainer.state.fn is not TrainerFn.FITTING
+
+
 def _identity(incident: Incident) -> tuple[Any, ...]:
-    return tuple(incident[key] for key in ("kind", "epoch", "batch_idx", "global_step", "rank"))
+    return tuple(map(incident.get, ("kind", "epoch", "batch_idx", "global_step", "rank", "stage", "source")))

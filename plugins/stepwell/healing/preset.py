@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from stepwell.checkpoints import Checkpoints
+from stepwell.healing.bad_samples import SkipBadSamples
 from stepwell.healing.incidents import Incidents
+from stepwell.healing.out_of_memory import SplitOnOutOfMemory
+from stepwell.healing.outputs import RetryOutputs
 from stepwell.healing.rollback import RollBack
 from stepwell.plugin import Runtime
 from stepwell.recovery import Recovery
@@ -15,6 +18,9 @@ _PLUGINS: tuple[type[Any], ...] = (
     Recovery,
     Incidents,
     RollBack,
+    SkipBadSamples,
+    SplitOnOutOfMemory,
+    RetryOutputs,
 )
 
 

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any, cast
 
 from stepwell.checkpoints import Checkpoints, LoadEvent, SearchEvent
+from stepwell.checkpoints.attempts import attempt
 from stepwell.checkpoints.lease import Lease
 from stepwell.loggers.csv_logger import CSVLogger
 from stepwell.loggers.folder import FolderLogger
@@ -120,6 +121,21 @@ class Logging:
         """What `first_at` was last given for `writer`, or 0."""
         return self._logged_steps.get(writer, 0)
 
+    @internal
+    def write_to(self, logger: Any, line: dict[str, float], step: int) -> None:
+        def write() -> None:
+            logger.log_metrics(metrics=dict(line), step=step)
+
+        def again() -> None:
+            # A table keeps the row that it couldn't flush, and must not get it twice.
+            (logger.save if isinstance(logger, CSVLogger) and logger.mark() != before else write)()
+
+        before = logger.mark() if isinstance(logger, CSVLogger) else None
+        attempt(self._trainer, "logger", type(logger).__name__, write, again)
+
+    def _try(self, logger: Any, method: str, *args: Any) -> None:
+        attempt(self._trainer, "logger", type(logger).__name__, partial(_call, logger, method, *args))
+
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
         trainer.require_plugin(Metrics, self)
@@ -182,9 +198,9 @@ class Logging:
                 hparams[f"datamodule/{key}" if clash else key] = value
         for logger in self._active:
             if hparams:
-                _call(logger, "log_hyperparams", dict(hparams))
-            _call(logger, "log_graph", event.module)
-            _call(logger, "save")
+                self._try(logger, "log_hyperparams", dict(hparams))
+            self._try(logger, "log_graph", event.module)
+            self._try(logger, "save")
 
     @fixed_name("{cls}._write_step")
     def _write_step(self, event: Event) -> None:
@@ -197,7 +213,7 @@ class Logging:
             if writing:
                 self._write(self._metrics.take_line(training_step=not own_loop), steps - 1)
             for logger in self._active if flushing and self._lease.held_lately() else ():
-                _call(logger, "save")
+                self._try(logger, "save")
 
     @fixed_name("{cls}._write_evaluation_step")
     def _write_evaluation_step(self, event: Event) -> None:
@@ -216,7 +232,7 @@ class Logging:
         if line and not self._trainer.sanity_checking and self._lease.held_lately():
             line.setdefault("epoch", self._trainer.current_epoch)
             for logger in self._active:
-                logger.log_metrics(metrics=dict(line), step=step)
+                self.write_to(logger, line, step)
 
     def _save_for_checkpoint(self, event: Event) -> None:
         for logger in self._active if self._lease.held_lately() else ():
@@ -232,7 +248,7 @@ class Logging:
             for own in self._own:
                 stack.callback(own.drop_spare, event.state == "failed" and not self._began)
             for logger in reversed(active):
-                stack.callback(_call, logger, "finalize", _STATUS[event.state])
+                stack.callback(self._try, logger, "finalize", _STATUS[event.state])
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
         return partial(_state, self._own, [logger.mark() for logger in self._own], self._logged_steps)

@@ -31,8 +31,8 @@ Fetched = tuple[Any, LazyIndices]
 class Failure:
     """Stands for a batch whose loading raised. It keeps its turn in the pass, and its error is raised at that turn."""
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    def __init__(self, error: Exception, loader: Any, indices: LazyIndices, ends_loader: bool) -> None:
+        self.error, self.loader, self.indices, self.ends_loader = error, loader, indices, ends_loader
         self.was_raised = False
 
 
@@ -116,7 +116,7 @@ class LoaderReader:
             return fetched
         if type(batch) is Failure:
             self._note_failure()
-            self._has_died = workers.dies_of_errors(self._iterator)
+            self._has_died = batch.ends_loader
         self._taken += 1
         self._last = before and (*before, digest(batch))
         if self.single_pass:
@@ -168,7 +168,8 @@ class LoaderReader:
         except Exception as error:
             if not workers.is_about_the_batch(error):
                 raise
-            batch = Failure(error)
+            indices = self._recorder.pop() if self._recorder.has_indices else None
+            return Failure(error, self.loader, indices, workers.dies_of_errors(self._iterator)), indices
         return batch, self._recorder.pop() if self._recorder.has_indices else None
 
     def _take_first(self, load: bool) -> Fetched:

@@ -21,6 +21,10 @@ from stepwell_runtime.resume.generators import Generators, GeneratorStates
 _Snapshot = tuple[GeneratorStates | None, int, list[tuple[Any, ...]]]
 
 
+#: Is given a failure, and whether that was read ahead. Returns it or a batch for its place, and whether to skip that.
+Ask = Callable[[Failure, bool], tuple[Any, bool]]
+
+
 class BatchStream:
     """Gives a loop its batches. A list or dict of loaders gives a list or dict of batches, cycling the shorter.
 
@@ -122,11 +126,11 @@ class BatchStream:
         elif done and self.target["pulled"] != done:
             self.target = self._by_count(done)
 
-    def next(self, skipping: bool = False, skipping_next: bool = False) -> tuple[Any, bool]:
+    def next(self, skipping: bool = False, skipping_next: bool = False, ask: Ask | None = None) -> tuple[Any, bool]:
         """The next batch, or `END`, and whether the loader has run out with it.
 
         If loading a batch raises, so does this, and another call goes on without that batch. A batch that is being
-        skipped is `None` instead.
+        skipped is `None` instead. `ask` hears of the error first.
         """
         retrying_ahead = self.failed_ahead
         self.indices, self.passed_over_error, self.failed_ahead = None, False, False
@@ -144,10 +148,13 @@ class BatchStream:
         batch, self.indices = fetched = self._ahead.pop() if self._ahead else self._pull()
         if sized:
             self._ended = batch is END or self._is_through()
+        if type(batch) is Failure and not skipping and ask is not None:
+            batch, skipping = ask(batch, False)
+            fetched = batch, self.indices
         if type(batch) is Failure:
             if not skipping:
                 self._raise(batch)
-                return self.next(skipping, skipping_next)
+                return self.next(skipping, skipping_next, ask)
             batch, self.passed_over_error = None, True
         if sized:
             return batch, self._ended
@@ -156,17 +163,20 @@ class BatchStream:
             self._take_snapshot()
             return batch, batch is END
         ahead = self._pull()
+        if type(ahead[0]) is Failure and not skipping_next and ask is not None:
+            instead, skipping_next = ask(ahead[0], True)
+            ahead = instead, ahead[1]
         if type(ahead[0]) is Failure and not skipping_next:
             # It can't wait for its turn: the present batch would train with generators that a whole read had moved.
             self._ahead, self.indices, self.failed_ahead = [fetched], ahead[1], True
             self._failed_reads += 1
             self._raise(ahead[0])
-            return self.next(skipping, skipping_next)
+            return self.next(skipping, skipping_next, ask)
         self._ahead.append(ahead)
         return batch, ahead[0] is END
 
-    def next_or_nothing(self, skipping_next: bool = False) -> tuple[Any, bool]:
-        return self.next(True, skipping_next)
+    def next_or_nothing(self, skipping_next: bool = False, ask: Ask | None = None) -> tuple[Any, bool]:
+        return self.next(True, skipping_next, ask)
 
     def _raise(self, failure: Failure) -> None:
         """Returns only for a failure that an iterator has given a second time, from memory."""

@@ -145,14 +145,17 @@ class TrainingEpochLoop(LoaderLoop):
             super()._run_batch(feed)
 
     def _skip_batch(self, feed: BatchStream) -> None:
-        fields, skip = self._runtime.fields, self._runtime.bus.machines["skip"]
         if self._batch_machine.interrupted_pass is not None:
             self._runtime.bus.resume_state.forget_interrupted_passes()
             for _, loop in self.batch_loop.walk():
                 loop.restarting = False
-        if not self._fetch(feed.next_or_nothing):
+        if self._fetch(feed.next_or_nothing):
+            self._pass_over(feed)
+        else:
             self._end_without_batch()
-            return
+
+    def _pass_over(self, feed: BatchStream) -> None:
+        fields, skip = self._runtime.fields, self._runtime.bus.machines["skip"]
         fields.batch = None
         skip.begin(self._end_window_if_due, fields.batch_idx)
         skip.commit()

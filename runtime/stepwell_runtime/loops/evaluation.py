@@ -53,9 +53,15 @@ class EvaluationEpochLoop(LoaderLoop):
         fields, forward = self._runtime.fields, self._runtime.bus.machines["forward"]
         fields.optimizer = fields.optimizer_idx = None
         fields.updating = False
-        fields.outputs = forward.begin(self._step, batch, batch_idx, self.dataloader_idx)
+        fields.outputs = forward.begin(self._call_step, self._step, batch, batch_idx)
         forward.finish()
         return fields.outputs
+
+    def _call_step(self, step: Callable[[Any, int, int], Any], batch: Any, batch_idx: int) -> Any:
+        if (parts := self._runtime.parts) is None:
+            return step(batch, batch_idx, self.dataloader_idx)
+        fields = self._runtime.fields
+        return parts.join(parts.run(fields, lambda _: step(fields.batch, batch_idx, self.dataloader_idx)))
 
     def on_run_end(self) -> Any:
         self.feed.end_pass()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from stepwell_runtime.bus.subscription import Order
-from stepwell_runtime.data.reader import END
+from stepwell_runtime.data.reader import END, Failure
 from stepwell_runtime.data.stream import BatchStream
 from stepwell_runtime.fsm.progress import BatchProgress
 from stepwell_runtime.loops.loop import Loop
@@ -82,6 +82,9 @@ class LoaderLoop(Loop):
         if not self._fetch(feed.next):
             self._end_without_batch()
             return
+        if feed.passed_over_error:
+            self._pass_over(feed)
+            return
         machine = self._batch_machine
         outputs = machine.begin(self._take_batch)
         machine.commit()
@@ -97,6 +100,9 @@ class LoaderLoop(Loop):
 
     def _end_without_batch(self) -> None:
         """Called if the data has ended unannounced, as it does when its length is too long."""
+
+    def _pass_over(self, feed: BatchStream) -> None:
+        """Called in the place of the work for a batch that is skipped, which only training does."""
 
     def _take_batch(self) -> Any:
         fields = self._runtime.fields
@@ -118,9 +124,32 @@ class LoaderLoop(Loop):
         fields, feed = runtime.fields, runtime.data.feeds[self.stage][self.dataloader_idx]
         skipping_next = self.stage == "train" and (runtime.current_epoch, batch_idx + 1) in runtime.skips
         try:
-            return take(skipping_next=skipping_next)
+            return take(skipping_next=skipping_next, ask=self._ask)
         finally:
             fields.sample_indices, fields.batch_idx = feed.indices, batch_idx + feed.failed_ahead
+
+    def _ask(self, failure: Failure, ahead: bool) -> tuple[Any, bool]:
+        """Lets subscribers skip or replace a batch that has raised, so that the loader needn't be read again."""
+        runtime = self._runtime
+        if not runtime.bus.subscribers("load_error"):
+            return failure, False
+        index = runtime.fields.batch_idx + ahead
+        replaceable = failure.loader is self.feed.loader
+        event = runtime.bus.send(
+            "load_error",
+            error=failure.error,
+            stage=self.stage,
+            batch_idx=index,
+            loader=failure.loader,
+            indices=failure.indices and failure.indices(),
+            ends_loader=failure.ends_loader,
+            replaceable=replaceable,
+        )
+        if replaceable and event.batch is not None:
+            return event.batch, False
+        # A batch that had been begun before an interruption is skipped only by way of a rewind.
+        fresh = ahead or self._batch_machine.interrupted_pass is None
+        return failure, fresh and self.stage == "train" and (runtime.current_epoch, index) in runtime.skips
 
     @property
     def _batch_is_wanted(self) -> bool:

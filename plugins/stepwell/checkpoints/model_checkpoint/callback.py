@@ -10,6 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from stepwell.checkpoints.attempts import attempt
 from stepwell.checkpoints.model_checkpoint import intervals, scored_weights
 from stepwell.checkpoints.model_checkpoint.rewinding import CheckpointRewinding
 from stepwell.checkpoints.model_checkpoint.save_timer import SaveTimer
@@ -93,12 +94,16 @@ class ModelCheckpoint(CheckpointRewinding):
 
     def _begin(self, event: Event) -> None:
         super()._begin(event)
+        self._unconfirmed = {}
         self._wind_clock()
 
     def _save(self, trainer: Runtime, judge: bool = True) -> bool:
-        if due := super()._save(trainer, judge):
+        save, due = super()._save, list[bool]()
+        if not attempt(trainer, "checkpoint", self.dirpath, lambda: due.append(save(trainer, judge)), errors=OSError):
+            self._connector(trainer).failed_saves += 1
+        if all(due):
             self._wind_clock()
-        return due
+        return all(due)
 
     def _save_if_scored(self, trainer: Runtime) -> None:
         """Makes up for a save that had to wait for a score."""
@@ -170,9 +175,12 @@ class ModelCheckpoint(CheckpointRewinding):
 
     @fixed_name("{cls}._after_training")
     def _after_training(self, event: Event) -> None:
-        trainer, top_k, self._scored = event.trainer, self._top_k, {}
+        trainer, self._scored = event.trainer, {}
+        self._forget_dropped(trainer)
         self._save(trainer, judge=False)
         self._wait(event)
+        self._forget_dropped(trainer)
+        top_k = self._top_k
         if top_k.awaits_score and top_k.validated_at is not None and not top_k.best_k_models and trainer.is_global_zero:
             warnings.warn(
                 f"There is no best checkpoint, since no new {self.monitor!r} came after a save was due. "

@@ -7,6 +7,7 @@ import dataclasses
 import logging
 import math
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -31,15 +32,20 @@ _UNSOUND = "unsound"
 class CheckpointFiles(CheckpointFolder):
     """Keeps the best checkpoints and the last. It knows nothing of when to save."""
 
+    #: For each file that may still be being written, the state without it. Replaced, never changed.
+    _unconfirmed: Mapping[str, TopK] = {}
+
     def _save(self, trainer: Runtime, judge: bool = True) -> bool:
         """Writes the files that this step is owed. False if it has had its turn already."""
-        top_k, step, before = self._top_k, trainer.global_step, copy.copy(self._top_k)
+        top_k, step = self._top_k, trainer.global_step
         judge = judge and self.save_top_k != 0 and top_k.judged_at != step
         last = bool(self.save_last) and top_k.last_at != step
         if not (judge or last):
             return False
         soundness.declare_due(trainer)
         trainer.bus.send("checkpoint_due")
+        self._forget_dropped(trainer)
+        top_k, before = self._top_k, copy.copy(self._top_k)
         found = self._connector(trainer).lease.held(), flaw_in(trainer)
         said = trainer.ranks.exchange(found, "whether to save")
         if not all(held for held, _ in said):
@@ -86,6 +92,22 @@ class CheckpointFiles(CheckpointFolder):
         if last or path is not None:
             self._tell_loggers(trainer)
         return True
+
+    def _forget_dropped(self, trainer: Runtime) -> None:
+        """If a write was given up and the run has gone on, the file that it was to replace has its place again."""
+        unconfirmed, self._unconfirmed = self._unconfirmed, {}
+        if not unconfirmed:
+            return
+        connector = self._connector(trainer)
+        connector.wait()
+        for path in moments.ask_rank_zero(trainer, lambda: connector.dropped_paths & unconfirmed.keys()):
+            connector.dropped_paths.discard(path)
+            now, without = self._top_k, unconfirmed[path]
+            if path == now.last_model_path:
+                self._top_k = dataclasses.replace(now, last_model_path=without.last_model_path, last_at=None)
+            else:
+                kept = {name: getattr(now, name) for name in ("last_model_path", "last_at", "validated_at")}
+                self._top_k = dataclasses.replace(without, judged_at=now.judged_at, **kept)
 
     def _save_aside(self, trainer: Runtime, metrics: dict[str, Any], judge: bool, last: bool) -> None:
         """Saves an unsound state so that it replaces no sound file, and takes no place in the ranking."""
@@ -160,6 +182,8 @@ class CheckpointFiles(CheckpointFolder):
             swap = trainer.on("checkpoint.processed", put, order=Slot.SCORED_WEIGHTS, durable=True, this_run=True)
         try:
             self._save_checkpoint(trainer, path)
+            if trainer.bus.subscribers("output_error"):
+                self._unconfirmed = {**self._unconfirmed, path: without_it}
         except BaseException:
             self._top_k = without_it if taken.completed == completed else with_it
             if taken.completed == completed:
