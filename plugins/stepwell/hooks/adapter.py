@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.hooks import saving
 from stepwell.hooks.outputs import EvaluationOutputs, TrainingOutputs
+from stepwell.hooks.rules import rules_of
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.hooks.skipping import EpochSkipper
 from stepwell.hooks.table import HOOKS, REFUSED, STEP_ENDS, Hook, raising
@@ -182,7 +183,7 @@ class Hooks:
             given = [earlier.pop((type(each), each.state_key), each) for each in given]
         kept = []
         for old in self.callbacks:
-            kind = getattr(type(old), "_own_class", type(old))
+            kind = rules_of(old).adapts or type(old)
             if not any(new is old or ("_is_base" not in vars(kind) and isinstance(new, kind)) for new in given):
                 kept.append(old)
             elif not any(old is each for each in self._configured):
@@ -216,7 +217,7 @@ class _RunHooks:
             for callback in () if hook.owner == "module" else self._callbacks:
                 if overridden(callback, hook.name):
                     fitted = fit_hook(callback, hook.name, ("trainer", "module", *hook.arguments))
-                    order = getattr(type(callback), "_hook_order", Order.USER)
+                    order = rules_of(callback).order
                     self._on(hook, str(callback.state_key), self._handler(hook, fitted), order)
             if hook.owner != "callback" and overridden(module, hook.name):
                 handler = self._handler(hook, fit_hook(module, hook.name, hook.arguments))
@@ -306,7 +307,7 @@ def _as_callbacks(given: Any, source: str, adopter: Adopter | None) -> list[Call
 def _refuse_unsupported(module: Any, callbacks: list[Callback]) -> None:
     for owner in (*callbacks, module):
         # To another library's object, a name that its library no longer calls is the user's own business.
-        not_hooks = getattr(type(owner), "_not_hooks", ())
+        not_hooks = rules_of(owner).not_hooks
         for name, instead in REFUSED.items():
             # Looked up statically, since a mock claims to have every attribute.
             if inspect.getattr_static(owner, name, None) is not None and name not in not_hooks:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.checkpoints.format.pickled import holds, is_pickled, replace_in, unwrap
 from stepwell.checkpoints.live import Ties, restored, snapshot
+from stepwell.hooks.rules import rules_of
 from stepwell.hooks.signature import Fitted, fit_hook
 from stepwell.orders import Slot
 from stepwell_runtime.api import Event, Order, Runtime, overridden, positional_names
@@ -55,7 +56,7 @@ def load(callbacks: list[Callback], event: LoadEvent) -> None:
     loading = keyed
     if not event.resuming:
         # Lightning's callbacks count on their state in a test too: it may hold the averaged weights.
-        loading = {key: each for key, each in keyed.items() if getattr(type(each), "_loads_in_any_run", False)}
+        loading = {key: each for key, each in keyed.items() if rules_of(each).loads_in_any_run}
         loading = loading if "callbacks" in checkpoint else {}
     for key in list(states):
         if key in loading and overridden(loading[key], "state_dict"):
@@ -99,7 +100,7 @@ def _load_callbacks(keyed: dict[str, Callback], event: LoadEvent) -> None:
         )
     for key, callback in keyed.items():
         if overridden(callback, "on_load_checkpoint"):
-            if getattr(type(callback), "_loads_after_weights", False) and _is_setting_up(event.trainer):
+            if rules_of(callback).loads_after_weights and _is_setting_up(event.trainer):
                 tell = partial(_tell, callback, "on_load_checkpoint", checkpoint=event.checkpoint)
                 # A rewind places nothing, and has loaded the weights by the time that the rest is restored.
                 signal, order = (

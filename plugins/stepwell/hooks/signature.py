@@ -8,6 +8,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from stepwell.hooks.rules import rules_of
 from stepwell_runtime.api import Event, MisconfigurationException, positional_names
 
 #: Where an event holds the arguments that aren't fields of the same name.
@@ -35,7 +36,7 @@ def fit_hook(owner: Any, name: str, offered: tuple[str, ...]) -> Fitted:
     """The hook `name`, with as many of the `offered` arguments as it takes. Refuses one that can't be called."""
     function = getattr(owner, name)
     # Another library's hook that takes `*args` may pass them on to a base class that knows fewer.
-    offered = offered[: getattr(type(owner), "_hook_lengths", {}).get(name)]
+    offered = offered[: rules_of(owner).lengths.get(name)]
     label = f"{type(owner).__name__}.{name}"
     wanted = f"({', '.join(offered)})"
     if _runs_later(function):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from stepwell.hooks import Callback
+from stepwell.hooks.rules import HookRules
 from stepwell.hooks.table import REFUSED as REFUSED_HOOKS
 from stepwell.interop import callback_patches, translated
 from stepwell.interop.classes import Insertion, visiting_class
@@ -52,8 +53,8 @@ def class_for(own: type) -> type:
     late = "EarlyStopping" in bases or (name == "Callback" and "Checkpoint" in bases)
     order = Order.DECIDE if late else Order.USER
     not_hooks = REFUSED_HOOKS.keys() - dir(bases["Callback"])
-    loading = {"_loads_after_weights": True, "_loads_in_any_run": name not in _TRANSLATED}
-    return visiting_class(own, insertions, _hook_order=order, _not_hooks=not_hooks, **loading)
+    rules = HookRules(order=order, not_hooks=not_hooks, loads_after_weights=True)
+    return visiting_class(own, insertions, rules._replace(loads_in_any_run=name not in _TRANSLATED))
 
 
 def _refuse_clashes(own: type, ours: type, theirs: type) -> None:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from stepwell.hooks.rules import HookRules
 from stepwell.interop.kinds import lightning_bases
 from stepwell_runtime.api import overridden, placeholder, positional_names
 
@@ -34,7 +35,7 @@ def is_visiting(value: Any) -> bool:
     return _BORROWED in getattr(value, "__dict__", ())
 
 
-def visiting_class(own: type, insertions: Sequence[Insertion], **on_top: Any) -> type:
+def visiting_class(own: type, insertions: Sequence[Insertion], rules: HookRules, **on_top: Any) -> type:
     """A subclass of `own` with the same name. The last insertion is in front of the class that declares the hooks."""
     bridges = [_subclass(theirs, (ours, theirs), _from_behind(own, ours, theirs)) for ours, theirs in insertions]
     ours, theirs = insertions[-1]
@@ -44,10 +45,11 @@ def visiting_class(own: type, insertions: Sequence[Insertion], **on_top: Any) ->
     # Lightning 2 never calls the hooks of 1.5, so a method of such a name is the user's own business.
     unheard = [name for name in hooks if not hasattr(theirs, name) and overridden(own, name)]
     signatures = {name: positional_names(getattr(theirs, name)) for name in hooks if hasattr(theirs, name)}
+    lengths = {name: len(names) - 1 for name, (names, more) in signatures.items() if not more}
     namespace = {
         **{name: _unheard(inspect.getattr_static(own, name)) for name in unheard},
         "_own_class": own,
-        "_hook_lengths": {name: len(names) - 1 for name, (names, more) in signatures.items() if not more},
+        "hook_rules": rules._replace(adapts=own, lengths=lengths),
         "__new__": _new_of_own_class,
         "__reduce_ex__": _reduce,
         "__init_subclass__": _IGNORE_SUBCLASS,

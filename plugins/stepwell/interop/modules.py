@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stepwell.hooks.rules import HookRules
 from stepwell.hooks.table import REFUSED
 from stepwell.interop.classes import visiting_class
 from stepwell.interop.kinds import lightning_bases
@@ -70,7 +71,7 @@ def class_for(own: type) -> type:
         names = (*_SHARED, "from_datasets")
     front = type(ours.__name__, (ours,), {name: inspect.getattr_static(theirs, name) for name in names})
     on_top = _for_torchscript(own) if ours is _Module else {}
-    return visiting_class(own, [(front, theirs)], _not_hooks=REFUSED.keys() - dir(theirs), **on_top)
+    return visiting_class(own, [(front, theirs)], HookRules(not_hooks=REFUSED.keys() - dir(theirs)), **on_top)
 
 
 def _for_torchscript(own: type) -> dict[str, Any]:
