@@ -16,13 +16,14 @@ from torch import nn
 import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint
 from stepwell.healing import BudgetSpentError, RollBack, add_healing
+from stepwell.loops import Loop
 from stepwell.strategies import LossScaling
 from tests.core.parts import assert_same_bits
 from tests.healing.faulty import Faulty, by_hand, data, fit, healing_trainer, story
 from tests.torch_versions import needs_simulated_device
 
 
-@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize("window", [pytest.param(1, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize(
     ("harm", "place"),
     [("nan", (0, 0)), ("inf", (1, 23)), ("spike", (1, 4)), ("gradient", (0, 23)), ("gradient", (0, 4))],
@@ -191,6 +192,17 @@ def test_it_heals_a_bare_runtime():
     add_healing(runtime := sw.Runtime(max_epochs=2))
     fit(runtime, module := Faulty({(1, 1): "nan"}))
     assert_same_bits(module.state_dict(), by_hand([(1, 1)]))
+
+
+def test_a_loop_that_it_cannot_watch_is_told_so():
+    class Idle(Loop):
+        done = True
+        reset = advance = lambda self: None
+
+    trainer = healing_trainer()
+    trainer.fit_loop = Idle()
+    (warning,) = fit(trainer, Faulty())
+    assert "no NaN or spike is healed" in warning
 
 
 def test_a_rewind_of_the_users_drops_the_points_after_it():

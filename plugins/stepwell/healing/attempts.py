@@ -83,7 +83,7 @@ class Attempts:
             own = self.stage == AHEAD and fault.place in self.skipped
             return ("skipped", "It came again, so the batch is skipped.") if own else None
         if self.stage == FAIL:
-            return "failed", "Going back didn't help, with the batch or without it and its neighbours."
+            return "failed", "Nothing more is tried."
         if self.stage == ACCEPT:
             return "accepted", "Skipping batches didn't help, so this is taken as its new level, and none is skipped."
         if fault.place not in self.skipped:

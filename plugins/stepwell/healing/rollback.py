@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -18,6 +19,7 @@ from stepwell.healing.incidents import Incidents
 from stepwell.healing.points import Kept, Points
 from stepwell.healing.watch import Fault, Place, Watch
 from stepwell.loggers import Logging
+from stepwell.loops import FitLoop, TrainingEpochLoop
 from stepwell.orders import Slot
 from stepwell.plugin import MisconfigurationException, Order, Runtime, fixed_name
 from stepwell.recovery import Recovery
@@ -77,8 +79,7 @@ class RollBack:
         soundness.declare_due(runtime)
         on = partial(runtime.on, order=Slot.BEFORE_PLACE, durable=True)
         on("train.started", self._begin_training)
-        on("backward.ready", self._watch.note_loss)
-        on("closure.processed", self._watch.note_gradients, order=Slot.AGREE + 1)
+        on("configure_optimizers.completed", self._watch_steps)
         on("train_batch.processed", self._after_batch)
         for signal in ("validation.ready", "train_epoch.processed", "checkpoint_due"):
             on(signal, self._check)
@@ -88,6 +89,19 @@ class RollBack:
         on("restore.completed", self._follow_rewind)
         on("train.processed", self._end_training)
         on("teardown.completed", self._release)
+
+    def _watch_steps(self, event: Event) -> None:
+        runtime = self._runtime
+        if runtime.has_loop(FitLoop) and runtime.has_loop(TrainingEpochLoop):
+            on = partial(runtime.on, durable=True, this_run=True)
+            on("backward.ready", self._watch.note_loss, order=Slot.BEFORE_PLACE)
+            on("closure.processed", self._watch.note_gradients, order=Slot.AGREE + 1)
+        else:
+            warnings.warn(
+                "RollBack watches the batches of FitLoop and TrainingEpochLoop, and this run has loops of its own in "
+                "their place, so no NaN or spike is healed. Subclass those two, or call capture and rewind yourself.",
+                stacklevel=1,
+            )
 
     # Points.
 
@@ -165,6 +179,7 @@ class RollBack:
     def _after_batch(self, event: BatchEvent) -> None:
         runtime, watch = self._runtime, self._watch
         if not self._points.kept:  # A resume is finishing this batch, which other ranks may have finished.
+            watch.release()
             return
         watch.end_batch(event)
         self._trained.append(watch.last)
