@@ -41,8 +41,8 @@ def log(self: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
         type(self).log(self, name, value, *args, **options)
         return
     results, hook, rest = trainer._results, self._current_fx_name, options
-    if "batch_size" in options:
-        rest = {key: each for key, each in options.items() if key != "batch_size"}
+    if options.get("batch_size") is not None:  # Its value may change, but Lightning can insist that there is one.
+        rest = {**options, "batch_size": True}
     key = (id(results), hook, name, getattr(results, "dataloader_idx", None))
     known = run.logged.get(key)
     # On a loop's first batch, and outside of batches, Lightning may have to reset the value first.

@@ -9,6 +9,9 @@ from typing import Any
 from stepwell.lightning.hooks import LightningHooks
 from stepwell.lightning.runtime import LightningRuntime
 
+#: The methods of Lightning's loops whose work ours do, and which are therefore never called.
+_DRIVING = {"run", "advance", "on_advance_end", "_evaluation_step", "_predict_step"}
+
 
 def take_over(trainer: Any) -> None:
     """Also before each run, since a library may have assigned loops of its own."""
@@ -32,11 +35,14 @@ def take_over(trainer: Any) -> None:
 
 
 def _refuse_own_driving(trainer: Any, loop: Any) -> None:
-    for kind in type(loop).__mro__:
-        foreign = not kind.__module__.startswith((trainer._package.name, __name__))
-        for name in {"run", "advance"} & vars(kind).keys() if foreign else ():
+    own = (trainer._package.name, __name__)
+    replaced = [(kind.__name__, set(vars(kind))) for kind in type(loop).__mro__ if not kind.__module__.startswith(own)]
+    # A `run` that is assigned to a loop is called, except the epoch's.
+    assigned = vars(loop).keys() - (() if loop is trainer.fit_loop.epoch_loop else {"run"})
+    for who, names in (*replaced, ("An assignment", assigned)):
+        for name in sorted(names & _DRIVING):
             raise trainer._package.exceptions.MisconfigurationException(
-                f"{kind.__name__} overrides the {name} of one of Lightning's loops, and Stepwell drives the batches "
+                f"{who} overrides the {name} of one of Lightning's loops, and Stepwell drives the batches "
                 "itself. Move that code to a hook, or run this script without Stepwell."
             )
 

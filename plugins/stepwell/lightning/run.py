@@ -90,6 +90,14 @@ class LightningRun(Run):
             self._machines["sanity_check"].run(lightnings)
         self._awaited = root
 
+    def run_through(self, holder: Any) -> None:
+        """Enters a loop by its holder's `run`, which somebody may have wrapped."""
+        self._awaited = holder
+        try:
+            holder.run()
+        finally:
+            self._awaited = None
+
     def awaits(self, holder: Any) -> bool:
         return holder is self._awaited
 

@@ -36,7 +36,8 @@ def own_generators(root: Any) -> dict[str, Attribute]:
 
 def _contents(owner: Any) -> tuple[Any, list[Any]]:
     if isinstance(owner, list | tuple):
-        return owner, list(range(len(owner) if isinstance(owner[0], Dataset) else min(len(owner), _ELEMENTS)))
+        of_datasets = bool(owner) and isinstance(owner[0], Dataset)
+        return owner, list(range(len(owner) if of_datasets else min(len(owner), _ELEMENTS)))
     if isinstance(owner, dict):
         return owner, [key for key in islice(owner, _ELEMENTS) if isinstance(key, str | int)]
     holder = getattr(owner, "__dict__", {})

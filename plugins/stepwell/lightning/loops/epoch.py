@@ -269,7 +269,10 @@ class Epoch(TrainingEpochLoop):
         trainer.validating = True
         if hasattr(trainer.lightning_module, "on_validation_model_zero_grad") and not holder._should_accumulate():
             trainer._package.call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
-        self.val_loop.run()
+        if "run" in vars(holder.val_loop) and self._runtime is trainer.runtime:
+            trainer._stepwell_run.run_through(holder.val_loop)
+        else:
+            self.val_loop.run()
         trainer.training = True
         self._passed.append("validated")
         if self._since_2_1:
