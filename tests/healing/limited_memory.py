@@ -49,7 +49,9 @@ def limit_device():
         storages = [
             each.untyped_storage() for each in (host, *(each.host for each in simulated_device.allocated.values()))
         ]
-        if sum({each.data_ptr(): each.nbytes() for each in storages}.values()) > 150_000:
+        # torch aborts if a device that is written in Python raises in a backward pass.
+        in_backward = torch._C._current_graph_task_id() != -1
+        if not in_backward and sum({each.data_ptr(): each.nbytes() for each in storages}.values()) > 150_000:
             raise torch.OutOfMemoryError("sim is out of memory")
         return allocate(kind, host)
 

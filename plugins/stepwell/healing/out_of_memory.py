@@ -71,18 +71,20 @@ class SplitOnOutOfMemory:
         #: For each stage that has run out of memory, the most samples in a part.
         self.sizes: dict[str, int] = {}
         self._counters: list[tuple[Any, str]] = []
+        self._wrapper: Any = None
         self._looked_for_batch_norm: set[str] = set()
 
     def attach(self, runtime: Runtime) -> None:
         runtime.require_plugin(Recovery, self)
         self._runtime, self._incidents = runtime, runtime.require_plugin(Incidents, add=True)
         runtime.bus.around("closure", self._train, order=_INNERMOST)
-        runtime.bus.around("forward", self._step, order=_INNERMOST)
+        runtime.bus.around("manual_optimization", self._train_manually, order=_INNERMOST)
         on = partial(runtime.on, order=Order.REPORT, durable=True)
         on("restore.completed", self._share_size)
-        on("teardown.completed", self._release)
         for stage in ("validation", "test", "predict"):
-            on(f"{stage}_loader.started", self._find_counters)
+            on(f"{stage}_loader.started", self._begin_loader)
+            for state in ("processed", "failed", "suspended"):
+                on(f"{stage}_loader.{state}", self._end_loader)
 
     def state_dict(self) -> dict[str, Any]:
         return {"sizes": dict(self.sizes)}
@@ -121,18 +123,16 @@ class SplitOnOutOfMemory:
             if any(sizes):
                 self.sizes["train"] = min(filter(None, sizes))
 
-    # Evaluation, which has no rewind outside a fit, and so is undone here.
-
-    def _step(self, event: ForwardEvent, work: Callable[[], Any]) -> Any:
-        if event.stage != "train":
-            return self._evaluate(event, work)
+    def _train_manually(self, event: Event, work: Callable[[], Any]) -> Any:
         try:
             return work()
         except (RuntimeError, MemoryError, OSError) as error:
-            if event.module.automatic_optimization or not is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             reason = "A manual step makes its own updates. Split the batch in training_step, or use a smaller one."
             raise self._cannot(error, reason) from error
+
+    # Evaluation, which has no rewind outside a fit, and so is undone here.
 
     def _evaluate(self, event: ForwardEvent, work: Callable[[], Any]) -> Any:
         runtime, stage, metrics = self._runtime, event.stage, self._runtime.find_plugin(Metrics)
@@ -154,8 +154,11 @@ class SplitOnOutOfMemory:
                 if (now := getattr(layer, name)).shape == before.shape:
                     now.copy_(before)
 
-    def _find_counters(self, event: LoaderEvent) -> None:
-        """torch's own layers leave their buffers alone in an evaluation."""
+    def _begin_loader(self, event: LoaderEvent) -> None:
+        """The wrapper is there only meanwhile, so that a training step doesn't pay for it."""
+        self._end_loader(event)
+        self._wrapper = self._runtime.bus.around("forward", self._evaluate, order=_INNERMOST, this_run=True)
+        # torch's own layers leave their buffers alone in an evaluation.
         self._counters = [
             (layer, name)
             for layer in event.module.modules()
@@ -164,8 +167,10 @@ class SplitOnOutOfMemory:
             if type(buffer) is Tensor and buffer.numel() <= _SMALL_BUFFER
         ]
 
-    def _release(self, event: Event) -> None:
-        self._counters = []
+    def _end_loader(self, event: Event) -> None:
+        if self._wrapper is not None:
+            self._wrapper.remove()
+        self._wrapper, self._counters = None, []
 
     # Splitting.
 
