@@ -103,6 +103,16 @@ def test_a_failed_batch_is_undone_and_tried_again():
     assert outcome(trainer, module) == unbroken("plain")
 
 
+def test_a_batch_that_cannot_be_loaded_can_be_skipped():
+    def collate(rows):
+        return torch.randn(2, 3) / (1 / abs(rows[0] - 1))
+
+    trainer, module = build(Trainer, "plain", max_epochs=1)
+    trainer.on("load_error", lambda event: trainer.skip_batch(0, event.batch_idx))
+    trainer.fit(module, torch.utils.data.DataLoader(range(4), collate_fn=collate))
+    assert (trainer.skipped_batches, trainer.global_step) == ([(0, 1)], 3)
+
+
 @pytest.mark.parametrize(("window", "steps"), [(1, 3), (2, 2)])
 def test_a_skipped_batch_is_fetched_and_not_trained_on(window, steps):
     class Noting(Net):

@@ -44,7 +44,7 @@ def test_the_other_calls_and_a_second_fit_give_the_same():
 @pytest.mark.parametrize("every", [None, 3, 4])
 def test_checkpoints_are_lightnings_and_resume_as_under_lightning(tmp_path, every):
     def run(kind):
-        saver = ModelCheckpoint(tmp_path / "saved", every_n_train_steps=every)
+        saver = ModelCheckpoint(str(tmp_path / "saved"), every_n_train_steps=every)
         trainer, module = build(kind, "plain", callbacks=[saver], enable_checkpointing=True, max_epochs=1)
         trainer.fit(module)
         saved = repr(torch.load(saver.best_model_path, weights_only=True))

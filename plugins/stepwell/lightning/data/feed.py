@@ -16,6 +16,9 @@ class Feed:
     #: Lightning's fetcher doesn't tell an error in reading ahead from that of the present batch.
     failed_ahead = False
 
+    #: Whether the batch in hand is one that raised, and is to be skipped.
+    passed_over_error = False
+
     def __init__(self, runtime: Any, path: str) -> None:
         self._runtime, self._find_holder = runtime, attrgetter(path)
         self.fetcher: Any = None
@@ -46,7 +49,7 @@ class Feed:
         self.hands_out_iterator = not hasattr(self.fetcher, "batches")
         self._indexed = self._runtime.trainer._package.version >= (2, 1) or self.mode == "sequential"
 
-    def next(self, skipping_next: bool = False) -> tuple[Any, bool]:
+    def next(self, skipping_next: bool = False, ask: Any = None) -> tuple[Any, bool]:
         """The next batch, or `END`, and whether the loaders have run out with it."""
         fetcher = self.fetcher
         try:

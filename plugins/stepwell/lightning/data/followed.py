@@ -10,7 +10,7 @@ from typing import Any
 from stepwell.lightning.data.feed import Feed
 from stepwell.lightning.data.source import Source
 from stepwell.lightning.data.stream import source_for
-from stepwell_runtime.api import END, LoaderPosition, workers
+from stepwell_runtime.api import END, Failure, LoaderPosition, workers
 
 
 class FollowedFeed(Feed):
@@ -181,16 +181,22 @@ class TrainingFeed(FollowedFeed):
             self._bookmarks.clear()
             self._bookmarks.append(bookmark)
 
-    def next(self) -> tuple[Any, bool]:
+    def next(self, skipping_next: bool = False, ask: Any = None, skipping: bool = False) -> tuple[Any, bool]:
         if self.sought is not None:
             self.catch_up(within_pass=True)
         if self._again is not None:
             fetched, self._again = self._again, None
             return fetched
         self._bookmarks.append(self._bookmark(self._generators.read()))
+        ahead = self.fetcher.length is None
+        instead_of = partial(self._instead_of, skipping_next if ahead else skipping, ask, ahead)
+        for source in self.sources:
+            source.instead_of = instead_of
         try:
             fetched = super().next()
         finally:
+            for source in self.sources:
+                source.instead_of = None
             self.indices = self._indices() if self.fetcher.length is not None else None
         self.in_hand = fetched[0] is not END
         return fetched
@@ -200,18 +206,23 @@ class TrainingFeed(FollowedFeed):
             return self.sources[0].indices
         return partial(_listed, [source.indices for source in self.sources])
 
-    def next_or_nothing(self) -> tuple[Any, bool]:
+    def _instead_of(self, skipping: bool, ask: Any, ahead: bool, failure: Failure) -> Any:
+        batch = failure
+        if not skipping and ask is not None:
+            batch, skipping = ask(failure, ahead)
+        if type(batch) is not Failure:
+            return batch
+        if not skipping:
+            raise failure.error
+        self.passed_over_error = not ahead
+        return None
+
+    def next_or_nothing(self, skipping_next: bool = False, ask: Any = None) -> tuple[Any, bool]:
         """For a batch that will be passed over, whose fetch may as well fail."""
-        try:
-            return self.next()
-        except Exception:
-            fetcher, self.in_hand = self.fetcher, True
-            fetcher.fetched += 1
-            fetcher.done = fetcher.length is not None and fetcher.fetched >= fetcher.length
-            return None, fetcher.done
+        return self.next(skipping_next, ask, skipping=True)
 
     def release(self) -> None:
-        self.in_hand = self.repeating = False
+        self.in_hand = self.repeating = self.passed_over_error = False
         self._taken, self._again = (None, 0, 0), None
         if self.sought is not None:
             self.sought = {**self.sought, "in_hand": False}

@@ -25,6 +25,8 @@ class Source(ResumableLoader):
         self.dormant = False
         #: Those of the last batch that was taken.
         self.indices: Any = None
+        #: During a fetch: gives the batch for one that has raised, or raises.
+        self.instead_of: Any = None
         self._seeking: LoaderPosition | None = None
         self._opened_early = False
         self._samplers = SamplerAttributes(loader if stage == "train" and not self._stateful else None)
@@ -42,7 +44,9 @@ class Source(ResumableLoader):
             return None
         batch, self.indices = self.take()
         if type(batch) is Failure:
-            raise batch.error
+            if self.instead_of is None:
+                raise batch.error
+            return self.instead_of(batch)
         if batch is END:
             raise StopIteration
         return batch

@@ -8,12 +8,15 @@ from typing import Any
 from torch import Tensor
 
 _SHOWN = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+#: Where in its loop Lightning takes itself to be. The last two are those of 2.0.
+_PLACE = ("_current_fx", "_first_loop_iter", "_epoch_end_reached", "_batch_idx")
 _MOVING = ("value", "cumulated_batch_size", "_forward_cache", "_computed", "has_reset", "_update_count")
 
 
 class Logged:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._connector = trainer, trainer._logger_connector
+        self._place = [name for name in _PLACE if hasattr(self._connector, name)]
         epochs = trainer.fit_loop.epoch_loop
         self._collections = epochs._results, epochs.val_loop._results
 
@@ -27,7 +30,7 @@ class Logged:
                 connector._logged_metrics.copy(),
                 connector._progress_bar_metrics.copy(),
             ),
-            (connector._current_fx, connector._first_loop_iter),
+            {name: getattr(connector, name) for name in self._place},
         )
 
     def as_data(self, frozen: Any) -> dict[str, Any]:
@@ -35,14 +38,14 @@ class Logged:
         return {
             "results": [{key: _described(own) for key, own in each.items()} for each in collections],
             "shown": [{name: _plain(value) for name, value in each.items()} for each in shown],
-            "place": list(place),
+            "place": place,
         }
 
     def load(self, state: dict[str, Any]) -> None:
         connector, device = self._connector, self._trainer.strategy.root_device
         for name, shown in zip(_SHOWN, state["shown"], strict=True):
             setattr(connector, name, {key: _plain(value, device) for key, value in shown.items()})
-        connector._current_fx, connector._first_loop_iter = state["place"]
+        vars(connector).update(state["place"])
         for collection, saved in zip(self._collections, state["results"], strict=True):
             known = dict(collection)
             collection.clear()
