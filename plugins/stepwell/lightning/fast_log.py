@@ -15,6 +15,8 @@ from stepwell_runtime.api import never_compiled
 
 #: How many of `log`'s options can be given by position before the first that changes how a value is kept.
 _BEFORE_ENABLE_GRAPH = 5
+#: Asked about this one, Lightning says whether any hook at all would reset its values now.
+_ANOTHER_HOOK = ""
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def log(self: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
     key = (id(results), hook, name, getattr(results, "dataloader_idx", None))
     known = run.logged.get(key)
     # On a loop's first batch, and outside of batches, Lightning may have to reset the value first.
-    repeated = known is not None and trainer._logger_connector._first_loop_iter is False
+    repeated = known is not None and not trainer._logger_connector.should_reset_tensors(_ANOTHER_HOOK)
     if not (repeated and known[0] == args and known[1] == rest and _add(self, results, known[2], value, options)):
         type(self).log(self, name, value, *args, **options)
         if len(args) <= _BEFORE_ENABLE_GRAPH and not options.get("enable_graph"):

@@ -34,10 +34,6 @@ class Epoch(TrainingEpochLoop):
         self._declined = False
         self._callbacks: list[Any] = []
 
-    def _take(self, take: Any, batch_idx: int) -> tuple[Any, bool]:
-        # Lightning's fetcher reads ahead by itself, whether or not the next batch is skipped.
-        return super()._take(lambda skipping_next: take(), batch_idx)
-
     @property
     def done(self) -> bool:
         return self._broken_off or self.holder.done
@@ -265,7 +261,7 @@ class Epoch(TrainingEpochLoop):
             if not due:
                 return
             self._passed.append("validating")
-            self._first_iteration = self._metrics._first_loop_iter
+            self._first_iteration = self._metrics._first_loop_iter if self._since_2_1 else None
         trainer.validating = True
         if hasattr(trainer.lightning_module, "on_validation_model_zero_grad") and not holder._should_accumulate():
             trainer._package.call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
