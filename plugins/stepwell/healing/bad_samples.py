@@ -99,7 +99,12 @@ class SkipBadSamples:
 
     def _record(self, stage: str, index: int, indices: Any, detail: str, samples: list[Any], action: str) -> None:
         runtime = self._runtime
-        place = {"stage": stage, "epoch": runtime.current_epoch, "batch_idx": index, "rank": runtime.global_rank}
+        place: dict[str, Any] = {
+            "stage": stage,
+            "epoch": runtime.current_epoch,
+            "batch_idx": index,
+            "rank": runtime.global_rank,
+        }
         place["global_step"] = runtime.global_step
         if earlier := [each for each in self._incidents.of(_KIND) if place.items() <= each.items()]:
             self._incidents.amend(earlier[0], action=action, detail=detail, bad_samples=samples)

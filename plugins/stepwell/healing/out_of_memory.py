@@ -214,7 +214,7 @@ class SplitOnOutOfMemory:
 
     def _keep(self, stage: str, size: int, event: ClosureEvent | ForwardEvent) -> None:
         runtime, self.sizes[stage] = self._runtime, size
-        place = {"stage": stage, "batch_idx": event.batch_idx, "global_step": runtime.global_step}
+        place: dict[str, Any] = {"stage": stage, "batch_idx": event.batch_idx, "global_step": runtime.global_step}
         place.update(epoch=runtime.current_epoch, rank=runtime.global_rank)
         detail = f"Memory ran out in a {stage} step, so these now run on at most {size} samples at a time."
         if earlier := [each for each in self._incidents.of(_KIND) if place.items() <= each.items()]:
