@@ -236,7 +236,7 @@ class TrainingFeed(FollowedFeed):
 
     def _bookmark(self, generators: Any) -> tuple[Any, list[Any], Any]:
         fetcher, iterator = self.holder._data_fetcher, _iterator_of(self.holder)
-        cursor = iterator._idx, list(getattr(iterator, "_consumed", ())), fetcher.fetched, fetcher.done
+        cursor = getattr(iterator, "_idx", 0), list(getattr(iterator, "_consumed", ())), fetcher.fetched, fetcher.done
         return generators, self._places(), (*cursor, len(getattr(fetcher, "batches", ())))
 
     def position(self) -> dict[str, Any]:
