@@ -79,7 +79,7 @@ def fit(kind, make, point=None, capture_at=None):
     """The outcome, the points that were captured, and the training data."""
     (trainer, _), points, data = build(kind, "plain"), [], make()
     if capture_at:
-        trainer.on(capture_at, lambda _: points.append(trainer.capture()))
+        trainer.on(capture_at, lambda _: trainer.sanity_checking or points.append(trainer.capture()))
     trainer.fit(module := Net(), data, make(), ckpt_path=point)
     return outcome(trainer, module), points, data
 
