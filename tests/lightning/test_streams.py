@@ -59,7 +59,7 @@ class Buffered(IterableDataset):
 
 class Noise:
     def __iter__(self):
-        return (torch.randn(2, 3) for _ in range(6))
+        return (torch.randn(2, 3) for _ in range(8))
 
 
 class Delayed:

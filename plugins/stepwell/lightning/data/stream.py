@@ -110,6 +110,8 @@ class Stream(Source):
                 self._read_again(*each)
             if not enters_pass and self._beginning != position.beginning:
                 reason = f"the {name} didn't give the batch that it gave before (give it a state_dict)"
+        if self._opened_early:
+            self._generators.write(self._left)
         self._to_set = last[1]
         try:
             reason = super().seek(position, within_pass) or reason
