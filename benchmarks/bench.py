@@ -6,6 +6,7 @@ Each figure is the median of the ratios within a round, in which all contenders 
 import argparse
 
 import healing
+import launched
 import processes
 import real
 import tiny
@@ -19,6 +20,7 @@ ROWS = {
     "examples": real.examples,
     "long": real.long_run,
     "checkpoints": real.checkpoints,
+    "run": launched.tiny_module,
     "import": processes.importing,
     "memory": processes.memory,
 }

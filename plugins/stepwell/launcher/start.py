@@ -12,10 +12,11 @@ from types import ModuleType
 from typing import Any
 
 from stepwell.launcher import script, sources
-from stepwell.launcher.imports import AfterImport
 from stepwell.launcher.restarts import RESTART_COUNT
 from stepwell.launcher.script import Command
 from stepwell.launcher.store import Store, new_id
+from stepwell.lightning import install
+from stepwell.lightning.imports import AfterImport
 from stepwell_runtime.api import MisconfigurationException
 
 #: Whatever starts a job again repeats its `--fresh`, which was meant only for the first time.
@@ -97,16 +98,15 @@ class Start:
     def _activate(self) -> None:
         global _present
         _present = self
+        install()
         actions = {
-            "lightning": _install,
-            "pytorch_lightning": _install,
             "lightning.pytorch.strategies.launchers.subprocess_script": _follow_into_ranks,
             "pytorch_lightning.strategies.launchers.subprocess_script": _follow_into_ranks,
             "stepwell.trainer.extensions": lambda module: module.registered.append(self._extend),
             "multiprocessing.spawn": self._follow_into_workers,
             "joblib.externals.loky.backend.spawn": self._follow_into_workers,
         }
-        AfterImport(actions, unfinished=("stepwell.lightning",)).watch()
+        AfterImport(actions).watch()
 
     def _extend(self, runtime: Any) -> None:
         from stepwell.launcher.plugin import Launcher
@@ -147,14 +147,6 @@ def _join(state: dict[str, Any]) -> Start:
     vars(start).update(state)
     start._activate()
     return start
-
-
-def _install(package: ModuleType) -> None:
-    # A script may have a folder of its own called `lightning`.
-    if hasattr(package, "Trainer"):
-        from stepwell.lightning import install
-
-        install()
 
 
 def _follow_into_ranks(launching: ModuleType) -> None:

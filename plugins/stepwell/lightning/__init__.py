@@ -4,7 +4,7 @@ Lightning still builds the trainer, sets a run up, tears it down, and reads and 
 objects, called *holders* here, keep the counters, loaders and logged values that its callbacks read.
 
     trainer.py          what the subclass overrides; `unified.py` and `standalone.py` make it for each package name
-    installing.py       `install`
+    installing.py       `install`; `imports.py` lets it wait for the script's own import
     package.py          one package's modules and version, and whether a method is still Lightning's own
     holders.py          Lightning's loops and connectors, as they hand over to the runtime
     runtime.py          the `Runtime` whose flags, counters and optimizers are the trainer's

@@ -2,7 +2,6 @@
 
 from lightning.pytorch.trainer.trainer import Trainer as LightningsTrainer
 
-from stepwell.lightning.installing import finish_installing
 from stepwell.lightning.trainer import Preset, constructor_for
 
 
@@ -11,6 +10,3 @@ class Trainer(Preset, LightningsTrainer):
 
     _package_name = "lightning.pytorch"
     __init__ = constructor_for(LightningsTrainer)
-
-
-finish_installing("lightning.pytorch")

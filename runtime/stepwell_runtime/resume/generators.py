@@ -201,5 +201,7 @@ def same_state(first: Any, second: Any) -> bool:
     """Whether two states of one generator are equal."""
     if isinstance(first, dict):
         return all(same_state(first[key], second[key]) for key in first)
+    if type(first) is torch.Tensor:
+        return torch.equal(first, second)
     equal = first == second
     return bool(equal.all() if hasattr(equal, "all") else equal)

@@ -16,11 +16,13 @@ class AfterImport:
     """
 
     def __init__(self, actions: Mapping[str, Callable[[ModuleType], None]], unfinished: tuple[str, ...] = ()) -> None:
-        self._actions, self._unfinished = dict(actions), unfinished
+        self._actions, self._names, self._unfinished = dict(actions), set(actions), unfinished
         self._importing: list[str] = []
 
     def watch(self) -> None:
-        sys.meta_path.insert(0, self)
+        """Takes the place of an earlier finder that was made for the same modules."""
+        others = (each for each in sys.meta_path if not (isinstance(each, AfterImport) and each._names == self._names))
+        sys.meta_path[:] = [self, *others]
         self._act()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
