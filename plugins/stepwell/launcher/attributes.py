@@ -6,6 +6,7 @@ It is put back in place where it was changed in place, since the script may hold
 
 from __future__ import annotations
 
+import copy
 import io
 import pickle
 import random
@@ -37,6 +38,8 @@ _PACKAGES = {
     *("matplotlib", "logging", "threading", "_thread", "queue", "multiprocessing", "concurrent", "asyncio", "socket"),
     *("subprocess", "tempfile", "io", "_io", "_csv", "weakref"),
 }
+_TRAINERS = ("stepwell", "lightning", "pytorch_lightning")
+_TRAINERS_TOOLS = {"callbacks", "loggers", "model_checkpoint"}
 _TORCH_TOOLS = ("torch.utils.", "torch.profiler", "torch.distributed", "torch._")
 _SEQUENCES = (list, deque, set, bytearray)
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -142,8 +145,11 @@ class Attributes:
                 elif isinstance(value, list):
                     marks.append((value, len(value)))
             elif type(value) is Tensor:
-                if value.numel() <= _SMALL and not value.requires_grad and not value.is_inference():
+                small = value.numel() <= (_MOST_ITEMS if thorough else _SMALL)
+                if small and not value.requires_grad and not value.is_inference():
                     marks.append((value, (value._version, value.clone())))
+            elif thorough and (value.size <= _MOST_ITEMS if objects.is_array(value) else _is_a_generator(value)):
+                marks.append((value, copy.deepcopy(value)))
             elif levels and not (isinstance(value, tuple) or _is_a_tool(value)):
                 inner = _holder_of(value)
                 if inner is not None and len(inner) <= (_MOST_ITEMS if thorough else 16):
@@ -158,6 +164,21 @@ class Attributes:
         finally:
             for container, contents in reversed(undo):
                 _swap(container, contents)
+
+    def remember(self) -> Callable[[], None]:
+        """What puts the present values back in this process, as often as it is called."""
+        marks: list[tuple[Any, Any]] = []
+        for owner in filter(_goes_back, self._owners.values()):
+            self._mark(vars(owner), 3, True, marks)
+            self._mark({name: each for name, each in _own(owner).items() if name not in vars(owner)}, 0, True, marks)
+
+        def put_back() -> None:
+            for container, contents in marks:
+                if isinstance(container, dict):  # A start hook has been heard again, and may have opened a new file.
+                    contents = {**contents, **{key: each for key, each in container.items() if _is_a_tool(each)}}
+                _swap(container, contents)
+
+        return put_back
 
     # Putting it back.
 
@@ -200,7 +221,15 @@ def _is_from(value: Any, packages: Any) -> bool:
 
 
 def _is_stock(owner: Any) -> bool:
-    return type(owner).__module__.partition(".")[0] in ("torch", "stepwell", "lightning", "pytorch_lightning")
+    return type(owner).__module__.partition(".")[0] in ("torch", *_TRAINERS)
+
+
+def _goes_back(owner: Any) -> bool:
+    """Loggers, and subclasses of callbacks such as `ModelCheckpoint`, follow a rewind in their own way."""
+    if _is_stock(owner) or getattr(owner, "keep_on_rewind", False) is True:
+        return False
+    theirs = (base for base in type(owner).__mro__ if base.__module__.partition(".")[0] in _TRAINERS)
+    return not any(base.__name__ != "Callback" and _TRAINERS_TOOLS & {*base.__module__.split(".")} for base in theirs)
 
 
 def _is_a_tool(value: Any) -> bool:
@@ -231,6 +260,10 @@ def _generator_state(value: Any) -> Any:
     if numpy and isinstance(value, numpy.Generator):
         return value.bit_generator.state
     return value.getstate() if isinstance(value, random.Random) and type(value) is not random.SystemRandom else None
+
+
+def _is_a_generator(value: Any) -> bool:
+    return _generator_state(value) is not None
 
 
 def _token_of(value: Any) -> Any:
@@ -266,6 +299,10 @@ def _swap(container: Any, contents: Any) -> Any:
             if key not in _FRAMEWORKS and (key not in held or held[key] is not contents[key]):
                 container[key] = contents[key]
         return held
+    if not isinstance(container, _SEQUENCES):
+        present = copy.deepcopy(container)
+        _fill(container, contents)
+        return present
     items = list(container)
     _fill(container, items[:contents] if isinstance(contents, int) else contents)
     return items

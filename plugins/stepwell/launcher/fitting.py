@@ -21,6 +21,7 @@ from stepwell.launcher import choice, identity, lightning_ranks, sources, trials
 from stepwell.launcher.attributes import Attributes
 from stepwell.launcher.choice import tell
 from stepwell.launcher.outputs import Outputs
+from stepwell.launcher.rollbacks import RollBacks
 from stepwell.launcher.saves import Saves
 from stepwell.launcher.store import Fit
 from stepwell.orders import Slot
@@ -119,6 +120,8 @@ class Fitting:
             return
         runtime, on = self._runtime, self._on
         self._attributes = Attributes(runtime)
+        if self._start.heal:
+            RollBacks(runtime, self._attributes)
         self._outputs.note_saved(None)
         on(f"{runtime.fit_loop.name}.ready", self._check_loaders, order=Slot.PREPARE, once=True)
         if self._saved:
