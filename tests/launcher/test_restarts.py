@@ -31,8 +31,8 @@ def steps():
 def test_it_comes_back_after_a_kill_and_a_hang(run, unbroken):
     done = run("--restarts", "2", "--watchdog", "3", SCRIPT, "kill@3", "hang@8", STEPWELL_SAVE_EVERY=0)
     assert differences(unbroken, torch.load("weights.pt")) == []
-    assert "signal 9). Restart 1 of 2" in done.stderr and "exited with 1. Restart 2 of 2" in done.stderr
-    assert "time.sleep(1000)" in done.stderr
+    assert "killed by SIGKILL. Restart 1 of 2" in done.stderr and "exited with code 1. Restart 2 of 2" in done.stderr
+    assert "time.sleep(1000)" in done.stderr and "left running" not in done.stderr
     assert steps()[-5:] == [8, 8, 9, 10, 11] and len(steps()) <= 15
 
 
@@ -42,6 +42,13 @@ def test_it_comes_back_after_a_crash_a_segfault_and_a_hang_that_holds_the_gil(ru
     done = run("--restarts", "3", "--watchdog", "3", "--fresh", SCRIPT, *faults, STEPWELL_SAVE_EVERY=0)
     assert differences(unbroken, torch.load("weights.pt")) == []
     assert "Timeout" in done.stderr and steps().count(0) == 1
+
+
+@pytest.mark.slow
+def test_without_restarts_the_watchdog_only_reports(run, unbroken):
+    done = run("--watchdog", "0.05", SCRIPT, "wait@8")
+    assert "time.sleep(0.5)" in done.stderr and "The run is left running" in done.stderr
+    assert differences(unbroken, torch.load("weights.pt")) == []
 
 
 @pytest.mark.slow
@@ -73,7 +80,7 @@ def test_a_signal_reaches_the_script_and_nothing_is_restarted(number):
     ("words", "variables", "advice"),
     [
         (["--restarts", "-1"], {}, "from 0"),
-        (["--watchdog", "5"], {}, "and --restarts"),
+        (["--watchdog", "0"], {}, "above 0"),
         (["--restarts", "2"], {"WORLD_SIZE": 4}, "torchrun --max-restarts 2"),
         (["--restarts", "2"], {"TORCHELASTIC_RUN_ID": "a", "TORCHELASTIC_MAX_RESTARTS": 0}, "--max-restarts 2"),
     ],

@@ -22,7 +22,7 @@ class Point:
     ) -> None:
         self.epoch: int = checkpoint.get("epoch", 0)
         self.global_step: int = checkpoint.get("global_step", 0)
-        self._name = path or f"the point at step {self.global_step}"
+        self._name = path or "a captured point"
         self._trusted = trusted
         # Encoded as for a file, so that what comes back is what a resume would get.
         self._encoded = Encoder(copy, objects=partial(live.objects_of, runtime)).encode(checkpoint)

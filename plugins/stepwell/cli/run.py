@@ -22,9 +22,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--restarts", type=int, default=0, metavar="N", help="start it again up to N times after a crash or a hang"
     )
-    parser.add_argument(
-        "--watchdog", type=float, metavar="SECONDS", help="with --restarts: the time that any step may take (60)"
-    )
+    parser.add_argument("--watchdog", type=float, metavar="SECONDS", help="the time that any step may take (60)")
     parser.add_argument("--heal", action="store_true", help="give every trainer heal=True")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--fresh", action="store_true", help="drop this command's saved state, and start afresh")
@@ -48,8 +46,8 @@ def main(argv: Sequence[str]) -> int:
         parser.error("give a script, or -m and a module")
     if args.restarts < 0:
         parser.error(f"--restarts {args.restarts} is no number of times. Give one from 0")
-    if args.watchdog is not None and not (args.restarts and 0 < args.watchdog < 1e9):
-        parser.error("--watchdog needs seconds above 0, and --restarts")
+    if args.watchdog is not None and not 0 < args.watchdog < 1e9:
+        parser.error(f"--watchdog {args.watchdog} is no time to wait. Give seconds above 0")
     try:
         command = Command(args.module or args.script, bool(args.module), tuple(argv[count:]))
         start = Start(

@@ -32,7 +32,6 @@ class EndOnHang:
 
     def attach(self, runtime: Runtime) -> None:
         self._watchdog = watchdog = runtime.require_plugin(Watchdog, add=True)
-        watchdog.floor = self._floor or watchdog.floor
         watchdog.on_stall = partial(self._interrupt, watchdog.on_stall)
         on = partial(runtime.on, durable=True, order=Slot.WATCHDOG_START)
         on("setup.ready", self._begin)

@@ -13,6 +13,7 @@ from stepwell.launcher.choice import tell
 from stepwell.launcher.fitting import KEY, Fitting
 from stepwell.launcher.lightning_ranks import is_sharded
 from stepwell.orders import Slot
+from stepwell.watchdog import Watchdog
 from stepwell_runtime.api import Event, RunEvent, Runtime, TrainerFn, TrainerStatus
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class Launcher:
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        if self._start.watchdog is not None:
+            runtime.require_plugin(Watchdog, add=True).floor = self._start.watchdog
         on = partial(runtime.on, durable=True)
         on("run.ready", self._begin, order=Slot.PREPARE)
         on("checkpoint.processed", self._keep_out, order=Slot.DISARM)

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from stepwell.launcher.store import Store
-from stepwell.remote.tie import tied
+from stepwell.remote.tie import describe_end, tied
 from stepwell_runtime.api import MisconfigurationException
 
 #: Set in the child, and so in the ranks that it starts, which therefore supervise nothing themselves.
@@ -65,7 +65,7 @@ def supervise(arguments: list[str], restarts: int, store: Store) -> int:
             break
         before, progress = progress, _progress(store)
         stuck = stuck + 1 if progress == before else 0
-        how = f"was killed by {signal.strsignal(-code)} (signal {-code})" if code < 0 else f"exited with {code}"
+        how = describe_end(code)
         if stuck == MOST_WITHOUT_PROGRESS or count == restarts:
             why = f"{stuck} restarts in a row got no further" if count < restarts else f"--restarts is {restarts}"
             print(f"stepwell: The script {how}. Giving up, since {why}.", file=sys.stderr)

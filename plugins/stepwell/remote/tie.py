@@ -1,8 +1,9 @@
-"""Having Linux kill a child process when its parent dies."""
+"""Having Linux kill a child process when its parent dies, and saying how one ended."""
 
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -21,3 +22,10 @@ def tied(command: Sequence[str]) -> list[str]:
     """A command that runs `command` until the thread that starts it ends. Elsewhere than on Linux, `command` itself."""
     tie = [sys.executable, "-I", "-S", "-c", _TIE, str(os.getpid())] if sys.platform == "linux" else []
     return [*tie, *command]
+
+
+def describe_end(code: int) -> str:
+    """How a process ended, from the code that `subprocess` reports."""
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by {next((each.name for each in signal.Signals if each == -code), f'signal {-code}')}"

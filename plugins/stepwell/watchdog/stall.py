@@ -34,7 +34,7 @@ class Stall:
         lines.append(f"  {self.path}")
         if self.handler is not None:
             lines.append(f"  in the handler {self.handler}")
-        lines.append("It is left running. If this is normal, give a longer limit, as in Trainer(watchdog=3600).")
+        lines.append("If this is normal, allow more time: Trainer(watchdog=3600), or stepwell run --watchdog 3600.")
         for thread, stack in self.stacks.items():
             lines += ["", f"{thread}:", *stack.rstrip().split("\n")]
         return "\n".join(map(printable, lines))

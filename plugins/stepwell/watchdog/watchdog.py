@@ -164,7 +164,8 @@ class _Watch:
         return max(watchdog.floor, watchdog.first_floor if usual is None else watchdog.factor * usual)
 
     def _report(self, stall: Stall) -> None:
-        log.warning("%s", str(stall))
+        # What becomes of the run is up to `on_stall`, which under `stepwell run --restarts` ends it.
+        log.warning("%s%s", str(stall), "" if self._watchdog.on_stall else "\n\nThe run is left running.")
         if self.reporter is not None and self.reporter.report():
             log.warning("To see all ranks side by side: stepwell inspect %s", shlex.quote(self.reporter.folder))
         if self._watchdog.on_stall is not None:

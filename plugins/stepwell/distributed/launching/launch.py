@@ -18,6 +18,7 @@ import torch
 
 from stepwell.distributed.launching import environment, processes, rendezvous
 from stepwell.distributed.launching.environment import Launcher, Placement
+from stepwell.remote.tie import describe_end
 from stepwell_runtime.api import DeadlockDetectedException, MisconfigurationException
 
 log = logging.getLogger("stepwell")
@@ -85,7 +86,7 @@ class Children:
         for rank, child in self._processes.items():
             if (code := child.poll()) is not None:
                 raise DeadlockDetectedException(
-                    f"Rank {rank} {processes.describe_end(code)} before it had joined the others. It runs this same "
+                    f"Rank {rank} {describe_end(code)} before it had joined the others. It runs this same "
                     "script, and must come to this same call of the trainer: see its output above."
                 )
 
@@ -111,7 +112,7 @@ class Children:
         ends = [(rank, child.returncode) for rank, child in self._processes.items() if child.returncode]
         if ends and not failed:
             rank, code = ends[0]
-            log.error("Rank %d %s.", rank, processes.describe_end(code))
+            log.error("Rank %d %s.", rank, describe_end(code))
             _exit_with(code if code > 0 else 128 - code)
 
     def _wait(self, seconds: float | None) -> bool:

@@ -60,10 +60,3 @@ def _watch(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
-
-
-def describe_end(code: int) -> str:
-    """How a process ended, from the code that `subprocess` reports."""
-    if code >= 0:
-        return f"exited with code {code}"
-    return f"was killed by {next((each.name for each in signal.Signals if each == -code), f'signal {-code}')}"

@@ -22,6 +22,7 @@ from stepwell.distributed.launching.launch import is_interactive
 from stepwell.distributed.launching.spawn_worker import Job, Report
 from stepwell.loggers.lookup import loggers_of
 from stepwell.orders import Slot
+from stepwell.remote.tie import describe_end
 from stepwell_runtime.api import (
     DeadlockDetectedException,
     Event,
@@ -208,7 +209,7 @@ class Spawner:
         try:
             message = spawn_outcome.unpack(worker.pipe.recv_bytes())
         except (EOFError, OSError):
-            error = DeadlockDetectedException(f"Rank {worker.rank} {processes.describe_end(worker.wait())}.")
+            error = DeadlockDetectedException(f"Rank {worker.rank} {describe_end(worker.wait())}.")
             worker.report = Report(TrainerStatus.INTERRUPTED, exception=error, own=True, died=True)
             return
         if isinstance(message, Report):
