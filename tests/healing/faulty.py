@@ -18,11 +18,12 @@ def data(rank=0):
     return DataLoader(TensorDataset(inputs, torch.arange(len(inputs))), batch_size=4, shuffle=True)
 
 
-#: What a fault makes of the loss. The last two leave its value alone.
+#: What a fault makes of the loss. The last three leave its value alone.
 HARM = {
     "nan": lambda loss, net: loss * math.nan,
     "inf": lambda loss, net: loss + math.inf,
     "spike": lambda loss, net: loss * 1e4,
+    "backward": lambda loss, net: loss + (0 * loss).sqrt(),
     "gradient": lambda loss, net: loss + (0 * net[-1].bias.sum()).sqrt(),
     "wreck": lambda loss, net: loss + 1e5 * (net[-1].bias.sum() - net[-1].bias.sum().detach()),
 }

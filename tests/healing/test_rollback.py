@@ -39,7 +39,7 @@ def test_a_fault_that_comes_again_costs_its_batch(harm, place, window):
 
 
 def test_a_fault_that_comes_once_costs_no_data():
-    trainer, module = healing_trainer(), Faulty(once={(0, 7): "nan", (1, 3): "spike"})
+    trainer, module = healing_trainer(), Faulty(once={(0, 7): "backward", (1, 3): "spike"})
     assert len(fit(trainer, module)) == 2
     assert story(trainer) == [("non_finite", 0, 7, "repeated"), ("loss_spike", 1, 3, "repeated")]
     assert trainer.skipped_batches == []

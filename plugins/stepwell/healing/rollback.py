@@ -51,7 +51,7 @@ class RollBack:
         max_in_a_row: int = 8,
         max_incidents: int = 100,
         max_memory: int = 4 * 2**30,
-        time_share: float = 0.005,
+        time_share: float = 0.003,
     ) -> None:
         if not (spike_factor is None or (isinstance(spike_factor, int | float) and spike_factor > 1)):
             raise MisconfigurationException(f"{spike_factor=} is not allowed. Give a number above 1, or None.")
@@ -79,7 +79,7 @@ class RollBack:
         soundness.declare_due(runtime)
         on = partial(runtime.on, order=Slot.BEFORE_PLACE, durable=True)
         on("train.started", self._begin_training)
-        on("configure_optimizers.completed", self._watch_steps)
+        on("configure_optimizers.completed", self._check_loops)
         on("train_batch.processed", self._after_batch)
         for signal in ("validation.ready", "train_epoch.processed", "checkpoint_due"):
             on(signal, self._check)
@@ -90,13 +90,9 @@ class RollBack:
         on("train.processed", self._end_training)
         on("teardown.completed", self._release)
 
-    def _watch_steps(self, event: Event) -> None:
+    def _check_loops(self, event: Event) -> None:
         runtime = self._runtime
-        if runtime.has_loop(FitLoop) and runtime.has_loop(TrainingEpochLoop):
-            on = partial(runtime.on, durable=True, this_run=True)
-            on("backward.ready", self._watch.note_loss, order=Slot.BEFORE_PLACE)
-            on("closure.processed", self._watch.note_gradients, order=Slot.AGREE + 1)
-        else:
+        if not (runtime.has_loop(FitLoop) and runtime.has_loop(TrainingEpochLoop)):
             warnings.warn(
                 "RollBack watches the batches of FitLoop and TrainingEpochLoop, and this run has loops of its own in "
                 "their place, so no NaN or spike is healed. Subclass those two, or call capture and rewind yourself.",
@@ -110,7 +106,7 @@ class RollBack:
         rewinding, self._rewinding = self._rewinding, False
         if not (rewinding and self._points.kept):
             if not (rewinding or event.resumed or self._runtime.global_step):
-                self._attempts, self._watch.thorough = None, False
+                self._attempts = None
                 self._watch.load_state_dict({"histories": {}, "fault": None})
             self._points.kept = []
             self._once("train_batch.ready", self._take_first_point, Slot.BEFORE_PLACE)
@@ -132,7 +128,7 @@ class RollBack:
         every = logging.log_every_n_steps if logging is not None and logging.loggers else 0
         if runtime.world_size > 1:
             every = runtime.ranks.broadcast(every) or _RANKS_LOOK_EVERY
-        self._look_every = 1 if runtime.world_size == 1 and runtime.module.device.type == "cpu" else every
+        self._look_every = every
         self._began, self._trained = True, []
         self._points.clear()
         self._watch.begin()
@@ -186,7 +182,7 @@ class RollBack:
         self._unchecked = True
         if self._attempts is not None:
             self._note_samples(self._attempts, event)
-        if self._attempts is not None or self._look_every == 1 or self._is_time_to_look(event):
+        if self._attempts is not None or watch.reads_at_once or self._is_time_to_look(event):
             wants_point = self._wants_point()
             if runtime.world_size > 1:
                 wants_point = any(runtime.ranks.exchange(wants_point, "whether to take a point"))
@@ -279,7 +275,7 @@ class RollBack:
         self._watch.new_levels = {(each["epoch"], each["batch_idx"]) for each in accepted}
         if attempts is not None and attempts.stage == ACCEPT:
             self._watch.new_levels.add(attempts.culprit.place)
-        self._watch.thorough = attempts is not None
+        self._watch.subscribe(thorough=attempts is not None)
 
     def _note_samples(self, attempts: Attempts, event: BatchEvent) -> None:
         """When a batch is repeated, since by the time that its fault is first seen it may be long gone."""
@@ -330,7 +326,7 @@ class RollBack:
 
     def _release(self, event: Event) -> None:
         self._points.clear()
-        self._watch.release()
+        self._watch.end()
         self._began = self._unchecked = False
         self._trained, self._watch.fault = [], None
 
@@ -353,7 +349,7 @@ class RollBack:
 
 def _first(of_each_rank: list[Fault | None]) -> Fault:
     """The earliest fault, with the ranks that had it."""
-    keys = [each and (each.place, each.symptom) for each in of_each_rank]
+    keys = [None if each is None else (each.place, each.symptom) for each in of_each_rank]
     earliest = min(filter(None, keys))
     ranks = [rank for rank, key in enumerate(keys) if key == earliest]
     fault = of_each_rank[ranks[0]]

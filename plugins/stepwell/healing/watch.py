@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim import LBFGS
 from stepwell.checkpoints import soundness
 from stepwell.events import BackwardEvent, BatchEvent, ClosureEvent
 from stepwell.healing.spikes import LossHistory
+from stepwell.orders import Slot
 from stepwell.plugin import Runtime, fixed_name
 from stepwell.strategies import LossScaling
 
@@ -23,6 +25,7 @@ Place = tuple[int, int]
 LOSS, SPIKE, GRADIENT, STATE = range(4)
 #: Stands for a gradient, where the readings of losses have their number.
 _NO_LOSS = -1
+_BAD_GRADIENT = "A gradient held nan or inf."
 
 
 @dataclass
@@ -46,8 +49,9 @@ class Watch:
 
     def __init__(self, runtime: Runtime, spike_factor: float | None) -> None:
         self._runtime, self._spike_factor = runtime, spike_factor
-        #: Whether to look at every gradient, and not only at a sample.
-        self.thorough = False
+        #: Whether reading costs no wait, for a device or for other ranks.
+        self.reads_at_once = self._thorough = False
+        self._subscriptions: list[Any] = []
         #: The batches at which the loss is known to move to a new level.
         self.new_levels: set[Place] = set()
         self.fault: Fault | None = None
@@ -61,6 +65,8 @@ class Watch:
     def release(self) -> None:
         self._samples: dict[int, Tensor | None] = {}
         self._in_batch: list[tuple[int, Tensor]] = []
+        #: Where nobody hears of the gradients, a sample of the last two updates', which is looked at after a fault.
+        self._updates: list[tuple[Place, int, Tensor | None]] = []
         self._losses_in_batch = self._first_step = 0
         self._unread: list[tuple[Place, int, int, float, list[tuple[int, Tensor]]]] = []
 
@@ -72,7 +78,28 @@ class Watch:
         self._searches = any(isinstance(each, LBFGS) for each in runtime.optimizers)
         # A model that begins with an inf, as in a mask, means to have it.
         self._checks_state = self._non_finite_state() is None
+        self.reads_at_once = runtime.world_size == 1 and runtime.module.device.type == "cpu"
         self.fault = None
+
+    def subscribe(self, thorough: bool) -> None:
+        """Hears as little as will do, since every handler costs a healthy step. `thorough` sees all gradients."""
+        runtime, self._thorough = self._runtime, thorough
+        self._unsubscribe()
+        on = partial(runtime.on, durable=True, this_run=True)
+        # With one loss to a batch, the outputs have it.
+        plain = self._automatic and len(runtime.optimizers) == 1 and not self._searches
+        if not plain:
+            self._subscriptions.append(on("backward.ready", self.note_loss, order=Slot.BEFORE_PLACE))
+        if thorough or not (plain and self.reads_at_once):
+            self._subscriptions.append(on("closure.processed", self.note_gradients, order=Slot.AGREE + 1))
+
+    def _unsubscribe(self) -> None:
+        while self._subscriptions:
+            self._subscriptions.pop().remove()
+
+    def end(self) -> None:
+        self._unsubscribe()
+        self.release()
 
     # On each batch.
 
@@ -93,30 +120,35 @@ class Watch:
         # Scaled gradients overflow now and then, and their update is vetoed.
         if event.skip_update or self._searches or event.optimizer is None:
             return
-        if self.thorough and (updating or not self._scaled):
+        if self._thorough and (updating or not self._scaled):
             gradients = [each.grad for group in event.optimizer.param_groups for each in group["params"]]
         elif updating:
-            sample = self._samples.get(event.optimizer_idx)
-            if sample is None or sample.grad is None:
-                candidates = (each for group in event.optimizer.param_groups for each in group["params"])
-                sample = self._samples[event.optimizer_idx] = soundness.telltale(
-                    each for each in candidates if each.grad is not None
-                )
-            gradients = [] if sample is None else [sample.grad]
+            gradients = [self._sample_gradient(event.optimizer_idx)]
         else:
             return
         for gradient in gradients:
             if (values := soundness.values_of(gradient)) is not None and not values.is_complex():
                 self._in_batch.append((_NO_LOSS, values.sum(dtype=torch.float32)))
 
+    def _sample_gradient(self, index: int) -> Tensor | None:
+        sample = self._samples.get(index)
+        if sample is None or (gradient := sample.grad) is None:
+            groups = self._runtime.optimizers[index].param_groups
+            candidates = (each for group in groups for each in group["params"] if each.grad is not None)
+            sample = self._samples[index] = soundness.telltale(candidates)
+            return None if sample is None else sample.grad
+        return gradient
+
     def end_batch(self, event: BatchEvent) -> None:
-        runtime = self._runtime
+        runtime, outputs = self._runtime, event.outputs
+        stepped = self._automatic and bool(runtime.optimization.stepped)
         if not self._losses_in_batch:
-            self._first_step = runtime.global_step
-            loss = event.outputs.get("loss") if isinstance(event.outputs, dict) else None
-            if isinstance(loss, Tensor) and not self._automatic:  # The step has called `backward` itself.
-                self._in_batch.insert(0, (0, loss.float().mean()))
+            self._first_step = runtime.global_step - stepped
+            if type(outputs) is dict and isinstance(loss := outputs.get("loss"), Tensor):
+                self._in_batch.insert(0, (0, loss.float().mean() if loss.ndim else loss))
         self.last = (runtime.current_epoch, event.batch_idx), self._first_step
+        if stepped and not self._subscriptions:
+            self._updates = [*self._updates[-1:], (*self.last, self._sample_gradient(0))]
         rate = runtime.optimizers[0].param_groups[0].get("lr") if runtime.optimizers else None
         rate = rate if isinstance(rate, float) else 0.0  # One that is a tensor may be on the device.
         self._unread.append((*self.last, runtime.optimization.window, rate, self._in_batch))
@@ -133,14 +165,23 @@ class Watch:
                 self._histories = {}
             for number, _ in readings:
                 if self.fault is None and (found := self._judge(number, next(values) * window)):
-                    self.fault = Fault(place, found[0], step, found[1])
+                    self.fault = self._traced(Fault(place, found[0], step, found[1]))
             for history in self._histories.values():
                 history.note_rate(rate)
         return self.fault
 
+    def _traced(self, fault: Fault) -> Fault:
+        """`fault`, or the bad gradient that led to it."""
+        # A gradient that is zeroed in place holds only the latest values.
+        for place, step, gradient in {id(each[2]): each for each in self._updates}.values():
+            values = soundness.values_of(gradient)
+            if (place, GRADIENT) < (fault.place, fault.symptom) and values is not None and not values.isfinite().all():
+                return Fault(place, GRADIENT, step, _BAD_GRADIENT)
+        return fault
+
     def _judge(self, number: int, value: float) -> tuple[int, str] | None:
         if number == _NO_LOSS:
-            return None if math.isfinite(value) else (GRADIENT, "A gradient held nan or inf.")
+            return None if math.isfinite(value) else (GRADIENT, _BAD_GRADIENT)
         if not math.isfinite(value):
             return LOSS, f"The loss was {value}."
         if self._spike_factor is not None:
@@ -153,7 +194,7 @@ class Watch:
     def check_state(self) -> Fault | None:
         """Like `read`, but it also looks at the weights, the norms' statistics and the optimizers."""
         if self.read() is None and self._checks_state and (name := self._non_finite_state()):
-            self.fault = Fault(self.last[0], STATE, self.last[1], f"{name} held nan or inf.")
+            self.fault = self._traced(Fault(self.last[0], STATE, self.last[1], f"{name} held nan or inf."))
         return self.fault
 
     def _non_finite_state(self) -> str | None:
