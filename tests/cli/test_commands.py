@@ -14,6 +14,7 @@ import pytest
 import stepwell as sw
 from stepwell.cli.main import main
 from stepwell.remote import live_runs
+from tests.healing.faulty import Faulty, data
 from tests.inspector.live import Stuck, paused, stuck, trainer_for, until
 from tests.models import Boom, Regressor
 
@@ -87,6 +88,17 @@ def test_a_session_at_the_terminal(cli, tmp_path):
         assert cli("stop") == "Stopped at step 3.\n"
         handle.wait(20)
     assert "No live runs" in cli("inspect", status=1)
+
+
+def test_a_healed_fault_has_its_line(cli):
+    trainer = trainer_for(heal=True, limit_val_batches=0)
+    with (
+        pytest.warns(UserWarning, match="non_finite"),
+        paused(Faulty({(0, 1): "nan"}), trainer, train_dataloaders=data()),
+    ):
+        assert "Incidents" not in cli("inspect")
+        cli("step", "-n", 20)
+        assert re.search(r"Incidents\n +Epoch 0, batch 1, step 1: The loss was nan.*: skipped\)\n", cli("inspect"))
 
 
 def test_a_stop_that_saves_nothing_says_so(cli):

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from stepwell.events import Event
-from stepwell.loggers import Logging
 from stepwell.plugin import STEP_ENDS, Order, Runtime, TrainerFn, fixed_name
 
 log = logging.getLogger("stepwell")
@@ -129,8 +128,9 @@ class Incidents:
 
     @fixed_name("Incidents._log")
     def _log(self, event: Event) -> None:
-        if self._unlogged and (loggers := self._runtime.find_plugin(Logging)) is not None:
-            loggers.write_now({"incidents": float(len(self.records))})
+        for plugin in self._runtime.plugins if self._unlogged else ():
+            if hasattr(plugin, "write_now"):  # `Logging`, or what stands for it under Lightning's trainer.
+                plugin.write_now({"incidents": float(len(self.records))})
         self._unlogged = False
 
     def _sum_up(self, event: Event) -> None:

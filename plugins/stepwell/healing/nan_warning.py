@@ -16,8 +16,8 @@ from stepwell.plugin import Runtime, fixed_name
 class NanWarning:
     """Warns once. It looks only at an epoch's end, a validation or a save, and so costs a step nothing."""
 
-    def __init__(self) -> None:
-        self._warned = False
+    def __init__(self, way_out: str = "pass Trainer(heal=True). To stop at it, pass terminate_on_nan=True") -> None:
+        self._warned, self._way_out = False, way_out
 
     def attach(self, runtime: Runtime) -> None:
         soundness.declare_due(runtime)
@@ -33,7 +33,7 @@ class NanWarning:
             self._warned = True
             warnings.warn(
                 f"Training has become NaN by step {runtime.global_step}: {sign}. To go back and leave out the batch "
-                "that caused it, pass Trainer(heal=True). To stop at it, pass terminate_on_nan=True.",
+                f"that caused it, {self._way_out}.",
                 stacklevel=1,
             )
 

@@ -15,7 +15,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from stepwell.events import ClosureEvent, Event, ForwardEvent, LoaderEvent, RestoreEvent
 from stepwell.healing import batches
 from stepwell.healing.incidents import BudgetSpentError, Incidents
-from stepwell.metrics import Metrics
 from stepwell.plugin import MisconfigurationException, Order, Runtime, free_failed_step, is_out_of_memory
 from stepwell.recovery import Recovery
 
@@ -24,6 +23,7 @@ _KIND = "out_of_memory"
 _INNERMOST = 1_000_000
 #: A buffer that an evaluation counts in is small. A larger one is a mask or a table, and isn't copied for each batch.
 _SMALL_BUFFER = 4096
+_Undo = Callable[[], None]
 
 
 class CannotSplitError(BudgetSpentError, torch.OutOfMemoryError):
@@ -72,6 +72,7 @@ class SplitOnOutOfMemory:
         self.sizes: dict[str, int] = {}
         self._counters: list[tuple[Any, str]] = []
         self._wrapper: Any = None
+        self._savepoints: list[Callable[[], _Undo]] = []
         self._looked_for_batch_norm: set[str] = set()
 
     def attach(self, runtime: Runtime) -> None:
@@ -108,13 +109,7 @@ class SplitOnOutOfMemory:
         except (RuntimeError, MemoryError, OSError) as error:
             if not (is_out_of_memory(error) and event.module.automatic_optimization) or event.batch is None:
                 raise
-            self._free(error)
-            size = self._halved("train", event.batch, count, error)
-            try:
-                self._runtime.rewind()
-            except MisconfigurationException as refusal:
-                raise self._cannot(error, str(refusal)) from error
-            self._keep("train", size, event)
+            self._undo("train", event, count, error, [self._runtime.rewind])
             raise
 
     def _share_size(self, event: RestoreEvent) -> None:
@@ -135,20 +130,18 @@ class SplitOnOutOfMemory:
     # Evaluation, which has no rewind outside a fit, and so is undone here.
 
     def _evaluate(self, event: ForwardEvent, work: Callable[[], Any]) -> Any:
-        runtime, stage, metrics = self._runtime, event.stage, self._runtime.find_plugin(Metrics)
+        runtime, stage = self._runtime, event.stage
         generators = runtime.generators.read()
         buffers = [(layer, name, getattr(layer, name).clone()) for layer, name in self._counters]
         while True:
-            take_back = bool if metrics is None else metrics.savepoint()
+            savepoints = [each() for each in self._savepoints]
             count = self._count(stage, event.batch) if stage in self.sizes else 1
             try:
                 return self._run(stage, event.batch, count, work)
             except (RuntimeError, MemoryError, OSError) as error:
                 if not is_out_of_memory(error):
                     raise
-                self._free(error)
-                self._keep(stage, self._halved(stage, event.batch, count, error), event)
-            take_back()
+                self._undo(stage, event, count, error, savepoints)
             runtime.generators.write(generators)
             for layer, name, before in buffers:
                 if (now := getattr(layer, name)).shape == before.shape:
@@ -158,6 +151,7 @@ class SplitOnOutOfMemory:
         """The wrapper is there only meanwhile, so that a training step doesn't pay for it."""
         self._end_loader(event)
         self._wrapper = self._runtime.bus.around("forward", self._evaluate, order=_INNERMOST, this_run=True)
+        self._savepoints = [each.savepoint for each in self._runtime.plugins if hasattr(each, "savepoint")]
         # torch's own layers leave their buffers alone in an evaluation.
         self._counters = [
             (layer, name)
@@ -170,7 +164,7 @@ class SplitOnOutOfMemory:
     def _end_loader(self, event: Event) -> None:
         if self._wrapper is not None:
             self._wrapper.remove()
-        self._wrapper, self._counters = None, []
+        self._wrapper, self._counters, self._savepoints = None, [], []
 
     # Splitting.
 
@@ -208,9 +202,18 @@ class SplitOnOutOfMemory:
             raise self._cannot(error, f"{reason}activation checkpointing, FSDP or a smaller model.") from error
         return max(self.min_size, math.ceil(min(failed, self.sizes.get(stage, failed)) / 2))
 
-    def _free(self, error: BaseException) -> None:
+    def _undo(
+        self, stage: str, event: ClosureEvent | ForwardEvent, count: int, error: BaseException, undos: list[_Undo]
+    ) -> None:
         free_failed_step(self._runtime, error)
         getattr(getattr(torch, self._runtime.module.device.type, None), "empty_cache", bool)()
+        size = self._halved(stage, event.batch, count, error)
+        try:
+            for undo in undos:
+                undo()
+        except MisconfigurationException as refusal:
+            raise self._cannot(error, str(refusal)) from error
+        self._keep(stage, size, event)
 
     def _keep(self, stage: str, size: int, event: ClosureEvent | ForwardEvent) -> None:
         runtime, self.sizes[stage] = self._runtime, size

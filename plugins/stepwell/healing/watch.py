@@ -86,8 +86,9 @@ class Watch:
         runtime, self._thorough = self._runtime, thorough
         self._unsubscribe()
         on = partial(runtime.on, durable=True, this_run=True)
-        # With one loss to a batch, the outputs have it.
+        # With one loss to a batch, the outputs have it. A loop of the user's may make several, or other outputs.
         plain = self._automatic and len(runtime.optimizers) == 1 and not self._searches
+        plain = plain and all(loop.is_built_in for _, loop in runtime.fit_loop.walk())
         if not plain:
             self._subscriptions.append(on("backward.ready", self.note_loss, order=Slot.BEFORE_PLACE))
         if thorough or not (plain and self.reads_at_once):

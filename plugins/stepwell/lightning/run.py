@@ -8,6 +8,7 @@ from typing import Any
 
 from stepwell.checkpoints import Checkpoints, Point
 from stepwell.lightning import fast_log
+from stepwell.lightning.outputs import LightningOutputs
 from stepwell.lightning.runtime import LightningRuntime
 from stepwell.recovery import Signals
 from stepwell_runtime.api import Event, Run, RunningStage, RunOptions, Suspension, TrainerFn, TrainerStatus
@@ -47,7 +48,7 @@ class LightningRun(Run):
         self._runtime.data.begin_run({})
         try:
             self._machines["setup"].begin(_nothing)
-            with fast_log.serving(self._runtime):
+            with fast_log.serving(self._runtime), self._runtime.require_plugin(LightningOutputs).serving():
                 return self._lightnings_work()
         except BaseException as exception:
             self._machines["setup"].leave(exception)

@@ -8,10 +8,13 @@ from typing import Any
 
 from stepwell.checkpoints import Checkpoints, Point
 from stepwell.control import Control
+from stepwell.healing import Incidents
+from stepwell.healing.nan_warning import NanWarning
 from stepwell.inspector import Inspector
 from stepwell.interop.kinds import lightning_bases
 from stepwell.lightning import holders
 from stepwell.lightning.hooks import LightningHooks
+from stepwell.lightning.outputs import LightningOutputs
 from stepwell.lightning.package import Package, package_named
 from stepwell.lightning.ranks import Agreement
 from stepwell.lightning.run import LightningRun, LightningSignals
@@ -61,7 +64,7 @@ class Preset:
     def _add_runtime(self: Any) -> None:
         holders.take_over(self)
         self.runtime = runtime = LightningRuntime(self)
-        watchers = [] if self.barebones else [Inspector(), Watchdog()]
+        watchers = [] if self.barebones else [Inspector(), Watchdog(), NanWarning("start the script with `stepwell run --heal`")]
         for plugin in (
             Control(),
             # Apart from the files in the trainer's own folder, which are Lightning's to find.
@@ -71,6 +74,7 @@ class Preset:
             Agreement(),
             LightningState(),
             LightningHooks(),
+            LightningOutputs(),
             *watchers,
         ):
             runtime.add_plugin(plugin)
@@ -105,6 +109,12 @@ class Preset:
     @property
     def skipped_batches(self) -> list[tuple[int, int]]:
         return self.runtime.skipped_batches
+
+    @property
+    def incidents(self) -> list[dict[str, Any]]:
+        """What the healing plugins have met, and what they did about it."""
+        found = self.runtime.find_plugin(Incidents)
+        return [] if found is None else [dict(each) for each in found.records]
 
     # Lightning's side.
 

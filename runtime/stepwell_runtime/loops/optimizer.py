@@ -177,21 +177,18 @@ class OptimizerLoop(Loop):
     def _compute_in_parts(self, parts: Parts) -> None:
         runtime = self._runtime
         fields, machines, optimization = runtime.fields, runtime.bus.machines, runtime.optimization
-        updating, within_window = fields.updating, fields.optimizer_idx in optimization.accumulating
+        updating, within_window = fields.updating, self._within_window()
 
         def compute(index: int) -> dict[str, Any] | None:
             # As in an accumulation window, so that ranks average their gradients only once.
             fields.updating = updating and index == len(parts.batches) - 1
-            step, forward = optimization.calls.training_step, machines["forward"]
-            fields.outputs = forward.begin(step, fields.batch, fields.batch_idx, fields.optimizer_idx)
-            forward.finish()
-            attached, output = read_loss(fields.outputs, optimization.window)
+            attached, output = self._forward()
             fields.outputs = fields.loss = None
             if attached is not None and output is not None:
                 attached = attached * parts.weights[index]
                 fields.loss = output["loss"] = attached.detach()
             if fields.optimizer is not None and not (index or within_window):
-                machines["zero_grad"].run(self._zero_grad)
+                self._open_window()
             if fields.optimizer is not None and attached is not None:
                 optimization.partly_added, fields.loss = within_window, attached
                 machines["backward"].begin(self._backward)
@@ -209,6 +206,22 @@ class OptimizerLoop(Loop):
         if within_window and not self._closure_ran:
             machines["backward"].commit()
         optimization.partly_added = False
+
+    # What a subclass with calls of its own replaces, to run parts too.
+
+    def _within_window(self) -> bool:
+        return self._runtime.fields.optimizer_idx in self._runtime.optimization.accumulating
+
+    def _open_window(self) -> None:
+        self._runtime.bus.machines["zero_grad"].run(self._zero_grad)
+
+    def _forward(self) -> tuple[Tensor | None, dict[str, Any] | None]:
+        """Runs the step on the batch in hand. Returns the tensor to go backward from, and the outputs for the hooks."""
+        runtime = self._runtime
+        fields, forward, step = runtime.fields, runtime.bus.machines["forward"], runtime.optimization.calls.training_step
+        fields.outputs = forward.begin(step, fields.batch, fields.batch_idx, fields.optimizer_idx)
+        forward.finish()
+        return read_loss(fields.outputs, runtime.optimization.window)
 
     def _zero_grad(self) -> None:
         runtime = self._runtime

@@ -7,6 +7,7 @@ from typing import Any
 
 from stepwell.lightning.hooks import Hook, LightningHooks, Step
 from stepwell.lightning.loops.calls import Transfer, end_iteration, fixed_children, step_caller, takes_batch_idx
+from stepwell.lightning.parts import logging_in_parts
 from stepwell_runtime.api import EvaluationEpochLoop, EvaluationLoop, Loop, Order, RunningStage
 
 _STAGES = {"validation": RunningStage.VALIDATING, "test": RunningStage.TESTING, "predict": RunningStage.PREDICTING}
@@ -92,12 +93,18 @@ class Batches(EvaluationEpochLoop):
         elif not self._takes_index:
             args = (batch, *args[2:])
         progress.increment_started()
-        fields.outputs = forward.begin(self._call, *args)
+        fields.outputs = forward.begin(self._call_whole_or_parts, *args)
         forward.finish()
         progress.increment_processed()
         if reads_itself:
             fields.batch, fields.batch_idx, fields.dataloader_idx = self._feed.last_taken()
         return fields.outputs
+
+    def _call_whole_or_parts(self, *args: Any) -> Any:
+        if (parts := self._runtime.parts) is None:
+            return self._call(*args)
+        with logging_in_parts(self._runtime.trainer, parts):
+            return parts.join(parts.run(self._fields, lambda _: self._call(self._fields.batch, *args[1:])))
 
     def _log_batch(self) -> None:
         holder, loader = self.holder, self._fields.dataloader_idx

@@ -10,6 +10,7 @@ from torch import Tensor
 from stepwell.lightning.hooks import Hook, Step
 from stepwell.lightning.loops.calls import PRECISION, fixed_children, step_caller
 from stepwell.lightning.package import is_profiled, is_stock
+from stepwell.lightning.parts import logging_in_parts
 from stepwell_runtime.api import OptimizerLoop, Veto, clear_gradients
 
 _NOT_CALLED = (
@@ -83,10 +84,11 @@ class Automatic(OptimizerLoop):
 
     def on_run_start(self, batch: Any, batch_idx: int) -> None:
         self._turns = range(1)
+        if not self.restarting:
+            self._runtime.optimization.stepped.clear()
 
     def on_run_end(self) -> Any:
         outputs, self._outputs = self._outputs, []
-        self._runtime.optimization.stepped.clear()
         return outputs[0] if outputs else {}
 
     def _step(self) -> None:
@@ -119,29 +121,25 @@ class Automatic(OptimizerLoop):
             self._forward_and_backward()
 
     def _forward_and_backward(self) -> None:
-        runtime, trainer = self._runtime, self._host
-        fields, machines = runtime.fields, runtime.bus.machines
-        backward, forward = machines["backward"], machines["forward"]
+        runtime = self._runtime
+        fields, backward = runtime.fields, runtime.bus.machines["backward"]
         if backward.work_was_done:
             backward.resume()
             return
         self._output, fields.skip_update = None, False
         if runtime.optimization.closing_window:
             return
-        fields.outputs = forward.begin(self._training_step, *runtime.fit_loop.epoch_loop.step_arguments)
-        forward.finish()
-        trainer.strategy.post_training_step()
-        attached = self._read(fields.outputs, window := trainer.accumulate_grad_batches)
+        if runtime.parts is not None:
+            with logging_in_parts(self._host, runtime.parts):
+                self._compute_in_parts(runtime.parts)
+            return
+        attached, self._output = self._forward()
         fields.loss = loss = None if attached is None else self._output["loss"]
         fields.outputs = None
         if self.holder._skip_backward:
             return
-        # If the window's first batch was skipped, the gradients are still those of the last update.
-        skipped = runtime.skips and not runtime.optimization.accumulating
-        if opens_window := skipped or fields.batch_idx % window == 0:
-            self._counters.zero_grad.increment_ready()
-            machines["zero_grad"].begin(self._zero_grad)
-            machines["zero_grad"].finish()
+        if opens_window := not self._within_window():
+            self._open_window()
         if attached is not None:
             fields.loss = attached
             backward.begin(self._backward)
@@ -151,19 +149,36 @@ class Automatic(OptimizerLoop):
         if attached is not None:
             backward.finish()
 
-    def _read(self, output: Any, window: int) -> Tensor | None:
+    def _within_window(self) -> bool:
+        runtime = self._runtime
+        # If the window's first batch was skipped, the gradients are still those of the last update.
+        skipped = runtime.skips and not runtime.optimization.accumulating
+        return not skipped and bool(runtime.fields.batch_idx % self._host.accumulate_grad_batches)
+
+    def _open_window(self) -> None:
+        machine = self._runtime.bus.machines["zero_grad"]
+        self._counters.zero_grad.increment_ready()
+        machine.begin(self._zero_grad)
+        machine.finish()
+
+    def _forward(self) -> tuple[Tensor | None, Any]:
+        runtime, trainer = self._runtime, self._host
+        fields, forward, args = runtime.fields, runtime.bus.machines["forward"], runtime.fit_loop.epoch_loop.step_arguments
+        if runtime.parts is not None:
+            args = (fields.batch, *args[1:])
+        fields.outputs = forward.begin(self._training_step, *args)
+        forward.finish()
+        trainer.strategy.post_training_step()
+        output, window = fields.outputs, trainer.accumulate_grad_batches
         if type(output) is Tensor and window == 1:
-            self._output = {"loss": output.detach()}
-            return output
+            return output, {"loss": output.detach()}
         if output is None and self._several_ranks and self._package.version >= (2, 2):
             raise RuntimeError(_NO_LOSS_ON_A_RANK)
         result = self.holder.output_result_cls.from_training_step_output(output, window)
         if result.closure_loss is None:
             self._package.module("loops.optimization.automatic").Closure.warning_cache.warn(_NO_LOSS)
-        else:
-            self._output = result.asdict()
-        attached: Tensor | None = result.closure_loss
-        return attached
+            return None, None
+        return result.closure_loss, result.asdict()
 
     def _zero_grad(self) -> None:
         fields, counter = self._runtime.fields, self._counters.zero_grad

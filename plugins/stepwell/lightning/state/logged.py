@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -32,6 +33,21 @@ class Logged:
             ),
             {name: getattr(connector, name) for name in self._place},
         )
+
+    def savepoint(self) -> Callable[[], None]:
+        """A function that takes back what the running loop logs from now on."""
+        results = self._trainer._results
+        kept = {key: (each, vars(each).copy()) for key, each in (results or {}).items()}
+        hook = self._connector._current_fx
+
+        def take_back() -> None:
+            self._connector._current_fx = hook
+            for key in (results or {}).keys() - kept.keys():
+                del results[key]
+            for metric, own in kept.values():
+                vars(metric).update(own)
+
+        return take_back
 
     def as_data(self, frozen: Any) -> dict[str, Any]:
         collections, shown, place = frozen

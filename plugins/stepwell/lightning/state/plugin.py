@@ -9,6 +9,7 @@ from typing import Any
 from stepwell.checkpoints import CheckpointEvent, LoadEvent
 from stepwell.checkpoints.live import Ties
 from stepwell.hooks.saving import by_key
+from stepwell.lightning.ranks import refuse_to_undo_alone
 from stepwell.lightning.state import checkpoint_hooks
 from stepwell.lightning.state.counters import Counters
 from stepwell.lightning.state.logged import Logged
@@ -56,6 +57,18 @@ class LightningState:
 
     def _positions(self) -> dict[str, Any]:
         return {stage: feed.position() for stage, feed in self._runtime.data.followed.items()} or self._last_positions
+
+    def savepoint(self) -> Callable[[], None]:
+        """A function that takes back all that is logged from now on, and the updates of `Metric` objects."""
+        _, logged, objects = self._parts or self._begin()
+        unlog, snapshot = logged.savepoint(), objects.snapshot()
+
+        def take_back() -> None:
+            refuse_to_undo_alone(self._runtime)
+            unlog()
+            objects.restore(snapshot)
+
+        return take_back
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
         counters, logged, objects = self._parts or self._begin()
