@@ -64,7 +64,11 @@ class Preset:
     def _add_runtime(self: Any) -> None:
         holders.take_over(self)
         self.runtime = runtime = LightningRuntime(self)
-        watchers = [] if self.barebones else [Inspector(), Watchdog(), NanWarning("start the script with `stepwell run --heal`")]
+        watchers = (
+            []
+            if self.barebones
+            else [Inspector(), Watchdog(), NanWarning("start the script with `stepwell run --heal`")]
+        )
         for plugin in (
             Control(),
             # Apart from the files in the trainer's own folder, which are Lightning's to find.

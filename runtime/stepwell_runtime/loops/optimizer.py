@@ -218,7 +218,11 @@ class OptimizerLoop(Loop):
     def _forward(self) -> tuple[Tensor | None, dict[str, Any] | None]:
         """Runs the step on the batch in hand. Returns the tensor to go backward from, and the outputs for the hooks."""
         runtime = self._runtime
-        fields, forward, step = runtime.fields, runtime.bus.machines["forward"], runtime.optimization.calls.training_step
+        fields, forward, step = (
+            runtime.fields,
+            runtime.bus.machines["forward"],
+            runtime.optimization.calls.training_step,
+        )
         fields.outputs = forward.begin(step, fields.batch, fields.batch_idx, fields.optimizer_idx)
         forward.finish()
         return read_loss(fields.outputs, runtime.optimization.window)

@@ -163,7 +163,11 @@ class Automatic(OptimizerLoop):
 
     def _forward(self) -> tuple[Tensor | None, Any]:
         runtime, trainer = self._runtime, self._host
-        fields, forward, args = runtime.fields, runtime.bus.machines["forward"], runtime.fit_loop.epoch_loop.step_arguments
+        fields, forward, args = (
+            runtime.fields,
+            runtime.bus.machines["forward"],
+            runtime.fit_loop.epoch_loop.step_arguments,
+        )
         if runtime.parts is not None:
             args = (fields.batch, *args[1:])
         fields.outputs = forward.begin(self._training_step, *args)
