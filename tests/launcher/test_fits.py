@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -335,6 +336,23 @@ def test_time_stamps_and_drawn_seeds_are_no_change(started):
     with started():
         fit(None, "2026-01-01_11-30-00", 987654321)
     assert trained == [6, 7]
+
+
+@pytest.mark.parametrize(("patience", "expected"), [(3, [6, 7]), (4, list(range(8)))])
+def test_a_hydra_config_is_compared_value_by_value(started, patience, expected):
+    def fit(step, stamp, patience):
+        sw.seed_everything(0)
+        callbacks = [{"init_args": {"dirpath": "${output}/best", "patience": patience}}]
+        config = {"output": f"outputs/{stamp}", "ckpt_path": "???", "trainer": {"callbacks": callbacks}}
+        (model := Collecting()).hparams.update(cfg=OmegaConf.create(config))
+        fail_at(quiet_trainer(enable_checkpointing=False), step).fit(model)
+
+    with started(), pytest.raises(Boom):
+        fit(6, "2026-01-01/10-00-00", 3)
+    trained.clear()
+    with started():
+        fit(None, "2026-01-01/11-30-00", patience)
+    assert trained == expected
 
 
 def test_an_attribute_that_cannot_be_pickled_is_named(started):

@@ -13,7 +13,7 @@ import numbers
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ _PASSING = {"training", "pid", "device", *objects.LOADER_SETTINGS}
 #: A larger seed was most likely drawn, or taken from the clock.
 _LARGEST_CHOSEN_SEED = 1 << 20
 _UNIX_TIMES = 1.5e9, 4e9
-_MOST_ITEMS, _MOST_LEVELS = 64, 4
+_MOST_ITEMS, _MOST_LEVELS, _MOST_CONFIG_LEVELS = 64, 4, 8
 
 
 def settings_of(runtime: Runtime, options: RunOptions) -> dict[str, str]:
@@ -66,8 +66,8 @@ def settings_of(runtime: Runtime, options: RunOptions) -> dict[str, str]:
         **{f"the data module's {name}": text for name, text in _values_in(_arguments(runtime.datamodule))},
     }
     for owner in (runtime.datamodule, module):
-        hparams = getattr(owner, "hparams", None)
-        found.update({f"the hyperparameter {name}": text for name, text in _values_in(hparams, with_objects=True)})
+        hparams = _values_in(getattr(owner, "hparams", None), with_objects=True, levels=_MOST_CONFIG_LEVELS)
+        found.update({f"the hyperparameter {name}": text for name, text in hparams})
     if torch.initial_seed() < _LARGEST_CHOSEN_SEED:
         found["the seed"] = str(torch.initial_seed())
     if runtime.ranks.world_size == 1 and os.environ.get("RANK", "0") != "0":  # Each process trains by itself.
@@ -139,14 +139,24 @@ def _values_in(holder: Any, with_objects: bool = False, levels: int = _MOST_LEVE
 def _items_of(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(type(value)):
         value = objects.attributes_of(value)
+    if isinstance(value, Mapping | Sequence) and type(value).__module__.startswith("omegaconf."):
+        keys = value if isinstance(value, Mapping) else range(len(value))
+        return [(str(key), _resolved(value, key)) for key in keys]
     try:
         if isinstance(value, Mapping) and len(value) <= 16 * _MOST_ITEMS:
             return [(str(key), each) for key, each in value.items() if isinstance(key, str | int)]
-    except Exception:  # OmegaConf raises for a value that is missing.
+    except Exception:  # A config may compute its values when they are read.
         return None
     if isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
         return [(str(index), each) for index, each in enumerate(value)]
     return None
+
+
+def _resolved(config: Any, key: Any) -> Any:
+    try:
+        return config[key]
+    except Exception:  # The value is missing, or refers to one that is.
+        return None
 
 
 def _is_new_each_time(name: str, value: Any) -> bool:
