@@ -57,7 +57,9 @@ def fold(number, strategy, devices):
     data = TensorDataset(torch.randn(16 * devices, 4), torch.randn(16 * devices, 1))
     folder = f"runs/{time.time_ns()}"
     model, history = Model(number), History()
-    saver, logger = callbacks.ModelCheckpoint(monitor="val", save_top_k=2), loggers.CSVLogger(folder)
+    saver = callbacks.ModelCheckpoint(monitor="val", save_top_k=2)
+    # Under ddp_spawn, Lightning's main process doesn't learn which version its workers chose.
+    logger = loggers.CSVLogger(folder, version=0 if strategy == "ddp_spawn" else None)
     flags = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu", "devices": devices}
     trainer = package.Trainer(
         max_epochs=3, callbacks=[saver, history], logger=logger, log_every_n_steps=1, strategy=strategy, **flags
