@@ -1,5 +1,6 @@
 import csv
 import logging
+import warnings
 
 import pytest
 
@@ -32,3 +33,14 @@ def test_an_incident_is_told_everywhere_and_outlives_a_rewind_and_a_resume(caplo
     resumed = sw.Trainer(max_epochs=2, heal=True, logger=False)
     resumed.fit(Logged(), ckpt_path=trainer.checkpoint_callback.best_model_path)
     assert resumed.incidents == trainer.incidents
+
+
+def test_each_trainer_tells_of_its_incident_once(caplog):
+    first, second = (sw.Trainer(heal=True, logger=False).find_plugin(Incidents) for _ in range(2))
+    with warnings.catch_warnings(record=True) as caught, caplog.at_level(logging.INFO):
+        warnings.simplefilter("default")
+        for incidents in (first, second):
+            incident = incidents.amend(incidents.record("leak", "mopped", "The roof leaks."), buckets=2)
+        assert len(caught) == 2 and "roof" not in caplog.text
+        second.amend(incident, action="patched")
+    assert "The roof leaks. (leak: patched)" in caplog.text

@@ -63,7 +63,7 @@ class Incidents:
         self.records = [*self.records, incident]
         self._log_soon()
         if warn:
-            warnings.warn(self._describe(incident), stacklevel=1)
+            self._warn(incident)
         return incident
 
     def amend(self, incident: Incident, *, warn: bool = False, **changes: Any) -> Incident:
@@ -71,8 +71,8 @@ class Incidents:
         changed = {**incident, **changes}
         self.records = [changed if each == incident else each for each in self.records]
         if warn:
-            warnings.warn(self._describe(changed), stacklevel=1)
-        elif self._runtime.is_global_zero:
+            self._warn(changed)
+        elif self._runtime.is_global_zero and self._describe(changed) != self._describe(incident):
             log.info("%s", self._describe(changed))
         return changed
 
@@ -88,6 +88,10 @@ class Incidents:
     def lines(self) -> list[str]:
         """A line of text for each incident. Safe in any thread."""
         return [self._describe(each) for each in self.records]
+
+    def _warn(self, incident: Incident) -> None:
+        # `warnings.warn` shows a text only once, and a script's next fit may meet the same fault at the same place.
+        warnings.warn_explicit(self._describe(incident), UserWarning, "stepwell.healing", 0, module=__name__)
 
     def _describe(self, incident: Incident) -> str:
         place = f"Epoch {incident['epoch']}"
