@@ -3,6 +3,7 @@
 import csv
 import math
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -188,6 +189,21 @@ def test_a_healthy_run_keeps_lightnings_bits(setting):
         trainer.fit(module)
         found.append(outcome(trainer, module))
     assert found[0] == found[1] and trainer.incidents == []
+
+
+class Copying(pl.Callback):
+    def on_sanity_check_start(self, trainer, module):
+        self.steps = pickle.loads(pickle.dumps(trainer)).max_steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Trainer, healing])
+def test_a_trainer_pickles_when_its_loaders_are_about_to_start(kind):
+    """A loader's spawned workers get it along with a data module."""
+    flags = {"logger": Rows(), "enable_checkpointing": True, "max_steps": 2}
+    trainer, module = build(kind, "plain", callbacks=(copying := Copying()), **flags)
+    trainer.fit(module)
+    assert copying.steps == 2
 
 
 def test_without_healing_a_nan_warns_once_and_names_the_flag():

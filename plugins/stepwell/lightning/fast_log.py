@@ -46,7 +46,7 @@ def log(self: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
     if options.get("batch_size") is not None:  # Its value may change, but Lightning can insist that there is one.
         rest = {**options, "batch_size": True}
     key = (id(results), hook, name, getattr(results, "dataloader_idx", None))
-    known = run.logged.get(key) if trainer.runtime.parts is None else None
+    known: Any = run.logged.get(key) if trainer.runtime.parts is None else None
     # On a loop's first batch, and outside of batches, Lightning may have to reset the value first.
     repeated = known is not None and not trainer._logger_connector.should_reset_tensors(_ANOTHER_HOOK)
     if not (repeated and known[0] == args and known[1] == rest and _add(self, results, known[2], value, options)):

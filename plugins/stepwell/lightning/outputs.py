@@ -94,6 +94,9 @@ class LightningOutputs:
         """A save of the launcher's, which goes to another folder, starts the runtime's own count over."""
         self._runtime.require_plugin(Checkpoints).failed_saves = self._failed_saves
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stack": None}
+
 
 class _KeptFiles:
     """A rewind doesn't take the disk back, so a `ModelCheckpoint` must go on knowing which files it has."""
