@@ -11,6 +11,7 @@ from stepwell.checkpoints.live import Ties
 from stepwell.hooks.saving import by_key
 from stepwell.lightning.ranks import refuse_to_undo_alone
 from stepwell.lightning.state import checkpoint_hooks
+from stepwell.lightning.state.averaging import Averaging
 from stepwell.lightning.state.counters import Counters
 from stepwell.lightning.state.logged import Logged
 from stepwell.metrics.torchmetric import MetricObjects, on_cpu
@@ -29,12 +30,14 @@ class LightningState:
         self._runtime, self._trainer = runtime, runtime.trainer
         self._parts: tuple[Counters, Logged, MetricObjects] | None = None
         self._last_positions: dict[str, Any] = {}
+        self._schedulers: list[Any] = []
         #: The generators as the start hooks of training and of this epoch found them. Never edited in place.
         self._began_with: dict[str, Any] = {}
         on = partial(runtime.on, durable=True)
         for signal in ("train.ready", "train_epoch.ready"):
             on(signal, self._repeat_draws, order=Order.PLACE - 200)
         on("restore.ready", self._begin, order=Order.PLACE - 200)
+        on("configure_optimizers.completed", self._note_schedulers)
         on("teardown.ready", self._keep_positions, order=Order.PLACE)
         on("checkpoint.processed", self._save)
         on("checkpoint_loaded", self._load)
@@ -43,6 +46,9 @@ class LightningState:
         self._parts = Counters(self._trainer), Logged(self._trainer), MetricObjects()
         self._parts[2].find(self._runtime)
         return self._parts
+
+    def _note_schedulers(self, event: Event) -> None:
+        self._schedulers = list(self._trainer.lr_scheduler_configs)
 
     def _repeat_draws(self, event: Event) -> None:
         """A resume calls those hooks again, and one that samples the epoch's data must draw the same."""
@@ -123,9 +129,11 @@ class LightningState:
             if states.get(key):
                 states[key] = ties.tie(states[key], callback.state_dict)
                 callback.load_state_dict(states[key])
+                if event.resuming and isinstance(callback, trainer._package.callbacks.StochasticWeightAveraging):
+                    Averaging(self._runtime, callback, lambda: self._schedulers)
             vars(callback).update(unsaved.get(key, {}))
         if checkpoint.get("precision_plugin"):
             trainer.precision_plugin.load_state_dict(checkpoint["precision_plugin"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_parts": None, "_last_positions": {}}
+        return {**vars(self), "_parts": None, "_last_positions": {}, "_schedulers": []}
