@@ -189,7 +189,7 @@ class Attributes:
         unpickler = pickle.Unpickler(io.BytesIO(tensors.pop()))
         unpickler.persistent_load = lambda key: tensors[key] if isinstance(key, int) else shared.get(key)  # type: ignore
         for name, changes in unpickler.load().items():
-            owner = self._owners.get(name)
+            owner: Any = self._owners.get(name)
             for key, change in changes.items() if owner is not None else ():
                 _apply(owner._buffers if key in getattr(owner, "_buffers", ()) else vars(owner), key, change, rename)
 
@@ -356,7 +356,7 @@ def _pickled(changes: Any, names: dict[int, str]) -> bytearray:
         return numbers[id(value)]
 
     pickler = pickle.Pickler(inner := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    pickler.persistent_id = refer  # type: ignore[method-assign, assignment]
+    pickler.persistent_id = refer  # type: ignore[method-assign]
     pickler.dump(changes)
     torch.save([*tensors, inner.getvalue()], file := io.BytesIO(), pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return bytearray(file.getbuffer())

@@ -30,9 +30,8 @@ def choose(start: Start, thread: str, settings: dict[str, str], seed: int, input
     saved = [each for each in fits if each.step is not None]
     before = next((each for each in reversed(saved) if each.start == start.id and each.thread == thread), None)
     code, inputs = sources.imported(start.began), {**start.inputs, **inputs}
-    new = Fit(
-        new_id(), start.id, thread, before and before.id, time.time(), start.described, code, inputs, settings, seed
-    )
+    after = before.id if before else None
+    new = Fit(new_id(), start.id, thread, after, time.time(), start.described, code, inputs, settings, seed)
     free = [each for each in saved if each.start not in live and _may_follow(each, before) and not start.fresh]
     changes = {each.id: _changes(each, new) for each in free}
     progress = {each.start: sum(other.step or 0 for other in free if other.start == each.start) for each in free}

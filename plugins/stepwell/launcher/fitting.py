@@ -108,7 +108,7 @@ class Fitting:
             other_data = bool(self._saved) and loaders not in (fit.loaders, self._saved["loaders"])
             if not (refused := other_data and not self._start.accept_changes):
                 fit.loaders = loaders
-        if self._saved and self._runtime.ranks.broadcast(refused):
+        if bool(self._saved) and self._runtime.ranks.broadcast(refused):
             # The weights have been loaded by now, so it is too late to start afresh.
             raise MisconfigurationException(
                 "The training data changed after this fit was interrupted. To start afresh, give `stepwell run` the "

@@ -101,7 +101,7 @@ class _Resumable(_Holder):
 
     def setup_data(self) -> None:
         feed, lightnings = self._feed(), super().setup_data  # type: ignore[misc]
-        return lightnings() if feed is None else feed.ask(lightnings)
+        return lightnings() if feed is None else feed.ask(lightnings)  # type: ignore[no-any-return]
 
 
 class _Fit(_Resumable):
@@ -114,7 +114,7 @@ class _Validation(_Resumable):
 
     def reset(self) -> None:
         feed, lightnings = self._feed(), super().reset  # type: ignore[misc]
-        return lightnings() if feed is None else feed.open(lightnings)
+        return lightnings() if feed is None else feed.open(lightnings)  # type: ignore[no-any-return]
 
 
 class _Loading(_Front):

@@ -75,7 +75,7 @@ class LightningRun(Run):
         stop_asked = trainer.should_stop
         self._restore(None)
         trainer.should_stop = trainer.should_stop or stop_asked
-        self._awaited = runtime.root_loop.holder
+        self._awaited = runtime.root_loop.holder  # type: ignore[attr-defined]
         result = lightnings()
         if runtime.suspension is not None and runtime.may_leave(suspending=True):
             self._raise_late_suspension()

@@ -64,7 +64,7 @@ class Preset:
     def _add_runtime(self: Any) -> None:
         holders.take_over(self)
         self.runtime = runtime = LightningRuntime(self)
-        watchers = (
+        watchers: list[Any] = (
             []
             if self.barebones
             else [Inspector(), Watchdog(), NanWarning("start the script with `stepwell run --heal`")]
@@ -81,7 +81,7 @@ class Preset:
             LightningOutputs(),
             *watchers,
         ):
-            runtime.add_plugin(plugin)
+            runtime.add_plugin(plugin)  # type: ignore[arg-type]
         extensions.apply(runtime)
 
     # Stepwell's side.
@@ -149,7 +149,10 @@ class Preset:
 
     def _run_sanity_check(self) -> None:
         run, lightnings = self._stepwell_run, super()._run_sanity_check  # type: ignore[misc]
-        return lightnings() if run is None else run.check_sanity(lightnings)
+        if run is None:
+            lightnings()
+        else:
+            run.check_sanity(lightnings)
 
     @property
     def _results(self: Any) -> Any:

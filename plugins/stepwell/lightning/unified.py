@@ -5,7 +5,7 @@ from lightning.pytorch.trainer.trainer import Trainer as LightningsTrainer
 from stepwell.lightning.trainer import Preset, constructor_for
 
 
-class Trainer(Preset, LightningsTrainer):
+class Trainer(Preset, LightningsTrainer):  # type: ignore[misc]
     """Lightning's `Trainer`, with its arguments and its results, on Stepwell's runtime."""
 
     _package_name = "lightning.pytorch"

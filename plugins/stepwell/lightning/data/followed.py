@@ -48,7 +48,7 @@ class FollowedFeed(Feed):
         machine.fields.loader = None
         if any(new is not old for new, old in zip(loaders, combined.flattened, strict=True)):
             combined.flattened = loaders
-        known = {id(each.loader): each for each in self.sources}
+        known: dict[int, Any] = {id(each.loader): each for each in self.sources}
         self.sources = [
             known.pop(id(each), None) or source_for(each, self._generators, self._stage) for each in loaders
         ]
@@ -242,7 +242,12 @@ class TrainingFeed(FollowedFeed):
     def position(self) -> dict[str, Any]:
         if self.sought is not None:
             return self.sought
-        position = {"asked": self._asked, "in_epoch": self.in_epoch, "in_hand": self.in_hand, "cursor": None}
+        position: dict[str, Any] = {
+            "asked": self._asked,
+            "in_epoch": self.in_epoch,
+            "in_hand": self.in_hand,
+            "cursor": None,
+        }
         fetcher = self.holder._data_fetcher
         if not self._bookmarks or fetcher is None or _iterator_of(self.holder) is None:
             return {**position, "places": self._places(), "redo": None}

@@ -19,7 +19,7 @@ _NO_BATCH = "train_dataloader yielded None, so that batch is skipped. If this wa
 class Epoch(TrainingEpochLoop):
     """The holder says which batches accumulate, when to validate, and when the epoch is done."""
 
-    _SAVED = ("_passed", "_broken_off", "_first_iteration")
+    _SAVED = ("_passed", "_broken_off", "_first_iteration")  # type: ignore[assignment]
     _runtime: Any
 
     def __init__(self) -> None:
@@ -71,14 +71,14 @@ class Epoch(TrainingEpochLoop):
         trainer = self._runtime.trainer
         self._callbacks, self._transfer = list(trainer.callbacks), Transfer(trainer)
         self._takes_index, self._profiled = takes_batch_idx(trainer, "training_step"), is_profiled(trainer)
-        self.batch_loop.manual_loop.prepare()
+        self.batch_loop.manual_loop.prepare()  # type: ignore[attr-defined]
         start, owners = "on_train_batch_start", ("callbacks", "module", "strategy")
         self._runtime.require_plugin(LightningHooks).subscribe(
             "train_batch",
             [
                 Step("train_batch.ready", self._place_batch, Order.PLACE, durable=True),
                 Hook("train_batch.ready", start, self._start_arguments, owners, self._take_answer),
-                *self.batch_loop.optimizer_loop.prepare(),
+                *self.batch_loop.optimizer_loop.prepare(),  # type: ignore[attr-defined]
                 Hook("train_batch.processed", "on_train_batch_end", self._end_arguments),
                 Step("train_batch.processed", self._log_batch, Order.DECIDE - 1, durable=True),
             ],

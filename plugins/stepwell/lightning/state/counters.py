@@ -31,7 +31,7 @@ class Counters:
                 self._collect(f"{path}.{name}", value)
 
     def freeze(self) -> Any:
-        return list(map(dict.copy, self._dicts)), self._validation._seen_batches_per_dataloader.copy()
+        return list(map(dict.copy, self._dicts)), self._validation._seen_batches_per_dataloader.copy()  # type: ignore[arg-type]
 
     def as_data(self, frozen: Any) -> dict[str, Any]:
         flags = [{name: own[name] for name in _FLAGS.split() if name in own} for own in frozen[0]]
