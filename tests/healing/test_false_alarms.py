@@ -22,6 +22,7 @@ SIZES = {
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.filterwarnings("ignore:ckpt_path=.auto. continues from checkpoints")  # GPT-2 is told to save none.
 @pytest.mark.parametrize("seed", [1, 2, 3])
 @pytest.mark.parametrize("name", SIZES)
 def test_an_example_has_no_incident_and_the_same_bits(name, seed, monkeypatch):
