@@ -36,6 +36,8 @@ PLAIN_SIGNALS = {
     "load_error": "loading a batch has raised, and the fetch is about to fail",
     "output_error": "a logger or a periodic save has raised, and the run is about to fail",
     "leaving": "a loop is about to act on a request to stop or suspend, which several ranks must first agree on",
+    "incident": "a healing plugin has met a fault, or has changed what it does about one",
+    "logged": "the loggers have been given a row, on the first rank",
     "vote": "the ranks meet, and this rank's ballot is being filled in",
     "voted": "the ranks have met, and all ballots are at hand",
     "checkpoint_loaded": "a checkpoint has been read: after `setup`, and before the weights are loaded",
@@ -57,7 +59,7 @@ def link(event_type):
 
 
 def trainer_bus():
-    return sw.Trainer().bus
+    return sw.Trainer(heal=True).bus
 
 
 def diagram():
@@ -89,9 +91,13 @@ def plugin_machines():
 
 
 def plain_signals():
-    core = sw.Runtime().bus.namespace
+    homes = {"Runtime": sw.Runtime().bus.namespace, "Trainer": sw.Trainer().bus.namespace}
+
+    def home(name):
+        return next((each for each, signals in homes.items() if name in signals), "Trainer(heal=True)")
+
     rows = [
-        [code([name]), PLAIN_SIGNALS[name], link(signal.event_type), "`Runtime`" if name in core else "`Trainer`"]
+        [code([name]), PLAIN_SIGNALS[name], link(signal.event_type), code([home(name)])]
         for name, signal in trainer_bus().namespace.items()
         if "." not in name
     ]

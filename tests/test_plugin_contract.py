@@ -79,7 +79,8 @@ SETUPS = (
 #: What can't do its job once another is left out, and so goes with it.
 NEEDED_BY = {
     "Checkpoints": {"Recovery", "AutoSave", "ModelCheckpoint"},
-    "Metrics": {"EarlyStopping", "ModelCheckpoint"},
+    "Logging": {"LearningRateMonitor"},
+    "Metrics": {"EarlyStopping", "ModelCheckpoint", "Logging", "LearningRateMonitor"},
     "MixedPrecision": {"LossScaling"},
     "LossScaling": {"MixedPrecision"},
 }
@@ -109,6 +110,8 @@ def built_in():
             continue  # It needs a start of `stepwell run`, under which tests/launcher pickles and resumes it.
         if entry.name.split(".")[1] == "distributed":
             continue  # They need ranks, on which tests/distributed pickles and resumes them.
+        if entry.name.split(".")[1] == "lightning":
+            continue  # They need Lightning's trainer, with which tests/lightning pickles and resumes them.
         if entry.name.split(".")[1] == "interop":
             continue  # They exist only mixed into Lightning's classes, which tests/interop pickles and resumes.
         for name, each in inspect.getmembers(importlib.import_module(entry.name), inspect.isclass):

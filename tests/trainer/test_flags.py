@@ -88,6 +88,8 @@ GIVEN = {
     "resume_from_checkpoint": "some.ckpt",
     "resume": "strict",
     "auto_save": True,
+    "heal": True,
+    "history": "records",
     "fast_dev_run": 3,
     "overfit_batches": 2,
     "detect_anomaly": True,

@@ -9,7 +9,6 @@ from typing import Any
 
 from stepwell.hooks import Callback
 from stepwell.hooks.adapter import callbacks_of
-from stepwell.loggers.lookup import loggers_of
 from stepwell.loggers.plugin import Logging, steps_done
 from stepwell.metrics import moments
 from stepwell.metrics.scores import check_choice
@@ -90,8 +89,8 @@ class LearningRateMonitor(Callback):
                 extras[f"{name}-momentum"] = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
             if self.log_weight_decay:
                 extras[f"{name}-weight_decay"] = float(group.get("weight_decay", 0))
-        for logger in loggers_of(trainer) if (rates or extras) and trainer.is_global_zero else ():
-            trainer.require_plugin(Logging, self).write_to(logger, {**rates, **extras}, steps_done(trainer))
+        if rates or extras:
+            trainer.require_plugin(Logging, self).write({**rates, **extras}, steps_done(trainer))
         self.log_dict({**rates, **extras}, logger=False, batch_size=1)
         logging, writer = trainer.require_plugin(Logging, self), f"{self._writer}.lines"
         logging.first_at(line := logging.last_at(writer) + 1, writer)

@@ -17,7 +17,7 @@ from stepwell_runtime.api import MisconfigurationException, __version__
 def make_parser() -> argparse.ArgumentParser:
     # Not at the top, since a script under `run` should find as little imported as under `python`.
     from stepwell.cli.checkpoint import command as checkpoint
-    from stepwell.cli.history import journal
+    from stepwell.cli.history import compare, journal, runs, why
     from stepwell.cli.live import inspect, steer, ui
     from stepwell.cli.train import commands as train
 
@@ -26,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"stepwell {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (run, train, checkpoint, inspect, steer, ui, journal):
+    for module in (run, train, checkpoint, inspect, steer, ui, runs, why, compare, journal):
         module.add_parser(subparsers)
     return parser
 

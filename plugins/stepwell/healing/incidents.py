@@ -21,6 +21,14 @@ class BudgetSpentError(RuntimeError):
     """A healing plugin has reached its limit. The message lists what was tried."""
 
 
+class IncidentEvent(Event):
+    """An `incident` is new to this rank, or its action has changed. `text` is its warning."""
+
+    __slots__ = ()
+    incident: dict[str, Any]
+    text: str
+
+
 class Incidents:
     """Keeps `trainer.incidents`. A healing plugin gets it with `runtime.require_plugin(Incidents, add=True)`."""
 
@@ -34,6 +42,7 @@ class Incidents:
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        runtime.bus.declare("incident", IncidentEvent)
         on = partial(runtime.on, order=Order.REPORT, durable=True)
         for signal in ("rewound", "train_epoch.completed", "train.completed"):
             on(signal, self._share)
@@ -62,6 +71,7 @@ class Incidents:
         }
         self.records = [*self.records, incident]
         self._log_soon()
+        self._announce(incident)
         if warn:
             self._warn(incident)
         return incident
@@ -70,11 +80,16 @@ class Incidents:
         """Changes an incident, such as its `action` when the first didn't help. It warns only if asked to."""
         changed = {**incident, **changes}
         self.records = [changed if each == incident else each for each in self.records]
+        if changed["action"] != incident["action"]:
+            self._announce(changed)
         if warn:
             self._warn(changed)
         elif self._runtime.is_global_zero and self._describe(changed) != self._describe(incident):
             log.info("%s", self._describe(changed))
         return changed
+
+    def _announce(self, incident: Incident) -> None:
+        self._runtime.bus.send("incident", incident=dict(incident), text=self._describe(incident))
 
     def of(self, *kinds: str) -> list[Incident]:
         """The incidents of these kinds, which is what a budget counts."""
@@ -117,6 +132,8 @@ class Incidents:
         for each in others:
             if (at := known.get(_identity(each))) is None:
                 records.append(dict(each))
+                if rank is not None:
+                    self._announce(each)
             elif each["rank"] == rank != self._runtime.global_rank:
                 records[at] = each
         if len(records) > len(self.records) and rank is not None:

@@ -19,6 +19,7 @@ from typing import Any
 from stepwell.checkpoints import Checkpoints
 from stepwell.control import Control, RunEnded
 from stepwell.control.rank_sync import only_waits
+from stepwell.history.plugin import History
 from stepwell.inspector import rates, view
 from stepwell.inspector.server import Answer
 from stepwell.loggers.lookup import loggers_of
@@ -47,6 +48,7 @@ class Commands:
         self._changes: deque[str] = deque(maxlen=100)
         self._waiting: list[Future[Any]] = []
         self._saves = 0
+        self._history = runtime.find_plugin(History)
         self._fitting = runtime.state.fn == "fit"
 
     def note(self, exception: BaseException) -> None:
@@ -82,6 +84,7 @@ class Commands:
             "since_pause": self._control.since_pause,
             "exception": self._exception,
             "changes": list(self._changes.copy()),
+            "record": self._history and self._history.path,
         }
 
     def _part_in_job(self) -> dict[str, Any]:
@@ -194,8 +197,14 @@ class Commands:
     def _record(self, what: str) -> None:
         text = f"{printable(what[:1000])} (at step {self._runtime.global_step})"
         self._changes.append(f"{time.strftime('%H:%M:%S')} {text}")
+
+        def tell() -> None:
+            if self._history is not None:
+                self._history.note("command", what[:1000])
+            log.warning("From outside: %s", text)
+
         # The run may be stuck in a log handler or on a full pipe, and the server must not get stuck behind it.
-        scribe = threading.Thread(target=log.warning, args=("From outside: %s", text), name="stepwell-log", daemon=True)
+        scribe = threading.Thread(target=tell, name="stepwell-log", daemon=True)
         scribe.start()
         scribe.join(0.1)
 

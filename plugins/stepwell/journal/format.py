@@ -1,8 +1,4 @@
-"""The layout of a journal file, which docs/formats.md describes: a header, and then blocks of one size.
-
-A block is msgpack arrays followed by zeros. Its first record says all that is needed to read the rest, so blocks can
-be reused in any order, and losing one loses no other.
-"""
+"""What a journal's blocks hold, which docs/formats.md describes. They are reused in any order."""
 
 from __future__ import annotations
 
@@ -12,14 +8,12 @@ from typing import Any
 
 import msgpack
 
+from stepwell.storage import blocks
+
 FORMAT = 1
-MAGIC = "stepwell-journal"
-HEADER_BYTES = 64
-BLOCK_BYTES = 16384
+HEADER = blocks.header("journal", FORMAT)
 #: Ends a block whose run went on in another. It tells a lost block from a killed process.
 CONTINUED = msgpack.packb(["continued"])
-#: What msgpack raises for bytes that aren't a whole record.
-UNREADABLE = (ValueError, TypeError, msgpack.UnpackException)
 
 _RUN_FIELDS = {"number": int, "pid": int, "host": str, "fn": str, "module": str, "started_at": float}
 
@@ -28,39 +22,11 @@ class JournalError(Exception):
     """A file can't be used as a journal. The message says why."""
 
 
-def header() -> bytes:
-    return bytes(msgpack.packb([MAGIC, FORMAT, BLOCK_BYTES])).ljust(HEADER_BYTES, b"\0")
-
-
-def unpacker(data: bytes) -> Any:
-    """Reads records from `data`. No length that the data claims can make it allocate for more than the data's size."""
-    records = msgpack.Unpacker(max_buffer_size=max(len(data), 1), use_list=False)
-    records.feed(data)
-    return records
-
-
 def block_size(descriptor: int) -> int:
     """Checks the file's header, and returns the size of its blocks."""
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         raise JournalError("it isn't a regular file")
-    data = os.pread(descriptor, HEADER_BYTES, 0)
-    if not data:
-        raise JournalError("it is empty")
-    # Item by item, since a later format may have a longer header.
-    records = unpacker(data)
-    try:
-        records.read_array_header()
-        if records.unpack() == MAGIC:
-            version = records.unpack()
-            if type(version) is int and version > FORMAT:
-                raise JournalError(f"it has format {version}, and this release reads up to {FORMAT}. Upgrade Stepwell")
-            size = records.unpack()
-            if version == FORMAT and type(size) is int and BLOCK_BYTES <= size <= 1 << 20:
-                return size
-            raise JournalError("its header is damaged")
-    except UNREADABLE:
-        pass
-    raise JournalError("it doesn't begin with a Stepwell journal's header")
+    return blocks.block_size(os.pread(descriptor, blocks.HEADER_BYTES, 0), "journal", FORMAT, JournalError)
 
 
 def opening(record: Any) -> tuple[int, dict[str, Any], int, Any]:

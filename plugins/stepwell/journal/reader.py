@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import socket
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stepwell.journal import format as layout
-from stepwell.journal.format import HEADER_BYTES, UNREADABLE, JournalError
+from stepwell.journal.format import JournalError
 from stepwell.remote.position_text import pass_text
+from stepwell.storage.blocks import HEADER_BYTES, UNREADABLE, is_alive, is_locked, unpacker
 
 OPEN_STATES = ("ready", "started", "processed")
 _STATES = frozenset((*OPEN_STATES, "completed", "failed", "suspended"))
@@ -102,7 +102,7 @@ def read_journal(path: str | os.PathLike[str]) -> Contents:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             size = layout.block_size(descriptor)
-            live = _is_locked(descriptor)
+            live = bool(is_locked(descriptor))
             blocks, problems = _read_blocks(descriptor, size, live)
         finally:
             os.close(descriptor)
@@ -125,7 +125,7 @@ def _read_blocks(descriptor: int, size: int, live: bool) -> tuple[list[_Block], 
         data = os.pread(descriptor, size, offset)
         if len(data) < size and not live:
             problems.append(f"The file is cut short at byte {offset + len(data)}.")
-        records = layout.unpacker(data)
+        records = unpacker(data)
         block = None
         at = 0
         try:
@@ -221,21 +221,5 @@ def _assemble(blocks: list[_Block]) -> RecordedRun:
     return run
 
 
-def _is_locked(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
 def _may_be_alive(run: RecordedRun) -> bool:
-    """Loader workers share a run's lock, and outlive a kill by some seconds."""
-    if run.host != socket.gethostname() or not 0 < run.pid < 2**31:
-        return True
-    try:
-        os.kill(run.pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
+    return run.host != socket.gethostname() or not 0 < run.pid < 2**31 or is_alive(run.pid)

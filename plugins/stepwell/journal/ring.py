@@ -6,7 +6,6 @@ What is stored in a shared map is the kernel's at once, so it survives the proce
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import itertools
 import mmap
 import os
@@ -19,7 +18,9 @@ from typing import Any
 import msgpack
 
 from stepwell.journal import format as layout
-from stepwell.journal.format import CONTINUED, HEADER_BYTES, JournalError
+from stepwell.journal.format import CONTINUED, JournalError
+from stepwell.storage import blocks
+from stepwell.storage.blocks import HEADER_BYTES
 
 # msgpack's marks for an array of three, a double, nil and a 32-bit number.
 _ARRAY_OF_3 = 0x93
@@ -51,7 +52,7 @@ class Ring:
         try:
             self._lock()
             if path.is_file() and os.fstat(self._file).st_size == 0:
-                self._write(layout.header(), 0)
+                self._write(layout.HEADER, 0)
             self._block_bytes = layout.block_size(self._file)
             self._run = {**run, "number": self._take_stock(max_bytes) + 1}
             self._next_block()
@@ -94,18 +95,15 @@ class Ring:
         if self._map is not None:
             self._map.close()
         with contextlib.suppress(OSError):
-            fcntl.flock(self._file, fcntl.LOCK_UN)  # Closing wouldn't do while a forked loader worker lives.
+            blocks.unlock(self._file)
         with contextlib.suppress(OSError):
             os.close(self._file)
 
     def _lock(self) -> None:
         for _ in range(10):
-            try:
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.005)  # A reader takes the lock for an instant, to learn whether a run is live.
-            except OSError:
-                return None  # Some cluster file systems have no locks.
+            if blocks.lock(self._file) is not False:
+                return
+            time.sleep(0.005)  # A reader takes the lock for an instant, to learn whether a run is live.
         raise JournalError("another run is writing to it")
 
     def _take_stock(self, max_bytes: int) -> int:
@@ -116,8 +114,8 @@ class Ring:
         runs = {}
         for slot in range(present):
             data = os.pread(self._file, self._block_bytes, self._offset(slot))
-            with contextlib.suppress(*layout.UNREADABLE):
-                serials[slot], run, _, _ = layout.opening(layout.unpacker(data).unpack())
+            with contextlib.suppress(*blocks.UNREADABLE):
+                serials[slot], run, _, _ = layout.opening(blocks.unpacker(data).unpack())
                 runs[slot] = run["number"]
         oldest_first = sorted(serials, key=serials.__getitem__)
         # A job that is restarted after a crash mustn't write over the record of that crash.

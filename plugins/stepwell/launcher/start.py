@@ -109,9 +109,12 @@ class Start:
         AfterImport(actions).watch()
 
     def _extend(self, runtime: Any) -> None:
+        from stepwell.history.plugin import History
         from stepwell.launcher.plugin import Launcher
 
         runtime.add_plugin(Launcher(self))
+        if (history := runtime.find_plugin(History)) is not None:
+            history.launched = history.without_logger = True
         if self.heal:
             from stepwell.healing import add_healing
 

@@ -1,4 +1,4 @@
-"""Has Lightning's loggers and `ModelCheckpoint` send "output_error" and "checkpoint_due", if anybody listens."""
+"""Has Lightning's loggers and `ModelCheckpoint` send "logged", "output_error" and "checkpoint_due", if anybody listens."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from stepwell.checkpoints import Checkpoints, soundness
 from stepwell.checkpoints.attempts import attempt
+from stepwell.loggers import LoggedEvent
 from stepwell_runtime.api import Event, Order
 
 _LOGGING = ("log_metrics", "log_hyperparams", "log_graph", "after_save_checkpoint", "save", "finalize")
@@ -29,6 +30,7 @@ class LightningOutputs:
     def attach(self, runtime: Any) -> None:
         self._runtime, self._failed_saves = runtime, 0
         soundness.declare_due(runtime)
+        runtime.bus.declare("logged", LoggedEvent)
 
     def write_now(self, line: dict[str, float]) -> None:
         """Gives the loggers a row of its own, at the last step."""
@@ -48,10 +50,22 @@ class LightningOutputs:
             if runtime.bus.subscribers("output_error") or runtime.bus.subscribers("checkpoint_due"):
                 # By then the module has added its own callbacks.
                 runtime.on("place.ready", self._follow_savers, durable=True, this_run=True, once=True)
+            if trainer.loggers and trainer.is_global_zero:
+                runtime.on("restore.completed", self._follow_logger, durable=True, this_run=True, once=True)
             try:
                 yield
             finally:
                 del self._stack
+
+    def _follow_logger(self, event: Event) -> None:
+        if self._runtime.bus.subscribers("logged") and (loggers := self._runtime.trainer.loggers):
+            self._stack.enter_context(_around(loggers[0], ("log_metrics",), self._tell_values))
+
+    def _tell_values(self, work: Any) -> None:
+        work()
+        given = {**dict(zip(("metrics", "step"), work.args, strict=False)), **work.keywords}
+        step = self._runtime.global_step if given.get("step") is None else given["step"]
+        self._runtime.bus.send("logged", values=given.get("metrics", {}), step=step, fetched=not work.args)
 
     def _follow_savers(self, event: Event) -> None:
         runtime, enter = self._runtime, self._stack.enter_context

@@ -39,7 +39,9 @@ class LightningRuntime(Runtime):
     data: Feeds
     # A trainer that validates by the clock has its interval under another name.
     val_check_interval: Any = property(
-        lambda self: getattr(self.trainer, "_val_check_time_interval", None) or self.trainer.val_check_interval,
+        lambda self: (
+            getattr(self.trainer, "val_check_interval", None) or getattr(self.trainer, "_val_check_time_interval", None)
+        ),
         lambda self, value: None,
     )
 

@@ -10,6 +10,7 @@ from stepwell.checkpoints import Checkpoints, Point
 from stepwell.control import Control
 from stepwell.healing import Incidents
 from stepwell.healing.nan_warning import NanWarning
+from stepwell.history.plugin import History
 from stepwell.inspector import Inspector
 from stepwell.interop.kinds import lightning_bases
 from stepwell.lightning import holders
@@ -79,6 +80,7 @@ class Preset:
             LightningState(),
             LightningHooks(),
             LightningOutputs(),
+            History(),
             *watchers,
         ):
             runtime.add_plugin(plugin)  # type: ignore[arg-type]

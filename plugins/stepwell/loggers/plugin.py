@@ -14,6 +14,7 @@ from stepwell.checkpoints import Checkpoints, LoadEvent, SearchEvent
 from stepwell.checkpoints.attempts import attempt
 from stepwell.checkpoints.lease import Lease
 from stepwell.loggers.csv_logger import CSVLogger
+from stepwell.loggers.events import LoggedEvent
 from stepwell.loggers.folder import FolderLogger
 from stepwell.loggers.logger import Logger
 from stepwell.loggers.tensorboard_logger import TensorBoardLogger
@@ -90,6 +91,7 @@ class Logging:
 
     def attach(self, runtime: Runtime) -> None:
         self._trainer = runtime
+        runtime.bus.declare("logged", LoggedEvent)
         on = partial(runtime.on, order=Order.REPORT, durable=True)
         # Before any callback asks for `log_dir`.
         on("run.ready", self._begin_run, order=Order.PLACE)
@@ -122,7 +124,14 @@ class Logging:
         return self._logged_steps.get(writer, 0)
 
     @internal
-    def write_to(self, logger: Any, line: dict[str, float], step: int) -> None:
+    def write(self, line: dict[str, float], step: int, fetched: bool = False) -> None:
+        """Gives the loggers a row as it is."""
+        for logger in self._active:
+            self._write_to(logger, line, step)
+        if self._active:
+            self._trainer.bus.send("logged", values=line, step=step, fetched=fetched)
+
+    def _write_to(self, logger: Any, line: dict[str, float], step: int) -> None:
         def write() -> None:
             logger.log_metrics(metrics=dict(line), step=step)
 
@@ -231,8 +240,7 @@ class Logging:
             step = int(line.pop("step"))
         if line and not self._trainer.sanity_checking and self._lease.held_lately():
             line.setdefault("epoch", self._trainer.current_epoch)
-            for logger in self._active:
-                self.write_to(logger, line, step)
+            self.write(line, step, fetched=True)
 
     def _save_for_checkpoint(self, event: Event) -> None:
         for logger in self._active if self._lease.held_lately() else ():

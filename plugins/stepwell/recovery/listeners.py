@@ -13,6 +13,7 @@ _METHODS = {
     "EarlyStopping": "_after_epoch _after_validation _begin",
     "EvaluationOutputs": "_begin _drop _keep",
     "GradientAccumulationScheduler": "_apply",
+    "History": "_begin_batch _end_batch _end_update _note_skip",
     "Incidents": "_log _share",
     "Insides": "_count",
     "Journal": "record",

@@ -153,7 +153,7 @@ class RestorePoints:
 
     def _begin_unit(self, event: RestorePointEvent) -> None:
         runtime = self._runtime
-        unit = event.unit
+        unit, self._schedulers = event.unit, None  # A step that is cut before they are kept has changed nothing.
         if unit == "train_epoch.advance":
             if runtime.optimization.window > 1 and not runtime.optimization.accumulating:
                 self._keep_window(runtime.position())

@@ -39,6 +39,10 @@ def settings_of(runtime: Runtime) -> dict[str, str]:
     return {**{name: str(value) for name, value in settings.items()}, **data_settings_of(runtime)}
 
 
+def in_plain_words(runtime: Runtime) -> dict[str, str]:
+    return {name.removesuffix(f" {_SPLIT_KEY}"): value for name, value in settings_of(runtime).items()}
+
+
 def data_settings_of(runtime: Runtime) -> dict[str, str]:
     settings: dict[str, Any] = {}
     for stage, words in (("train", "training"), ("validation", "validation")):

@@ -36,16 +36,30 @@ def describe_thread(thread: int) -> dict[str, Any]:
     # Frames hold the step's tensors, so they are let go of before any file is read.
     locations = [(frame.f_code, line or 0, f"{frame.f_globals.get('__name__')}.") for frame, line in frames]
     del innermost, frames
-    stack = [
-        {
-            "file": code.co_filename[-1000:],
-            "line": line,
-            "function": code.co_name[:_MAX_TEXT],
-            "code": linecache.getline(code.co_filename, line).strip()[:_MAX_TEXT],
-            "internal": module.startswith(("stepwell.", "stepwell_runtime.")),
-        }
-        for code, line, module in reversed(locations)
-    ]
+    stack = [_frame(code.co_filename, line, code.co_name, module) for code, line, module in reversed(locations)]
     last = next((module for _, _, module in locations if not module.startswith(_NEUTRAL)), "")
     in_backward = "backward" if last.startswith("torch.autograd.") else None
     return {"stack": stack, "blocked_in": "collective" if last.startswith(_COLLECTIVE) else in_backward}
+
+
+def describe_traceback(exception: BaseException) -> list[dict[str, Any]]:
+    """Frames like those of `describe_thread`. An error from a loader's worker has its own in its message."""
+    frames = traceback.walk_tb(exception.__traceback__)
+    found = [
+        (each.f_code.co_filename, line, each.f_code.co_name, f"{each.f_globals.get('__name__')}.")
+        for each, line in frames
+    ]
+    _, _, original = "".join(traceback.format_exception_only(exception)).partition("Original Traceback")
+    for file, line, function in re.findall(r'^  File "(.+)", line ([0-9]{1,9}), in (.+)$', original, re.MULTILINE):
+        found.append((file, int(line), function, "stepwell." if re.search("/stepwell(_runtime)?/", file) else ""))
+    return [_frame(*each) for each in found[-_MAX_FRAMES:]]
+
+
+def _frame(file: str, line: int, function: str, module: str) -> dict[str, Any]:
+    return {
+        "file": file[-1000:],
+        "line": line,
+        "function": function[:_MAX_TEXT],
+        "code": linecache.getline(file, line).strip()[:_MAX_TEXT],
+        "internal": module.startswith(("stepwell.", "stepwell_runtime.")),
+    }

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from stepwell.callbacks import Timer
+from stepwell.history.plugin import History
 from stepwell.hooks import Callback
 from stepwell.interop import flags as lightning
 from stepwell.interop.kinds import stands_for
@@ -169,6 +170,12 @@ def auto_save(root: str, world_size: int) -> AutoSave:
     from stepwell.distributed.rank_checkpoints import RanksAutoSave
 
     return RanksAutoSave(root)
+
+
+def history(flag: Any) -> History:
+    plugin = History(None if flag is True else flag)
+    plugin.without_logger = flag is True
+    return plugin
 
 
 def profiler(flag: Any) -> Any:

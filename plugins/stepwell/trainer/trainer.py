@@ -18,6 +18,7 @@ from stepwell.data.unshuffled import Unshuffled
 from stepwell.display import Console
 from stepwell.healing import add_healing
 from stepwell.healing.nan_warning import NanWarning
+from stepwell.history.plugin import History
 from stepwell.hooks import Callback, Hooks
 from stepwell.inspector import Inspector
 from stepwell.interop.adoption import Adoption
@@ -98,6 +99,7 @@ class Trainer(Accessors):
         profiler: str | Plugin | None = None,
         inspector: bool | None = None,
         watchdog: bool | float | None = None,
+        history: bool | str | os.PathLike[str] | None = None,
         barebones: bool | None = None,
         # Lightning 1.5's spellings.
         gpus: int | str | Sequence[int] | None = None,
@@ -138,6 +140,7 @@ class Trainer(Accessors):
                 profiler=profiler,
                 inspector=inspector,
                 watchdog=watchdog,
+                history=history,
             )
         self.overfit_batches = limits.count_or_fraction("overfit_batches", overfit_batches or 0)
         super().__init__(
@@ -190,6 +193,7 @@ class Trainer(Accessors):
         self.detect_anomaly = switch("detect_anomaly", detect_anomaly, False)
         self.inspector = switch("inspector", inspector, usual)
         self.watchdog = preset.switch_or_seconds("watchdog", watchdog, usual)
+        self.history = True if history is None else history
         self.gpus = gpus
         self.auto_select_gpus = switch("auto_select_gpus", auto_select_gpus, False)
         self.weights_summary = weights_summary
@@ -243,6 +247,7 @@ class Trainer(Accessors):
             self.profiler,
             self._adopter,
             self._hooks,
+            preset.default_plugin(own, History, partial(preset.history, history), "history", history, True),
             preset.default_plugin(own, Inspector, Inspector, "inspector", inspector, usual),
             preset.default_plugin(own, Watchdog, partial(Watchdog, limit), "watchdog", watchdog, usual),
             None if any(isinstance(each, FailureNote) for each in own) else FailureNote(),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING
 
+from stepwell.control.path import path_of
 from stepwell.orders import Slot
-from stepwell.watchdog.path import path_of
 from stepwell_runtime.api import add_note
 
 if TYPE_CHECKING:

@@ -12,10 +12,11 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from stepwell.control import Control
+from stepwell.control.path import path_of
 from stepwell.control.rank_sync import only_waits, strategy_of
+from stepwell.history.plugin import History
 from stepwell.orders import Slot
 from stepwell.watchdog.baselines import Activity, Baselines
-from stepwell.watchdog.path import path_of
 from stepwell.watchdog.stall import Stall, all_stacks
 from stepwell.watchdog.stall_report import StallReporter
 from stepwell_runtime.api import MisconfigurationException, Order, check_callable
@@ -166,6 +167,8 @@ class _Watch:
     def _report(self, stall: Stall) -> None:
         # What becomes of the run is up to `on_stall`, which under `stepwell run --restarts` ends it.
         log.warning("%s%s", str(stall), "" if self._watchdog.on_stall else "\n\nThe run is left running.")
+        if (history := self._runtime.find_plugin(History)) is not None:
+            history.note("stall", str(stall))
         if self.reporter is not None and self.reporter.report():
             log.warning("To see all ranks side by side: stepwell inspect %s", shlex.quote(self.reporter.folder))
         if self._watchdog.on_stall is not None:

@@ -24,5 +24,5 @@ def _describe(machine: Machine) -> str:
         number = machine.fields.batch_idx
     elif machine.kind == "loader":
         number = machine.fields.dataloader_idx
-    state = machine.reached if machine.state == "failed" else machine.state
+    state = machine.reached if machine.state in ("failed", "suspended") else machine.state
     return pass_text(name, number, state)

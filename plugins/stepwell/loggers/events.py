@@ -1,0 +1,14 @@
+"""The signal "logged"."""
+
+from __future__ import annotations
+
+from stepwell_runtime.api import Event
+
+
+class LoggedEvent(Event):
+    """The loggers are given `values` for their `step`. `fetched` says that the run has just read them off its device."""
+
+    __slots__ = ()
+    values: dict[str, float]
+    step: int
+    fetched: bool
