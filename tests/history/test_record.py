@@ -39,7 +39,7 @@ def test_it_has_each_batch_and_the_loggers_rows():
     with open(Path(trainer.log_dir, "metrics.csv")) as file:
         assert record.curves["loss"] == [(int(row["step"]), float(row["loss"])) for row in csv.DictReader(file)]
     assert (record.settings["seed"], record.settings["hparams.lr"], record.settings["flags.max_epochs"]) == (0, 0.1, 2)
-    assert os.path.dirname(record.summary.path) == trainer.log_dir
+    assert os.path.dirname(record.summary.path) == os.path.abspath(trainer.log_dir)
 
 
 @pytest.mark.parametrize("flags", [{"history": False}, {"logger": False}, {"fast_dev_run": True}])
@@ -60,7 +60,7 @@ def test_one_record_spans_a_resume_and_a_move_and_equals_that_of_an_unbroken_run
     train("whole", flags)
     trainer, module = build("broken", flags)
     with pytest.raises(Boom):
-        fail_at(trainer, 5, "backward.started").fit(module)
+        fail_at(trainer, 7, "backward.started").fit(module)
     assert only_record("broken").summary.outcome == "failed"
     for each in Path("broken").glob(".pl_auto_save*"):  # So that it goes back to the last epoch's end.
         each.unlink()
@@ -271,7 +271,7 @@ def test_lightnings_trainer_keeps_one_too():
     from stepwell.lightning import Trainer
     from tests.lightning.project import build as build_for_lightning
 
-    trainer, module = build_for_lightning(Trainer, "plain")
+    trainer, module = build_for_lightning(Trainer, "plain", logger=True)
     trainer.fit(module)
     record = only_record()
     assert (record.summary.outcome, record.batches[-1].step + 1) == ("finished", trainer.global_step)

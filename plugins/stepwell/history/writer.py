@@ -29,7 +29,7 @@ _PIECE_BYTES = 64 * BLOCK_BYTES
 
 
 class Writer:
-    """One attempt's part of one rank's record. It begins a block, so a torn end of the last attempt harms nothing.
+    """One attempt's part of one rank's record. It begins a block.
 
     Any thread may append. `status` gives what each block begins with.
     """
@@ -47,10 +47,8 @@ class Writer:
         os.makedirs(folder, exist_ok=True)
         try:
             self._file = _File(storage.join(folder, (own[-1] if own else new).name))
-        except (
-            OSError,
-            layout.HistoryError,
-        ):  # An earlier process still has it, it's damaged, or a mount can't append.
+        except (OSError, layout.HistoryError, *blocks.UNREADABLE):
+            # An earlier process still has it, its end is torn, or the mount can't append.
             self._file = _File(storage.join(folder, new.name))
 
     def append(self, record: Any) -> None:
@@ -100,6 +98,7 @@ class _File:
                 raise BlockingIOError(f"another process is writing to {path}")
             if size := os.fstat(file).st_size:
                 blocks.block_size(os.pread(file, HEADER_BYTES, 0), layout.KIND, layout.FORMAT, layout.HistoryError)
+                _check_end(file, size)
             filling = bytes(-(size - HEADER_BYTES) % BLOCK_BYTES) if size else _HEADER
             self._start = size + len(filling)
             os.pwrite(file, filling, size)
@@ -114,6 +113,14 @@ class _File:
         with suppress(OSError):
             blocks.unlock(self._file)
         os.close(self._file)
+
+
+def _check_end(file: int, size: int) -> None:
+    """Padding would make a torn record look whole."""
+    length = (size - HEADER_BYTES) % BLOCK_BYTES
+    records = layout.records_in(os.pread(file, length, max(size - length, 0)))
+    if size < HEADER_BYTES or max((end for _, end in records), default=0) != length:
+        raise layout.HistoryError("its last record is torn")
 
 
 class _Uploads:

@@ -58,6 +58,7 @@ class Checkpoints(ModelCheckpoint):
             save_on_exception=theirs.get("save_on_exception"),
         )
         borrowed = {**vars(ours), **{name: kept[name] for name in ("_top_k", "_default_dirpath", "_passed") if kept}}
+        borrowed["_unconfirmed"] = {}
         # Lightning's manual has these set on its own class, which lies behind ours.
         borrowed.update({name: getattr(self._own_class, name, getattr(ours, name)) for name in _NAMING})
         top_k = borrowed["_top_k"]

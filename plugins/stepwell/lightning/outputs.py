@@ -1,4 +1,4 @@
-"""Has Lightning's loggers and `ModelCheckpoint` send "logged", "output_error" and "checkpoint_due", if anybody listens."""
+"""Has Lightning's loggers and `ModelCheckpoint` send "logged", "output_error" and "checkpoint_due"."""
 
 from __future__ import annotations
 

@@ -37,13 +37,6 @@ class LightningRuntime(Runtime):
     """`trainer.runtime`. Its `trainer` is the Lightning trainer, whose `fit` and other calls start its runs."""
 
     data: Feeds
-    # A trainer that validates by the clock has its interval under another name.
-    val_check_interval: Any = property(
-        lambda self: (
-            getattr(self.trainer, "val_check_interval", None) or getattr(self.trainer, "_val_check_time_interval", None)
-        ),
-        lambda self, value: None,
-    )
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, asked = trainer, trainer.should_stop
@@ -52,6 +45,16 @@ class LightningRuntime(Runtime):
         self.ranks, self.data, self.optimization = LightningRanks(trainer), Feeds(self), _Optimization(self)
         self.fit_loop, self.predict_loop = Fit(), Prediction("predict_loop")
         self.validate_loop, self.test_loop = Evaluation("validate_loop"), Evaluation("test_loop")
+
+    @property
+    def val_check_interval(self) -> Any:
+        """A trainer that validates by the clock has its interval under another name."""
+        by_the_clock = getattr(self.trainer, "_val_check_time_interval", None)
+        return self.trainer.val_check_interval if by_the_clock is None else by_the_clock
+
+    @val_check_interval.setter
+    def val_check_interval(self, value: Any) -> None:
+        pass
 
     @property
     def should_stop(self) -> bool:

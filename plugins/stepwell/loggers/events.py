@@ -6,7 +6,7 @@ from stepwell_runtime.api import Event
 
 
 class LoggedEvent(Event):
-    """The loggers are given `values` for their `step`. `fetched` says that the run has just read them off its device."""
+    """The loggers are given `values` for their `step`. `fetched` says that they have just come off the device."""
 
     __slots__ = ()
     values: dict[str, float]

@@ -44,10 +44,9 @@ def describe_thread(thread: int) -> dict[str, Any]:
 
 def describe_traceback(exception: BaseException) -> list[dict[str, Any]]:
     """Frames like those of `describe_thread`. An error from a loader's worker has its own in its message."""
-    frames = traceback.walk_tb(exception.__traceback__)
     found = [
         (each.f_code.co_filename, line, each.f_code.co_name, f"{each.f_globals.get('__name__')}.")
-        for each, line in frames
+        for each, line in traceback.walk_tb(exception.__traceback__)
     ]
     _, _, original = "".join(traceback.format_exception_only(exception)).partition("Original Traceback")
     for file, line, function in re.findall(r'^  File "(.+)", line ([0-9]{1,9}), in (.+)$', original, re.MULTILINE):
