@@ -5,7 +5,7 @@ Each figure is the median of the ratios within a round, in which all contenders 
 
 import argparse
 
-import healing
+import features
 import launched
 import processes
 import real
@@ -16,7 +16,9 @@ ROWS = {
     "tiny": tiny.training,
     "validation": tiny.validation,
     "handler": tiny.handler,
-    "heal": healing.healthy_step,
+    "heal": features.healing,
+    "record": features.record,
+    "runs": features.listing,
     "examples": real.examples,
     "long": real.long_run,
     "checkpoints": real.checkpoints,

@@ -41,19 +41,26 @@ def sweep(setup, action, first=0, stride=1):
     return torn
 
 
-@pytest.mark.parametrize("first", range(4))
+@pytest.mark.parametrize("first", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 7))])
 def test_a_failure_at_every_signal_of_a_run(first):
     setup = Setup(optimizers=2, flags={"accumulate_grad_batches": 2, **SMALL})
-    assert sweep(setup, "raise", first, stride=4) == set()
+    assert sweep(setup, "raise", first, stride=7) == set()
 
 
-@pytest.mark.parametrize("action", ["raise", "save", "suspend"])
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(
+    ("name", "action"),
+    [
+        pytest.param(name, action, marks=[pytest.mark.slow] * ((row - column) % 3 > 0))
+        for row, name in enumerate(SETUPS)
+        for column, action in enumerate(["raise", "save", "suspend"])
+    ],
+)
 def test_a_spread_of_places_in_each_kind_of_run(name, action):
     torn = sweep(SETUPS[name], action, first=len(action), stride=53)
     assert not torn or (name == "manual" and action != "suspend")
 
 
+@pytest.mark.slow
 def test_a_manual_step_is_torn_only_between_its_update_and_its_end():
     setup = Setup(Manual, flags={"max_epochs": 1, "limit_train_batches": 2, "limit_val_batches": 1})
     after_the_update = {"optimizer_step.processed", "optimizer_step.completed"}

@@ -124,7 +124,7 @@ class History:
         self._source: tuple[str, Any] | None = None
         self._searched, self._exception = False, 0
         self._on = on = partial(runtime.on, durable=True, this_run=True, order=Slot.JOURNAL)
-        if "checkpoint_loaded" in runtime.bus.namespace:
+        if "checkpoint_search" in runtime.bus.namespace:
             on("checkpoint_search", self._note_search)
             on("checkpoint_loaded", self._note_source)
         on("restore.completed", self._begin_or_go_back, order=Slot.PREPARE)
