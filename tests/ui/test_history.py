@@ -4,11 +4,13 @@ import pytest
 
 import stepwell as sw
 from stepwell.remote import ask, live_runs
-from stepwell.ui.curves import MAX_CURVES, MAX_POINTS, Curves
+from stepwell.ui.curves import MAX_CURVES, MAX_POINTS, SampledCurves, extended
+from stepwell.ui.progress import Progress
+from stepwell.ui.records import BATCH_LOSS, Recorded
 from stepwell.ui.timing import Timing
 from stepwell.ui.tree import Tree
-from stepwell.ui.watcher import WatchedRun
-from tests.models import Regressor, quiet_trainer
+from stepwell.ui.watched import WatchedRun
+from tests.models import Regressor, loader, quiet_trainer
 
 
 def points(curves):
@@ -16,24 +18,31 @@ def points(curves):
 
 
 def test_a_long_curve_stays_bounded_and_keeps_its_ends_spike_and_gap():
-    curves, odd = Curves(), {1234: 99.0, 4321: math.nan}
-    for step in range(30_000):
-        curves.add(step, {"loss": odd.get(step, math.sin(step))})
-    kept = points(curves)
+    kept, odd = [], {1234: 99.0, 4321: math.nan}
+    for start in range(0, 30_000, 100):
+        kept = extended(kept, [(step, odd.get(step, math.sin(step))) for step in range(start, start + 100)])
+    assert len(extended([], [(7, float(at)) for at in range(1000)])) <= MAX_POINTS
     assert len(kept) <= MAX_POINTS
     assert {(0, 0.0), (1234, 99.0), (4321, "NaN"), (29_999, math.sin(29_999))} <= set(kept)
     assert {step // 1000 for step, _ in kept} == set(range(30))
 
 
 def test_a_curve_has_a_point_for_each_change_and_follows_a_run_that_goes_back():
-    curves = Curves()
-    for step, value in [(1, 5.0), (2, 5.0), (3, 9.0), (3, 4.0), (8, 3.0), (5, math.inf)]:
+    curves = SampledCurves()
+    for step, value in [(0, 5.0), (2, 5.0), (3, 9.0), (3, 4.0), (8, 3.0), (5, math.inf)]:
         curves.add(step, {"loss": value})
-    assert points(curves) == [(1, 5.0), (3, 4.0), (5, "∞")]
+    assert points(curves) == [(0, 5.0), (3, 4.0), (5, "∞")]
+
+
+def test_a_value_that_was_there_before_the_server_gets_no_step():
+    curves = SampledCurves()
+    for step in (500, 501):
+        curves.add(step, {"val": 0.25})
+    assert curves.describe()["curves"] == [{"name": "val", "points": [], "latest": 0.25}]
 
 
 def test_metrics_beyond_the_limit_are_counted():
-    curves = Curves()
+    curves = SampledCurves()
     curves.add(0, {str(at): 0.0 for at in range(MAX_CURVES + 3)})
     assert (len(curves.describe()["curves"]), curves.describe()["left_out"]) == (MAX_CURVES, 3)
 
@@ -106,4 +115,67 @@ def test_a_curve_shows_neither_the_sanity_check_nor_half_a_validation():
     for signal in ("train_batch.started", "validation_batch.started"):
         trainer.on(signal, lambda _: watched.take(ask(live_runs()[0], "snapshot", timeout=20)))
     trainer.fit(Validated())
-    assert points(watched.curves) == [(4, 0.5), (8, 10.5)]
+    assert points(watched.curves) == [(3, 0.5), (7, 10.5)]
+
+
+def test_reading_a_record_bit_by_bit_gives_the_loggers_steps_and_every_loss():
+    losses = []
+
+    class Jumping(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.log("score", 0.5 if batch_idx < 4 else 0.9)
+            losses.append((self.global_step, (loss := self.loss(batch)).item()))
+            return loss
+
+    trainer, recorded = quiet_trainer(max_epochs=1, logger=True, log_every_n_steps=1), []
+
+    @trainer.on("train_batch.started")
+    def read(event):
+        recorded.append(Recorded(ask(live_runs()[0], "snapshot", timeout=20)["record"]))
+        recorded[0].read()
+
+    trainer.fit(Jumping(), loader(5))
+    recorded[0].read()
+    assert {each["name"]: each["points"] for each in recorded[0].curves["curves"]} == {
+        BATCH_LOSS: losses,
+        "score": [(0, 0.5), (1, 0.5), (2, 0.5), (3, 0.5), (4, pytest.approx(0.9))],
+    }
+
+
+def followed(trainer):
+    """Each run's progress at every transition."""
+    runs = []
+
+    def note(event):
+        if event.name == "run.started":
+            runs.append((Progress(), []))
+        progress, seen = runs[-1]
+        progress.add(len(seen), ask(live_runs()[0], "snapshot", timeout=20))
+        seen.append((progress.share, progress.batches_done))
+
+    trainer.on("run.started", note)
+    for machine in ("train", "train_epoch", "train_batch", "validation", "validation_batch", "test_batch", "teardown"):
+        trainer.on(f"{machine}.*", note)
+    return runs
+
+
+def test_progress_never_falls_back_and_an_evaluation_counts_its_own_batches():
+    trainer = quiet_trainer(max_epochs=3, enable_checkpointing=False)
+    runs, model = followed(trainer), Regressor()
+    trainer.fit(model, loader(2), loader(1))
+    trainer.validate(model, loader(3), verbose=False)
+    for _ in range(2):
+        trainer.test(model, [loader(2), loader(1)], verbose=False)
+    shares = [share for share, _ in runs[0][1]]
+    assert shares == sorted(shares) and set(shares) == {done / 6 for done in range(7)}
+    for _, seen in runs[1:]:
+        assert list(dict.fromkeys(done for _, done in seen)) == [0, 1, 2, 3] and seen[-1] == (1.0, 3)
+
+
+def test_the_time_left_leaves_out_pauses():
+    progress, idle = Progress(), {"current": {"completed": 0}}
+    fixed = {"fn": "fit", "active": [], "epoch": 0, "max_epochs": None, "max_steps": 100, "batches_per_epoch": None}
+    for now, step, paused in [(0, 0, 0), (2, 1, 0), (20, 10, 0), (20, 10, 1), (900, 10, 0), (920, 20, 0)]:
+        machines = {"train_batch": idle}
+        progress.add(now, {**fixed, "machines": machines, "global_step": step, "paused": paused})
+    assert progress.seconds_left == pytest.approx(160)

@@ -102,3 +102,5 @@ def test_a_taken_port_and_a_process_without_a_run_are_explained(capsys):
     assert "Leave out --port" in capsys.readouterr().err
     assert main(["ui", str(os.getpid())]) == 1
     assert "has no live run" in capsys.readouterr().err
+    assert main(["ui", "--dir", "missing"]) == 1
+    assert "There is no folder 'missing'" in capsys.readouterr().err

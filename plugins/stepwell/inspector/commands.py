@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import logging
 import math
 import os
@@ -26,6 +27,7 @@ from stepwell.loggers.lookup import loggers_of
 from stepwell.recovery import AutoSave
 from stepwell.remote import RemoteError, RunAddress
 from stepwell.remote.jobs import Member
+from stepwell.remote.stack import describe_traceback
 from stepwell.remote.text import printable
 from stepwell_runtime.api import Runtime, Suspension
 
@@ -45,6 +47,11 @@ class Commands:
         #: Set once the run has joined a job of several ranks.
         self.member: Member | None = None
         self._exception: str | None = None
+        self._exception_stack: list[dict[str, Any]] = []
+        #: How the latest saves and changes of the rate went, by the number in their replies.
+        self._calls: dict[str, dict[str, Any]] = {}
+        self._numbers = itertools.count(1)
+        self._passes_before = view.passes_before(runtime)
         self._changes: deque[str] = deque(maxlen=100)
         self._waiting: list[Future[Any]] = []
         self._saves = 0
@@ -54,10 +61,11 @@ class Commands:
     def note(self, exception: BaseException) -> None:
         cause = exception.exception if isinstance(exception, Suspension) else exception
         if cause is not None:
+            self._exception_stack = describe_traceback(cause)
             self._exception = "".join(traceback.format_exception_only(cause)).strip()[:10_000]
 
     def forget_exception(self) -> None:
-        self._exception = None
+        self._exception, self._exception_stack = None, []
 
     def respond(self, command: str, arguments: dict[str, Any]) -> Answer:
         if command not in _NAMES:
@@ -72,7 +80,8 @@ class Commands:
                 raise RemoteError(f"The arguments of {command} are wrong: {error!s:.200}.") from None
         return method(**arguments)
 
-    def _snapshot(self) -> Answer:
+    def _snapshot(self, at_end: Any = False) -> Answer:
+        """With `at_end`, the server holds the reply back until the run ends."""
         return lambda: {
             **view.describe(self._runtime, self._thread),
             "pid": self._address.pid,
@@ -82,7 +91,12 @@ class Commands:
             "paused": self._control.paused,
             "pausing": self._control.pausing,
             "since_pause": self._control.since_pause,
+            "stopping": self._runtime.suspension is not None,
+            "unsaved": self._stops_unsaved(),
             "exception": self._exception,
+            "exception_stack": self._exception_stack,
+            "calls": self._calls,
+            "passes_before": self._passes_before,
             "changes": list(self._changes.copy()),
             "record": self._history and self._history.path,
         }
@@ -106,6 +120,8 @@ class Commands:
         return self._until_held
 
     def _resume(self) -> Answer:
+        if self._runtime.suspension is not None:
+            raise RemoteError("The run is stopping, which can't be taken back. Start it again once it has ended.")
         self._control.resume()
         self._record("resume")
         return lambda: self._reply(True)
@@ -124,8 +140,8 @@ class Commands:
             path = os.path.join(saver.root_dir, f"saved-{self._address.id}-{self._saves}.ckpt")
         if not (isinstance(path, str) and 0 < len(path) < 4096) or "\0" in path:
             raise RemoteError(f"A checkpoint can't be saved to {path!r:.80}. Give the path of a file.")
-        future = self._call(f"save {path}", partial(_save_to, path))
-        return lambda: self._reply(self._is_done(future), path=path)
+        number, future = self._call(f"save {path}", partial(_save_to, path))
+        return lambda: self._reply(self._is_done(future), path=path, call=number)
 
     def _set(self, name: Any, value: Any, optimizer: Any = None) -> Answer:
         if name != "lr":
@@ -138,19 +154,25 @@ class Commands:
         if not self._fitting:
             raise RemoteError(f"This run is a {runtime.state.fn}, and only a fit has a learning rate.")
         work = partial(_set_rate, float(value), optimizer)
-        future = self._call(f"set lr {value:g}" + f" for optimizer {optimizer}" * (optimizer is not None), work)
-        return lambda: self._reply(True, rates=future.result()) if self._is_done(future) else self._reply(False)
+        number, future = self._call(f"set lr {value:g}" + f" for optimizer {optimizer}" * (optimizer is not None), work)
+        return lambda: (
+            self._reply(True, rates=future.result()) if self._is_done(future) else self._reply(False, call=number)
+        )
 
-    def _call(self, what: str, work: Callable[[Runtime], Any]) -> Future[Any]:
+    def _call(self, what: str, work: Callable[[Runtime], Any]) -> tuple[str, Future[Any]]:
         """Has every rank's training thread do `work` between two batches, and records how that went."""
 
         self._waiting = [each for each in self._waiting if not each.done()]
         if len(self._waiting) >= _MAX_WAITING:
             raise RemoteError(f"{_MAX_WAITING} commands are waiting for the present batch to end. Ask again after it.")
         recorded: Future[Any] = Future()
+        number = str(next(self._numbers))
 
         def finish(future: Future[Any]) -> None:
             error = future.exception()
+            outcome = {"error": error and _words(error)[:1000]}
+            # A new dict, since a snapshot may be reading the old one.
+            self._calls = {**dict(list(self._calls.items())[1 - _MAX_WAITING :]), number: outcome}
             if not isinstance(error, RunEnded):
                 self._record(what if error is None else f"{what} failed: {error}")
             if error is None:
@@ -160,7 +182,7 @@ class Commands:
 
         self._control.call(work, all_ranks=True).add_done_callback(finish)
         self._waiting.append(recorded)
-        return recorded
+        return number, recorded
 
     def _until_held(self) -> dict[str, Any]:
         pausing = self._control.pausing  # Read first, since it ends as the hold begins.
@@ -175,8 +197,10 @@ class Commands:
     def _until_stopped(self) -> dict[str, Any]:
         if self._runtime.bus.machines["run"].state == "failed":
             raise RemoteError("The run failed before it had stopped. See its own output.")
-        auto_saves = self._runtime.find_plugin(AutoSave) is not None
-        return self._reply(self._ended(), unsaved=self._fitting and not auto_saves)
+        return self._reply(self._ended(), unsaved=self._stops_unsaved())
+
+    def _stops_unsaved(self) -> bool:
+        return self._fitting and self._runtime.find_plugin(AutoSave) is None
 
     def _is_done(self, future: Future[Any]) -> bool:
         ended = self._ended()
@@ -185,7 +209,7 @@ class Commands:
                 raise RemoteError("The run ended before it came to the command.")
             return False
         if (error := future.exception()) is not None:
-            raise RemoteError(str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {error}")
+            raise RemoteError(_words(error))
         return True
 
     def _ended(self) -> bool:
@@ -207,6 +231,10 @@ class Commands:
         scribe = threading.Thread(target=tell, name="stepwell-log", daemon=True)
         scribe.start()
         scribe.join(0.1)
+
+
+def _words(error: BaseException) -> str:
+    return str(error) if isinstance(error, RemoteError) else f"{type(error).__name__}: {error}"
 
 
 def _save_to(path: str, runtime: Runtime) -> None:

@@ -41,6 +41,8 @@ class _Client:
     received: bytearray = field(default_factory=bytearray)
     answer: Answer | None = None
     unsent: bytes = b""
+    #: Whether it waits for the run's end, which costs the run nothing until then.
+    at_end: bool = False
 
 
 class Server:
@@ -125,7 +127,7 @@ class Server:
                 self._selector.register(self._listener, selectors.EVENT_READ)
             else:
                 self._selector.unregister(self._listener)
-        hurried = not room or any(client.answer for client in self._clients)
+        hurried = not room or any(client.answer and not client.at_end for client in self._clients)
         ready = [key for key, _ in self._selector.select(_TICK if hurried else 0.5 if self._clients else None)]
         for client in (key.data for key in ready if key.data is not None):
             self._attempt(self._send if client.unsent else self._receive, client)
@@ -187,6 +189,7 @@ class Server:
                 self._drop(client)
                 return
             client.deadline = time.monotonic() + request.wait
+            client.at_end = request.arguments.get("at_end") is True
             client.answer = self._respond(request.command, request.arguments)
         except Exception as error:
             self._begin_sending(client, _refusal(error))
@@ -194,11 +197,12 @@ class Server:
             self._reply(client)
 
     def _reply(self, client: _Client) -> None:
-        if client.answer is None:
+        due = time.monotonic() >= client.deadline or self._closing.is_set()
+        if client.answer is None or (client.at_end and not due):
             return
         try:
             result = client.answer()
-            if not (result.get("done", True) or time.monotonic() >= client.deadline or self._closing.is_set()):
+            if not (result.get("done", True) or due):
                 return
             message = protocol.encode(result=result)
         except Exception as error:

@@ -27,13 +27,14 @@ class Timing:
         self._paused_at = float("-inf")
         self._now = 0.0
 
-    def add(self, now: float, snapshot: Mapping[str, Any]) -> None:
+    def add(self, now: float, snapshot: Mapping[str, Any], batches: int | None = None) -> None:
+        """An evaluation takes no steps, so its pace is that of its `batches`."""
         self._now = now
         if snapshot["paused"]:
             self._steps.clear()
             self._paused_at, self._activity = now, None
             return
-        self._add_step(now, snapshot["global_step"])
+        self._add_step(now, snapshot["global_step"] if batches is None else batches)
         machines = snapshot["machines"].values()
         active = snapshot["active"]
         moves = sum(sum(machine["total"].values()) for machine in machines)

@@ -91,7 +91,10 @@ class Tree:
 
     def rows(self, snapshot: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The machines that this run has used, in the order in which they are drawn."""
-        machines = snapshot["machines"]
+        machines = dict(snapshot["machines"])
+        for name, before in snapshot.get("passes_before", {}).items():
+            total = {state: max(0, count - before) for state, count in machines[name]["total"].items()}
+            machines[name] = {**machines[name], "total": total}
         opened = self.open_paths(snapshot)
         placed = {path[-1] for path in self._paths}
         paths = [*self._paths, *(("run", name) for name in machines if name not in placed)]

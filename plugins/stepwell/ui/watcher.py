@@ -1,118 +1,29 @@
-"""Polls this user's live runs, and remembers what the page shows of them."""
+"""Polls this user's live runs, and keeps the last few that have ended."""
 
 from __future__ import annotations
 
 import asyncio
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from time import monotonic, time
 from typing import Any
 
-from stepwell.remote import RemoteError, RunAddress, ask, live_runs
-from stepwell.remote.comparison import compare, is_waiting, still_for
+from stepwell.remote import RemoteError, ask, live_runs
+from stepwell.remote.comparison import compare
 from stepwell.remote.jobs import Job, jobs_of
-from stepwell.remote.position_text import short_path
-from stepwell.remote.stack import telling_line
-from stepwell.ui.curves import Curves
-from stepwell.ui.timing import Timing
-from stepwell.ui.tree import Tree
+from stepwell.ui import endings
+from stepwell.ui.records import Records
+from stepwell.ui.watched import WatchedRun
 
 #: Seconds between snapshots of a run that a page is showing, and of any other.
 SHOWN_INTERVAL, HIDDEN_INTERVAL = 0.1, 1.0
 ENDED_RUNS_KEPT = 8
-_PASSED_ON = (
-    *("module", "command", "fn", "stage", "epoch", "global_step", "max_epochs", "max_steps", "batches_per_epoch"),
-    *("active", "handler", "pausing", "stack", "exception", "changes", "learning_rates"),
-)
-
-
-class WatchedRun:
-    def __init__(self, address: RunAddress) -> None:
-        self.address = address
-        self.curves = Curves()
-        self.rates = Curves()
-        self.ended = False
-        self.job: Job | None = None
-        self.rank: int | None = None
-        self.problem: str | None = None
-        self.shown_at = float("-inf")
-        self._snapshot: dict[str, Any] = {}
-        self._rows: list[dict[str, Any]] = []
-        self._tree = Tree()
-        self._timing = Timing()
-        self._answered_at = monotonic()
-        self._age = 0.0
-
-    def take(self, snapshot: dict[str, Any]) -> None:
-        now = monotonic()
-        step = snapshot["global_step"]
-        self._rows = self._tree.rows(snapshot)
-        self._timing.add(now, snapshot)
-        # Until a validation has ended, its metrics are means over only some of its batches.
-        if not (snapshot["fn"] == "fit" and "validation" in snapshot["active"]):
-            self.curves.add(step, snapshot["metrics"])
-        names = [f"lr {name}" for name in snapshot["learning_rate_names"]]
-        self.rates.add(step, dict(zip(["lr"] if len(names) == 1 else names, snapshot["learning_rates"], strict=True)))
-        self._answered_at, self._age = now, time() - snapshot["started_at"]
-        self._snapshot, self.problem = snapshot, None
-
-    @property
-    def status(self) -> str:
-        if self._snapshot.get("exception"):
-            return "failed"
-        if self.ended:
-            return "ended"
-        # A run closes its socket a moment before it leaves the list, which is no reason for alarm.
-        if self.problem is not None and monotonic() - self._answered_at > 0.75:
-            return "silent"
-        if not self._snapshot:
-            return "connecting"
-        if self._snapshot["paused"]:
-            return "paused"
-        if self._timing.stuck_seconds is not None:
-            return "stuck"
-        return "pausing" if self._snapshot.get("pausing") else "running"
-
-    def summary(self) -> dict[str, Any]:
-        named = {name: self._snapshot.get(name) for name in ("module", "fn")}
-        who = {"id": self.address.id, "pid": self.address.pid, "rank": self.rank}
-        return {**who, "status": self.status, "ended": self.ended, **named}
-
-    def as_rank(self) -> dict[str, Any]:
-        """What is shown of it beside the other ranks."""
-        if not (snapshot := self._snapshot):
-            return self.summary()
-        answers = self.status != "silent"
-        return {
-            **self.summary(),
-            "global_step": snapshot["global_step"],
-            "where": short_path(snapshot),
-            "line": telling_line(snapshot["stack"]),
-            "seconds": still_for(snapshot) if answers else monotonic() - self._answered_at,
-            "waits": snapshot["blocked_in"] if answers and is_waiting(snapshot) else None,
-        }
-
-    def evidence(self) -> dict[str, Any] | None:
-        """What `compare` needs of it, once that is known."""
-        if self.status == "silent":
-            return {"rank": self.rank, "error": self.problem}
-        return {**self._snapshot, "rank": self.rank} if self._snapshot else None
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            **{name: self._snapshot.get(name) for name in _PASSED_ON},
-            **self.summary(),
-            "problem": self.problem,
-            "silent_seconds": monotonic() - self._answered_at,
-            "age": self._age,
-            "machines": self._rows,
-            "batches_done": self._snapshot["machines"]["train_batch"]["current"]["completed"] if self._snapshot else 0,
-            "steps_per_second": self._timing.steps_per_second,
-            "stuck_seconds": self._timing.stuck_seconds,
-            "time": self._timing.shares(),
-        }
+#: For this long after a run's end, its record may still learn that another rank was the cause.
+_SETTLING_SECONDS = 10.0
+_UNREADABLE = (KeyError, TypeError, ValueError, AttributeError)
 
 
 def _live_jobs() -> list[Job]:
@@ -122,7 +33,8 @@ def _live_jobs() -> list[Job]:
 class Watcher:
     """Follows each run in a task of its own, so that one which doesn't answer holds up no other."""
 
-    def __init__(self) -> None:
+    def __init__(self, records: Records) -> None:
+        self.records = records
         self.runs: dict[str, WatchedRun] = {}
         self.problem: str | None = None
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -134,11 +46,15 @@ class Watcher:
         return await asyncio.get_running_loop().run_in_executor(self._threads, call)
 
     async def refresh(self, run: WatchedRun) -> None:
+        asked_at = time()
         try:
-            run.take(await self.ask(run, "snapshot"))
+            snapshot = await self.ask(run, "snapshot")
+            if not run.ended:
+                run.take(snapshot)
+                run.alive_at = asked_at
         except RemoteError as error:
             run.problem = str(error)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except _UNREADABLE as error:
             run.problem = f"Its snapshot can't be read ({error!r}). Does it run another version of Stepwell?"
 
     def show(self, run: WatchedRun) -> None:
@@ -148,6 +64,23 @@ class Watcher:
             if now - each.shown_at > HIDDEN_INTERVAL and not each.ended:
                 self._wake[each.address.id].set()
             each.shown_at = now
+        self._settle(run)
+
+    def _settle(self, run: WatchedRun) -> None:
+        """Finds out how the run ended: from its record, or else from the ranks' last snapshots."""
+        if not run.ended:
+            return
+        state = self.records.get(run.record).state if run.record else None
+        if state is not None and state[1] is not None and run.is_last_in(state[0]):
+            run.ending = state[1]
+        elif run.job is not None and not (run.ending and "time" in run.ending):
+            ranks = [each for each in self.runs.values() if each.job is not None and each.job.id == run.job.id]
+            run.ending = endings.cause([each.own_ending for each in ranks if each.own_ending])
+
+    def successor(self, run: WatchedRun) -> WatchedRun | None:
+        """The latest run that the same process or script has begun since `run` ended."""
+        later = [each for each in self.runs.values() if run.ended and each.follows(run)]
+        return max(later, key=lambda each: each.started_at, default=None)
 
     def job_of(self, run: WatchedRun) -> dict[str, Any] | None:
         """The ranks of the run's job that live on this machine, side by side."""
@@ -180,7 +113,7 @@ class Watcher:
         live = {address.id: address for job in jobs for address in job.ranks.values()}
         for key in [key for key in live if key not in self._tasks]:
             run = self.runs.setdefault(key, WatchedRun(live[key]))
-            run.ended, self._wake[key] = False, asyncio.Event()
+            run.ended_at, self._wake[key] = None, asyncio.Event()
             self._tasks[key] = asyncio.create_task(self._follow(run, self._wake[key]))
         for job in (job for job in jobs if job.id is not None):
             for rank, address in job.ranks.items():
@@ -188,15 +121,31 @@ class Watcher:
         for key in self._tasks.keys() - live.keys():
             self._tasks.pop(key).cancel()
             del self._wake[key]
-            self.runs[key].ended = True
+            if key in self.runs:
+                self.runs[key].ended_at = self.runs[key].ended_at or time()
         for job in jobs:
             if job.caller is not None:  # It hasn't ended, and its ranks stand for it.
                 self.runs.pop(job.caller.id, None)
-        ended = sorted((run for run in self.runs.values() if run.ended), key=lambda run: run.shown_at)
+        ended = sorted((run for run in self.runs.values() if run.ended), key=lambda run: (run.shown_at, run.started_at))
         for run in ended[:-ENDED_RUNS_KEPT]:
             del self.runs[run.address.id]
+        for run in ended[-ENDED_RUNS_KEPT:]:
+            if time() - (run.ended_at or 0) < _SETTLING_SECONDS:
+                self._settle(run)
 
     async def _follow(self, run: WatchedRun, wake: asyncio.Event) -> None:
+        loop = asyncio.get_running_loop()
+
+        def end(snapshot: dict[str, Any] | None) -> None:
+            with suppress(*_UNREADABLE):
+                run.end(snapshot)
+
+        def wait() -> None:
+            with suppress(RemoteError, RuntimeError):  # The second, if the server has stopped by then.
+                loop.call_soon_threadsafe(end, endings.last_snapshot(run.address))
+
+        # Not one of the pool's threads, which Python waits for when it exits.
+        threading.Thread(target=wait, name="stepwell-ui-ending", daemon=True).start()
         while True:
             await self.refresh(run)
             interval = SHOWN_INTERVAL if monotonic() - run.shown_at < 2 else HIDDEN_INTERVAL

@@ -7,16 +7,16 @@ export class Refusal extends Error {
   }
 }
 
-async function request(name, run, seconds, options = {}) {
-  const address = `api/${name}?${new URLSearchParams({ run })}`;
+async function request(name, query, seconds, options = {}) {
+  const address = `api/${name}?${new URLSearchParams(query)}`;
   const response = await fetch(address, { ...options, signal: AbortSignal.timeout(seconds * 1000) });
   if (!response.ok) throw new Refusal(response.status, await response.text());
   return response.json();
 }
 
-export const get = (name, run) => request(name, run, 5);
+export const get = (name, run = "", others = []) => request(name, [["run", run], ...others.map((id) => ["with", id])], 5);
 
 export function send(run, body) {
   const headers = { "Content-Type": "application/json" };
-  return request("command", run, 30, { method: "POST", headers, body: JSON.stringify(body) });
+  return request("command", { run }, 30, { method: "POST", headers, body: JSON.stringify(body) });
 }

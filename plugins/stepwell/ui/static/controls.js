@@ -1,4 +1,5 @@
 import { Refusal, send } from "./api.js";
+import { chosen } from "./choice.js";
 import { byId, write } from "./dom.js";
 import { count, number } from "./format.js";
 
@@ -13,82 +14,123 @@ const WORDS = {
   set: ["Setting the learning rate", (reply) => `The learning rate is now ${rates(reply)}.`],
 };
 
-let run = null;
+const UNSAVED = "This run has auto_save off, so stopping it saves nothing. To keep its training, Save first.";
+
+let [run, reachable] = [null, false];
 let latest = 0;
 const waiting = new Set();
-// The step at which a request was said to stand. That is no longer news once the run has moved on.
-let standingAt = null;
+// Requests that a run has taken and not yet carried out. Its snapshots say what becomes of them.
+let standing = [];
 
-function say(text, bad = false, stands = false) {
-  standingAt = stands ? run.global_step : null;
+function say(text) {
   write(byId("feedback"), text);
-  byId("feedback").className = bad ? "bad" : "";
 }
 
-async function outcome(command, more) {
-  const [doing, done] = WORDS[command];
-  try {
-    const reply = await send(run.id, { command, ...more });
-    if (reply.done) return [done(reply)];
-    const what = reply.path ? `${doing} ${reply.path}` : doing;
-    return [`${what}: not done yet. The request stands, and the run gets to it after its batch.`, false, true];
-  } catch (error) {
-    if (error instanceof Refusal && error.status !== 504) return [`${doing} failed. ${error.message}`, true];
-    const reason = error instanceof Refusal ? error.message : "The server didn't answer.";
-    return [`${doing} is not confirmed. ${reason}`, true];
-  }
+// An error stays until the next command, whatever else is said meanwhile.
+function complain(text) {
+  write(byId("error"), text);
 }
 
 async function perform(command, more = {}) {
-  const key = `${run.id} ${command}`;
-  if (waiting.has(key)) return;
+  // The run in the picker, which on a slow link may not be the one that is drawn yet.
+  const id = chosen();
+  const key = `${id} ${command} ${more.value}`;
+  if (waiting.has(key) && command !== "step") return;
   waiting.add(key);
+  const [doing, done] = WORDS[command];
   const mine = ++latest;
-  say(`${WORDS[command][0]}…`);
-  const words = await outcome(command, more);
-  waiting.delete(key);
-  if (mine === latest) say(...words);
+  const tell = (text) => mine === latest && say(text);
+  complain("");
+  say(`${doing}…`);
+  try {
+    const reply = await send(id, { command, ...more });
+    if (reply.done) return tell(done(reply));
+    const what = reply.path ? `${doing} ${reply.path}` : doing;
+    tell(`${what}: not done yet. The request stands, and the run gets to it after its batch.`);
+    standing.push({ id, command, reply, tell });
+  } catch (error) {
+    tell("");
+    if (error instanceof Refusal && error.status !== 504) return complain(`${doing} failed. ${error.message}`);
+    complain(`${doing} is not confirmed. ${error instanceof Refusal ? error.message : "The server didn't answer."}`);
+  } finally {
+    waiting.delete(key);
+  }
+}
+
+// Says what has become of a request, and returns whether that is known by now.
+function settle({ id, command, reply, tell }) {
+  if (id !== run.id) return false;
+  const [doing, done] = WORDS[command];
+  if (reply.call) {
+    const result = run.calls?.[reply.call];
+    if (!result && !run.ended) return false;
+    const error = result ? result.error : "The run ended before it confirmed that.";
+    tell(error ? "" : done({ ...reply, rates: run.learning_rates }));
+    if (error) complain(`${doing} failed. ${error}`);
+    return true;
+  }
+  const arrived = run.status === (command === "stop" ? "stopped" : "paused");
+  if (!arrived && !run.ended && (command === "stop" || run.pausing || run.global_step <= reply.global_step)) return false;
+  tell(arrived ? done(run) : "");
+  return true;
 }
 
 const holding = () => ["paused", "pausing"].includes(run.status) || run.pausing;
 // aria-disabled and not disabled, which would throw the keyboard's focus away.
 const usable = (id) => byId(id).getAttribute("aria-disabled") !== "true";
-const onClick = (id, action) => byId(id).addEventListener("click", () => usable(id) && action());
+const onClick = (id, action) => byId(id).addEventListener("click", (event) => usable(id) && action(event));
 
 function arm(armed) {
   byId("stop").classList.toggle("armed", armed);
   write(byId("stop"), armed ? "Confirm stop" : "Stop");
+  write(byId("warning"), armed && run.unsaved ? UNSAVED : "");
+}
+
+function enable() {
+  // What Pause and Stop do depends on the run's state, so they wait until the chosen run is drawn.
+  const drawn = !chosen() || run.id === chosen();
+  const steerable = drawn && reachable && !run.stopping;
+  const can = { pause: steerable, stop: steerable, step: steerable || !drawn, save: reachable || !drawn };
+  for (const [id, on] of Object.entries({ ...can, set: !drawn || (steerable && run.fn === "fit") })) {
+    byId(id).setAttribute("aria-disabled", !on);
+  }
+  byId("run").classList.toggle("stale", !drawn);
 }
 
 onClick("pause", () => perform(holding() ? "resume" : "pause"));
 onClick("step", () => perform("step"));
 onClick("save", () => perform("save"));
-onClick("stop", () => {
+onClick("stop", (event) => {
+  if (event.detail > 1) return; // The second half of a double click confirms nothing.
   const confirmed = byId("stop").classList.contains("armed");
   arm(!confirmed);
   if (confirmed) perform("stop");
 });
 byId("stop").addEventListener("blur", () => arm(false));
-byId("stop").addEventListener("keydown", (event) => event.key === "Escape" && arm(false));
+byId("stop").addEventListener("keydown", (event) => {
+  if (event.key === "Escape") arm(false);
+  if (event.repeat && event.key === "Enter") event.preventDefault();
+});
 byId("rate").addEventListener("submit", (event) => {
   event.preventDefault();
   if (!usable("set")) return;
   const text = byId("lr").value.trim();
   const value = Number(text);
   if (text && Number.isFinite(value) && value >= 0) perform("set", { value });
-  else say(`“${text}” is not a learning rate. Give a number from 0 up, such as 1e-4.`, true);
+  else complain(`“${text}” is not a learning rate. Give a number from 0 up, such as 1e-4.`);
 });
 
-export function showControls(shown, reachable) {
-  if (shown.id !== run?.id) {
-    latest++;
-    say("");
-    arm(false);
-  }
-  run = shown;
-  if (standingAt !== null && (run.global_step !== standingAt || run.ended)) say("");
-  const training = reachable && run.fn === "fit";
-  for (const id of ["pause", "step", "save", "stop"]) byId(id).setAttribute("aria-disabled", !reachable);
-  byId("set").setAttribute("aria-disabled", !training);
-  write(byId("pause"), holding() ? "Resume" : "Pause");
+window.addEventListener("hashchange", () => {
+  if (!run || chosen() === run.id) return;
+  latest++;
+  say("");
+  arm(false);
+  enable();
+});
+
+export function showControls(shown, isReachable) {
+  [run, reachable] = [shown, isReachable];
+  standing = standing.filter((request) => !settle(request));
+  enable();
+  write(byId("pause"), holding() && !run.stopping ? "Resume" : "Pause");
 }

@@ -1,6 +1,7 @@
 export const LABELS = {
   connecting: "Connecting", running: "Running", pausing: "Pausing", paused: "Paused", stuck: "Stuck?",
-  silent: "No answer", ended: "Ended", failed: "Failed", offline: "Unknown",
+  stopping: "Stopping", silent: "No answer", unreachable: "Running elsewhere", offline: "Unknown",
+  finished: "Finished", stopped: "Stopped", failed: "Failed", killed: "Killed", ended: "Ended",
 };
 
 export const rankName = (run) => typeof run.rank === "number" && `rank ${run.rank}`;
@@ -24,6 +25,11 @@ export function duration(seconds) {
   const minutes = Math.floor(seconds / 60);
   if (minutes < 60) return `${minutes}m ${Math.floor(seconds % 60)}s`;
   return `${Math.floor(minutes / 60)}h ${minutes % 60}m`;
+}
+
+export function moment(seconds) {
+  const parts = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hour12: false };
+  return new Date(1000 * seconds).toLocaleString("en-US", parts);
 }
 
 export const lastParts = (path, parts) => path.split("/").slice(-parts).join("/");

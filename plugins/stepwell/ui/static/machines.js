@@ -19,6 +19,7 @@ function makeRow(path) {
 }
 
 export function showMachines(run) {
+  byId("machines-column").hidden = !run.machines.length;
   const now = performance.now();
   const innermost = run.machines.findLast((machine) => machine.open);
   const moved = new Map();

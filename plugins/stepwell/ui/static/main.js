@@ -1,49 +1,24 @@
 import { Refusal, get } from "./api.js";
+import { choose, chosen, compared } from "./choice.js";
+import { showCompared, showSettings } from "./comparison.js";
 import { showControls } from "./controls.js";
 import { showCurves } from "./curves.js";
 import { byId, list, write } from "./dom.js";
-import { LABELS, count, duration, rankName } from "./format.js";
+import { LABELS } from "./format.js";
 import { showMachines } from "./machines.js";
-import { showChanges, showFigures, showShares, showStack } from "./panels.js";
+import { namesOf, optionsOf } from "./names.js";
+import { noticeOf, notify } from "./notice.js";
+import { showEvents, showFigures, showShares, showStack } from "./panels.js";
 import { showRanks } from "./ranks.js";
 
-const [POLL_MS, CURVES_MS, RETRY_MS] = [120, 600, 1000];
+const [POLL_MS, CURVES_MS, RECORDS_MS, RETRY_MS] = [120, 600, 1500, 1000];
 
-// The choice of run is kept in the address, so that a reload keeps it.
-const chosen = () => location.hash.slice(1);
 let shown = null;
-let curvesAt = -Infinity;
-
-function notify(status, title = "", text = "", exception = "") {
-  byId("notice").hidden = !title;
-  byId("notice").dataset.status = status;
-  write(byId("notice-title"), title);
-  write(byId("notice-text"), text);
-  write(byId("exception"), exception);
-  byId("exception").hidden = !exception;
-}
-
-function noticeOf(run, job) {
-  const seen = run.module ? ` Below is how it was last seen, at step ${count(run.global_step)}.` : "";
-  switch (run.status) {
-    case "stuck": {
-      if (job?.differs.ranks.length && !job.differs.ranks.includes(run.rank)) {
-        return ["The job may be stuck.", `${job.differs.reason} Choose a rank below to see its stack.`];
-      }
-      const place = run.active.at(-1) + (run.handler ? `, in the handler ${run.handler},` : "");
-      const text = `Nothing has moved in ${place} for ${duration(run.stuck_seconds)}. The stack below shows the line.`;
-      return ["The run may be stuck.", text];
-    }
-    case "silent":
-      return ["The run doesn't answer.", `Silent for ${duration(run.silent_seconds)}.${seen} ${run.problem}`];
-    case "ended":
-      return ["The run has ended.", `${seen} Its own output says how it ended.`];
-    case "failed":
-      return ["The run has failed.", seen, run.exception];
-    default:
-      return [];
-  }
-}
+// Whether the shown run was seen alive. One that was chosen after its end is not left for its successor.
+let following = false;
+let records = { runs: [], problems: [] };
+let marks = [];
+let [curvesAt, recordsAt] = [-Infinity, -Infinity];
 
 function showStatus(run) {
   const reachable = !run.ended && !["connecting", "silent", "failed", "offline"].includes(run.status);
@@ -55,55 +30,70 @@ function showStatus(run) {
   showFigures(run);
 }
 
-function showPicker(runs, id) {
-  const name = (run) =>
-    [run.module, run.fn, rankName(run), `PID ${run.pid}`, run.ended && "ended"].filter(Boolean).join(" · ");
-  const twin = (run) => runs.some((other) => other !== run && name(other) === name(run));
-  const options = runs.map((run) => [name(run) + (twin(run) ? ` · ${run.id}` : ""), run.id]);
-  list(byId("picker"), options, (option) => new Option(...option));
+function showPicker(runs, names, id) {
+  list(byId("picker"), optionsOf(runs, names), (option) => new Option(...option));
   if (byId("picker").value !== id) byId("picker").value = id;
   byId("picking").hidden = !runs.length;
+  write(byId("problems"), records.problems.join(" "));
 }
 
 async function refresh() {
+  if (performance.now() - recordsAt > RECORDS_MS) {
+    records = await get("records");
+    recordsAt = performance.now();
+  }
   const asked = chosen();
-  const { runs, run, job, problem } = await get("state", asked);
+  const { runs, run, job, next, problem } = await get("state", asked);
   if (asked !== chosen()) return;
-  if (run?.id !== shown?.id) curvesAt = -Infinity;
+  if (run?.id !== shown?.id) [curvesAt, following, marks] = [-Infinity, false, []];
   shown = run;
-  showPicker(runs, run?.id);
-  byId("empty").hidden = Boolean(run || problem);
+  following ||= run?.ended === false;
+  const all = [...new Map([...runs, ...records.runs, ...(run ? [run] : [])].map((each) => [each.id, each])).values()];
+  const names = namesOf(all);
+  showPicker(all, names, run?.id);
+  byId("empty").hidden = Boolean(run || problem || asked);
   byId("run").hidden = !run;
   if (problem) notify("silent", "Runs can't be listed.", problem);
-  else notify(run?.status, ...(run ? noticeOf(run, job) : []));
+  else if (run) notify(run.status, ...noticeOf(run, job));
+  else notify("silent", asked && "The run in this address is gone.", "Choose another one above.");
   if (!run) return;
-  if (run.id !== asked) history.replaceState(null, "", `#${run.id}`);
-  showStatus(run);
+  // An ended run that nobody chose stays out of the address, and so gives way to the next live one.
+  if (!asked && !run.ended) choose(run.id);
+  showStatus({ ...run, stopping: run.stopping || job?.ranks.some((rank) => rank.status === "stopping") });
+  if (next && following) return choose(next);
   showRanks(job, run.id);
   showMachines(run);
   showShares(run.time);
-  showStack(run.stack ?? []);
-  showChanges(run.changes ?? []);
+  showStack(run);
+  showEvents(run, marks);
+  showCompared(run.id, all, names);
   if (performance.now() - curvesAt > CURVES_MS) {
     curvesAt = performance.now();
-    showCurves(run.id, await get("curves", run.id));
+    const history = await get("curves", run.id, compared());
+    if (history.loading) curvesAt = -Infinity;
+    marks = history.marks;
+    showCurves(run.id, history, compared());
+    showSettings(history.settings, run.id, names);
   }
 }
 
 async function poll() {
-  let wait = shown && !shown.ended ? POLL_MS : RETRY_MS / 2;
   try {
     if (!document.hidden) await refresh();
   } catch (error) {
-    const advice = "Training doesn't depend on it. Run “stepwell ui” again, and open the new address.";
-    notify("silent", "The page has lost its server.", error instanceof Refusal ? error.message : advice);
-    byId("empty").hidden = true;
-    if (shown) showStatus({ ...shown, status: "offline" });
-    console.debug(error);
-    wait = RETRY_MS;
+    // A run may be dropped between two requests, and the next state says so.
+    if (error.status !== 404) {
+      const advice = "Training doesn't depend on it. Run “stepwell ui” again, and open the new address.";
+      notify("silent", "The page has lost its server.", error instanceof Refusal ? error.message : advice);
+      byId("empty").hidden = true;
+      if (shown) showStatus({ ...shown, status: "offline" });
+      console.debug(error);
+    }
+    return setTimeout(poll, RETRY_MS);
   }
-  setTimeout(poll, wait);
+  setTimeout(poll, shown && !shown.ended ? POLL_MS : RETRY_MS / 3);
 }
 
-byId("picker").addEventListener("change", (event) => history.replaceState(null, "", `#${event.target.value}`));
+window.addEventListener("hashchange", () => (curvesAt = -Infinity));
+byId("picker").addEventListener("change", (event) => choose(event.target.value));
 poll();

@@ -1,5 +1,6 @@
 import { byId, element, list, write } from "./dom.js";
-import { count, duration, lastParts, number, rankName } from "./format.js";
+import { count, duration, lastParts, moment, number, rankName } from "./format.js";
+import { commandOf } from "./names.js";
 
 const LIBRARY = /\/(site-packages|dist-packages|lib\/python[\d.]+)\//;
 const of = (limit) => (typeof limit === "number" && limit > 0 ? `of ${count(limit)}` : "");
@@ -7,31 +8,36 @@ const orDash = (value, show) => (value === null || value === undefined ? "–" :
 
 export function showFigures(run) {
   const fitting = run.fn === "fit";
-  const [program, ...options] = run.command ?? [];
-  const command = program && [lastParts(program, 1), ...options].join(" ");
+  const running = run.status === "running";
   const texts = {
     module: run.module ?? `Process ${run.pid}`,
-    about: [run.fn, rankName(run), `PID ${run.pid}`, command].filter(Boolean).join("  ·  "),
+    about: [run.fn, rankName(run), run.folder, commandOf(run), `PID ${run.pid}`].filter(Boolean).join("  ·  "),
     epoch: orDash(run.epoch, count),
-    epochs: fitting ? of(run.max_epochs) : "",
+    epochs: of(run.max_epochs),
     batch: orDash(run.batches_done, count),
-    batches: fitting ? of(run.batches_per_epoch) : "",
+    batches: of(run.batches),
     "global-step": orDash(run.global_step, count),
-    steps: fitting ? of(run.max_steps) : "",
-    pace: run.status === "running" ? orDash(run.steps_per_second, (pace) => number(pace, 3)) : "–",
+    steps: of(run.max_steps),
+    "pace-title": fitting ? "Steps a second" : "Batches a second",
+    pace: running ? orDash(run.steps_per_second, (pace) => number(pace, 3)) : "–",
     rates: (run.learning_rates ?? []).map((rate) => number(rate, 3)).join(", ") || "–",
     age: run.module ? duration(run.age) : "–",
+    left: orDash(running || run.status === "paused" ? run.seconds_left : null, (left) => duration(Math.ceil(left))),
+    started: moment(run.started_at),
   };
   for (const [id, text] of Object.entries(texts)) write(byId(id), text);
   byId("rates").title = texts.rates;
-
-  const withinEpoch = run.batches_per_epoch ? (run.batches_done / run.batches_per_epoch) % 1 : 0;
-  const byEpochs = run.max_epochs > 0 ? (run.epoch + withinEpoch) / run.max_epochs : 0;
-  const bySteps = run.max_steps > 0 ? run.global_step / run.max_steps : 0;
-  byId("progress").style.width = `${fitting ? 100 * Math.min(1, Math.max(byEpochs, bySteps)) : 0}%`;
+  const watched = run.machines.length > 0;
+  const [training, live] = [fitting && watched, !run.ended];
+  const wanted = { epoch: training, batch: watched, "global-step": fitting || !watched, rates: training };
+  for (const [id, show] of Object.entries({ ...wanted, pace: live, left: live, started: !live })) {
+    byId(id).closest("div").hidden = !show;
+  }
+  byId("progress").style.width = `${100 * (run.progress ?? 0)}%`;
 }
 
 export function showShares({ samples, places }) {
+  byId("time").hidden = !samples;
   write(byId("samples"), `sampled from the latest ${count(samples)} snapshots`);
   list(byId("shares"), places, ({ machine, stage, handler, share }) => {
     const detail = [stage && `in ${stage}`, handler].filter(Boolean).join(" · ");
@@ -44,7 +50,11 @@ export function showShares({ samples, places }) {
   });
 }
 
-export function showStack(stack) {
+export function showStack(run) {
+  const raised = run.ending?.stack?.length > 0;
+  const stack = raised ? run.ending.stack : (run.stack ?? []);
+  byId("thread").hidden = !stack.length;
+  write(byId("stack-kind"), raised ? "Traceback" : `Training thread${run.ended ? ", as last seen" : ""}`);
   const frames = [...stack].reverse().filter((frame, at) => at === 0 || !frame.internal || byId("all-frames").checked);
   list(byId("stack"), frames, (frame) => {
     const cells = [frame.function, `${lastParts(frame.file, 2)}:${frame.line}`, frame.code ?? ""];
@@ -55,7 +65,15 @@ export function showStack(stack) {
   });
 }
 
-export function showChanges(changes) {
-  byId("changed").hidden = !changes.length;
-  list(byId("changes"), changes.slice(-10).reverse(), (change) => element("li", "", String(change)));
+export function showEvents(run, marks) {
+  // The record has the first rank's commands, and what else is marked on the curves.
+  const words = ({ kind, step, time, text }) => `${moment(time)}  ·  step ${count(step)}  ·  ${kind}${text && ": "}${text}`;
+  const events = run.recorded && !run.rank ? marks.map((mark) => [words(mark), mark.kind]) : [];
+  if (!events.length) events.push(...(run.changes ?? []).map((change) => [String(change), "command"]));
+  byId("changed").hidden = !events.length;
+  list(byId("changes"), events.reverse(), ([text, kind]) => {
+    const row = element("li", "", text);
+    row.dataset.kind = kind;
+    return row;
+  });
 }

@@ -1,3 +1,4 @@
+import { choose } from "./choice.js";
 import { byId, element, write } from "./dom.js";
 import { LABELS, count, duration } from "./format.js";
 
@@ -11,7 +12,7 @@ function tile(rank) {
   link.href = `#${rank.id}`;
   link.addEventListener("click", (event) => {
     event.preventDefault();
-    history.replaceState(null, "", link.href);
+    choose(rank.id);
   });
   return element("li", "", link);
 }
