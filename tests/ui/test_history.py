@@ -3,6 +3,7 @@ import math
 import pytest
 
 import stepwell as sw
+from stepwell.history import find_runs
 from stepwell.remote import ask, live_runs
 from stepwell.ui.curves import MAX_CURVES, MAX_POINTS, SampledCurves, extended
 from stepwell.ui.progress import Progress
@@ -140,6 +141,26 @@ def test_reading_a_record_bit_by_bit_gives_the_loggers_steps_and_every_loss():
         BATCH_LOSS: losses,
         "score": [(0, 0.5), (1, 0.5), (2, 0.5), (3, 0.5), (4, pytest.approx(0.9))],
     }
+
+
+def test_what_a_resume_takes_back_leaves_the_curves_and_the_resume_is_marked():
+    class Scored(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.log("score", self.score)
+            return self.loss(batch)
+
+    def fit(score, epochs, **options):
+        model, trainer = Scored(), quiet_trainer(max_epochs=epochs, history="record", logger=True, log_every_n_steps=1)
+        model.score = score
+        trainer.on("train_epoch.completed", lambda _: trainer.save_checkpoint("early.ckpt"), once=True)
+        trainer.fit(model, loader(2), **options)
+
+    fit(1.0, 3)
+    (recorded := Recorded(find_runs("record")[0].path)).read()
+    fit(2.0, 4, ckpt_path="early.ckpt")
+    recorded.read()
+    assert recorded.curves["curves"][1]["points"] == [(step, 1.0 + (step >= 2)) for step in range(8)]
+    assert [(mark["kind"], mark["step"]) for mark in recorded.curves["marks"]] == [("resumed", 2)]
 
 
 def followed(trainer):

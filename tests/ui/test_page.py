@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -212,7 +213,7 @@ def test_a_command_goes_to_the_chosen_run_and_to_no_other(page, server, start):
 
 @pytest.mark.slow
 def test_what_is_asked_during_a_long_batch_is_followed_to_its_end(page, server, start):
-    trainer, handle = start(model := Steered())
+    trainer, _ = start(model := Steered())
 
     @trainer.on("checkpoint.started")
     def fill_the_disk(event):
@@ -286,8 +287,10 @@ def test_ended_runs_are_explained_and_compared_and_their_text_stays_text(page, s
     quiet_trainer(**flags).fit(Tuned(0.5, "plain"))
     with pytest.raises(Boom):
         quiet_trainer(**flags).fit(Tuned(2.0, MARKUP))
+    Path("runs/run-0badf11e.history").write_text(MARKUP)
     with serve("--dir", "runs") as server:
         page.goto(server.url)
+        expect(page.locator("#problems")).to_contain_text("run-0badf11e.history")
         expect(page.locator("#notice-title")).to_have_text("The run failed at step 5.")
         expect(page.locator("#notice-line")).to_contain_text("raise Boom(MARKUP)")
         expect(page.locator("#exception")).to_contain_text(MARKUP)

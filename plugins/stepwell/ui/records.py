@@ -33,7 +33,7 @@ def name_of(path: str) -> str:
 
 def listed(run: RunSummary) -> dict[str, Any]:
     """A run that is known only from its record. One that is running is on another machine, or has no inspector."""
-    named = {name: getattr(run, name) for name in ("module", "fn", "pid", "host", "script", "started_at")}
+    named = {name: getattr(run, name) for name in ("module", "pid", "host", "script", "started_at")}
     status = "unreachable" if run.outcome == "running" else run.outcome
     return {**named, "id": key_of(run.path), "folder": name_of(run.path), "status": status, "ended": True, "rank": None}
 
@@ -90,7 +90,8 @@ class Recorded:
         self.curves = {"curves": curves, "left_out": left_out, "step": record.summary.global_step, "marks": marks}
         summary, ending = record.summary, record.ending
         self.record = record
-        self.state = summary, ending and {**asdict(ending), "outcome": summary.outcome, "reason": summary.reason}
+        verdict = {"outcome": summary.outcome, "reason": summary.reason}
+        self.state = summary, None if ending is None else {**asdict(ending), **verdict}
 
     def _logged(self, name: str, values: list[tuple[int, float]]) -> list[Point]:
         taken, points = self._taken.get(name, (0, []))
@@ -113,12 +114,16 @@ class Recorded:
         """Like `WatchedRun.describe`. `summary` stands in until the record has been read."""
         summary, ending = self.state or (summary, None)
         attempts = self.record.attempts if self.record else []
+        # A killed attempt has no ending, and only for the last is it known how long it went on.
+        earlier = sum(max(0.0, each.ending.time - each.time) for each in attempts[:-1] if each.ending)
         return {
             **listed(summary),
+            "fn": ", ".join(dict.fromkeys(each.fn for each in attempts)),
+            "started_at": attempts[0].time if attempts else summary.started_at,
             "command": attempts[-1].command[1:] if attempts else [summary.script],
             "global_step": summary.global_step,
             "world_size": summary.world_size,
-            "age": max(0.0, summary.updated_at - summary.started_at),
+            "age": earlier + max(0.0, summary.updated_at - summary.started_at),
             "progress": float(summary.outcome == "finished"),
             "ending": ending,
             "recorded": True,
@@ -146,7 +151,8 @@ class Records:
 
     def get(self, path: str) -> Recorded:
         """The record as it was last read. It is read again if that is due."""
-        recorded = self._loaded[path] = self._loaded.pop(path, None) or Recorded(path)
+        recorded = self._loaded.pop(path) if path in self._loaded else Recorded(path)
+        self._loaded[path] = recorded
         if len(self._loaded) > MAX_LOADED:
             del self._loaded[next(iter(self._loaded))]
         recorded.reading.nudge()

@@ -37,6 +37,7 @@ class WatchedRun:
         #: How this rank ended, and the better account that its record or the other ranks give.
         self.own_ending: dict[str, Any] | None = None
         self.ending: dict[str, Any] | None = None
+        self.ending_is_recorded = False
         self.job: Job | None = None
         self.rank: int | None = None
         self.problem: str | None = None
@@ -94,8 +95,8 @@ class WatchedRun:
         ending = self.ending or self.own_ending
         if self.ended:
             return ending["outcome"] if ending else "ended"
-        if ending:
-            return "failed" if ending["outcome"] == "failed" else "stopping"
+        if self.own_ending:
+            return "failed" if self.own_ending["outcome"] == "failed" else "stopping"
         # A run closes its socket a moment before it leaves the list, which is no reason for alarm.
         if self.problem is not None and monotonic() - self._answered_at > 0.75:
             return "silent"
@@ -136,7 +137,7 @@ class WatchedRun:
         return {**self._snapshot, "rank": self.rank} if self._snapshot else None
 
     def describe(self) -> dict[str, Any]:
-        progress = self._progress
+        progress, ending = self._progress, self.ending or self.own_ending
         return {
             **{name: self._snapshot.get(name) for name in _PASSED_ON},
             **self.summary(),
@@ -152,6 +153,7 @@ class WatchedRun:
             "stuck_seconds": self._timing.stuck_seconds,
             "time": self._timing.shares(),
             "line": telling_line(self._snapshot.get("stack", [])),
-            "ending": self.ending or self.own_ending,
+            "ending": ending,
+            **({"global_step": ending["step"]} if ending and self.ended else {}),
             "recorded": self.record is not None,
         }

@@ -68,12 +68,14 @@ class Watcher:
 
     def _settle(self, run: WatchedRun) -> None:
         """Finds out how the run ended: from its record, or else from the ranks' last snapshots."""
-        if not run.ended:
+        if not (run.ended or run.own_ending):
+            run.ending = None
             return
-        state = self.records.get(run.record).state if run.record else None
-        if state is not None and state[1] is not None and run.is_last_in(state[0]):
-            run.ending = state[1]
-        elif run.job is not None and not (run.ending and "time" in run.ending):
+        summary, ending = (run.record and self.records.get(run.record).state) or (None, None)
+        # What was read last may be older than this run.
+        if summary and ending and summary.started_at >= run.started_at - 1 and run.is_last_in(summary):
+            run.ending, run.ending_is_recorded = ending, True
+        elif run.job is not None and not run.ending_is_recorded:
             ranks = [each for each in self.runs.values() if each.job is not None and each.job.id == run.job.id]
             run.ending = endings.cause([each.own_ending for each in ranks if each.own_ending])
 

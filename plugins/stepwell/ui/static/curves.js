@@ -33,7 +33,7 @@ export function showCurves(runId, history, compared) {
 
   const notes = [
     !wanted.size && !history.loading && "No metrics yet. What the module passes to self.log appears here.",
-    history.sampled && "This run keeps no record, so these are samples taken since this server first saw it.",
+    history.sampled && history.curves.length && "This run keeps no record, so these are samples taken since this server first saw it.",
     history.left_out && `${count(history.left_out)} more metrics are not drawn.`,
     ...history.problems,
   ].filter(Boolean);

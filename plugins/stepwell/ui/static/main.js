@@ -14,8 +14,8 @@ import { showRanks } from "./ranks.js";
 const [POLL_MS, CURVES_MS, RECORDS_MS, RETRY_MS] = [120, 600, 1500, 1000];
 
 let shown = null;
-// Whether the shown run was seen alive. One that was chosen after its end is not left for its successor.
-let following = false;
+// Whether the page moves on when the shown run gets a successor. It stays with one that was picked after its end.
+let [following, picked] = [false, null];
 let records = { runs: [], problems: [] };
 let marks = [];
 let [curvesAt, recordsAt] = [-Infinity, -Infinity];
@@ -47,7 +47,7 @@ async function refresh() {
   if (asked !== chosen()) return;
   if (run?.id !== shown?.id) [curvesAt, following, marks] = [-Infinity, false, []];
   shown = run;
-  following ||= run?.ended === false;
+  following ||= Boolean(run) && (!run.ended || (!next && run.id !== picked));
   const all = [...new Map([...runs, ...records.runs, ...(run ? [run] : [])].map((each) => [each.id, each])).values()];
   const names = namesOf(all);
   showPicker(all, names, run?.id);
@@ -95,5 +95,5 @@ async function poll() {
 }
 
 window.addEventListener("hashchange", () => (curvesAt = -Infinity));
-byId("picker").addEventListener("change", (event) => choose(event.target.value));
+byId("picker").addEventListener("change", (event) => choose((picked = event.target.value)));
 poll();
