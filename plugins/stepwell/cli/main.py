@@ -17,7 +17,7 @@ from stepwell_runtime.api import MisconfigurationException, __version__
 def make_parser() -> argparse.ArgumentParser:
     # Not at the top, since a script under `run` should find as little imported as under `python`.
     from stepwell.cli.checkpoint import command as checkpoint
-    from stepwell.cli.history import compare, journal, runs, why
+    from stepwell.cli.history import compare, journal, replay, runs, why
     from stepwell.cli.live import inspect, steer, ui
     from stepwell.cli.train import commands as train
 
@@ -26,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"stepwell {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for module in (run, train, checkpoint, inspect, steer, ui, runs, why, compare, journal):
+    for module in (run, train, checkpoint, inspect, steer, ui, runs, why, compare, replay, journal):
         module.add_parser(subparsers)
     return parser
 
@@ -36,7 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv and argv[0] == "run":
         return run.main(argv[1:])  # The script's exceptions and streams are its own.
     parser = make_parser()
-    args = parser.parse_args(argv)
+    if argv and argv[0] == "replay" and "--" in argv:  # argparse can't leave all that follows to a script.
+        args = parser.parse_args(argv[: argv.index("--")])
+        args.arguments = argv[argv.index("--") + 1 :]
+    else:
+        args = parser.parse_args(argv)
     if not hasattr(args, "run"):
         parser.print_help()
         return 2

@@ -33,11 +33,8 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", nargs="?", metavar="SCRIPT", help="all that follows it is the script's")
 
 
-def main(argv: Sequence[str]) -> int:
-    from stepwell.launcher.restarts import needs_supervisor, supervise
-    from stepwell.launcher.script import Command
-    from stepwell.launcher.start import Start
-
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, tuple[str, ...]]:
+    """The launcher's options, and the script's arguments."""
     parser = argparse.ArgumentParser("stepwell run", _USAGE, _ABOUT, allow_abbrev=False)
     _add_options(parser)
     count = _count_own(parser, argv)
@@ -48,8 +45,17 @@ def main(argv: Sequence[str]) -> int:
         parser.error(f"--restarts {args.restarts} is no number of times. Give one from 0")
     if args.watchdog is not None and not 0 < args.watchdog < 1e9:
         parser.error(f"--watchdog {args.watchdog} is no time to wait. Give seconds above 0")
+    return args, tuple(argv[count:])
+
+
+def main(argv: Sequence[str]) -> int:
+    from stepwell.launcher.restarts import needs_supervisor, supervise
+    from stepwell.launcher.script import Command
+    from stepwell.launcher.start import Start
+
+    args, arguments = parse(argv)
     try:
-        command = Command(args.module or args.script, bool(args.module), tuple(argv[count:]))
+        command = Command(args.module or args.script, bool(args.module), arguments)
         start = Start(
             command,
             fresh=args.fresh,

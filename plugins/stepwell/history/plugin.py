@@ -41,6 +41,7 @@ from stepwell_runtime.api import (
     SkipEvent,
     TrainerFn,
     fixed_name,
+    internal,
 )
 
 log = logging.getLogger("stepwell")
@@ -155,10 +156,18 @@ class History:
         if (place := runtime.ranks.broadcast(place)) is not None:
             self._open(place)
 
+    @internal
+    def is_kept(self) -> bool:
+        """Whether the run that is beginning gets a record."""
+        runtime = self._runtime
+        return bool(
+            self.folder or getattr(runtime, "loggers", ()) or (self.without_logger and not runtime.fast_dev_run)
+        )
+
     def _choose_place(self) -> tuple[str, str, float] | None:
         """The folder, the run's id and the attempt's start."""
         runtime, loggers = self._runtime, getattr(self._runtime, "loggers", ())
-        if self.folder is None and not loggers and (not self.without_logger or runtime.fast_dev_run):
+        if not self.is_kept():
             return None
         folder = self.folder or storage.normalize((loggers and folder_of(loggers[0])) or self._spare_folder())
         earlier = [(folder, self._id)] if self.path is not None else []

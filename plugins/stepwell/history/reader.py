@@ -14,7 +14,7 @@ from stepwell.history import format as layout
 from stepwell.history.format import HistoryError
 from stepwell.history.timeline import Timeline
 from stepwell.storage import blocks
-from stepwell_runtime.api import handed_out
+from stepwell_runtime.api import handed_out, internal
 
 _Entry = TypeVar("_Entry")
 _MOST_PROBLEMS = 20
@@ -78,6 +78,7 @@ class _Stream:
         self.notes: list[Note] = []
         self.curves: dict[str, list[tuple[int, float]]] = {}
         self.problems: list[str] = []
+        self.skipped: list[tuple[int, int, int]] = []
         #: For each line of logged values, `global_step` at the time, and the curves that it made longer.
         self._lines: list[tuple[int, list[str]]] = []
         self._read_to: dict[str, int] = {}
@@ -114,6 +115,7 @@ class _Stream:
                 self.batches.fill_in(key, losses)
             case ("skipped", (int(), int(), int()) as key):
                 self.batches.arrive(key)
+                self.skipped.append(key)
             case ("back", int(step)):
                 self._go_back(step)
             case ("note", str(kind), int(step), float(time), str(text)):
@@ -223,6 +225,12 @@ class RunRecord:
     def batches(self) -> Timeline:
         """The first rank's fingerprints, each with `step`, `epoch`, `batch_idx` and `loss`."""
         return self._first.batches
+
+    @property
+    @internal
+    def skipped(self) -> list[tuple[int, int, int]]:
+        """The step, epoch and index of each batch that was ever passed over."""
+        return self._first.skipped
 
     @property
     def problems(self) -> list[str]:

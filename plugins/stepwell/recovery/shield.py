@@ -26,15 +26,17 @@ class Shield:
 
     def __init__(self, runtime: Runtime, numbers: Collection[int]) -> None:
         self._fetch = runtime.bus.machines["fetch"]
-        self.numbers = tuple(numbers) if os.name == "posix" else ()
+        #: Also without signals, as in a thread, since its workers can be asked for their stacks.
+        self.active = os.name == "posix"
+        self.numbers = tuple(numbers) if self.active else ()
         self._covered: list[tuple[DataLoader[Any], _Context]] = []
         self._torchs_handler: Any = None
 
     def cover(self, loader: Any) -> None:
-        for each in _loaders_in(loader, _DEPTH) if self.numbers else ():
+        for each in _loaders_in(loader, _DEPTH) if self.active else ():
             own = vars(each).get(_CONTEXT)
             if isinstance(own, _Context):  # This loader has been covered, or is a copy of one that was.
-                if own.shield.numbers:
+                if own.shield.active:
                     continue
                 own = own.own
             # Another library's context has processes of its own kind.
@@ -53,7 +55,7 @@ class Shield:
 
     def lift(self, end_workers: bool) -> None:
         """Leaves the loaders as they were."""
-        self.numbers = ()
+        self.active, self.numbers = False, ()
         covered, self._covered = self._covered, []
         for loader, context in covered:
             if vars(loader).get(_CONTEXT) is context:
@@ -94,7 +96,7 @@ class _Context(BaseContext):
 
     @property
     def Process(self) -> Callable[..., Any]:
-        if not self.shield.numbers:
+        if not self.shield.active:
             return self.get_context().Process  # type: ignore[no-any-return]
         from stepwell.recovery.worker import KINDS  # Not every system has what that imports.
 

@@ -71,6 +71,7 @@ class Signals:
         self._received = self._exception = None
         self._overdue = self._put_off = self._tearing_down = self._trained = False
         if threading.current_thread() is not threading.main_thread():
+            self._shield = Shield(self._runtime, ())
             return
         self._pid = os.getpid()
         requeue = [_REQUEUE] if _REQUEUE and cluster.slurm_job() and event.trainer.state.fn is TrainerFn.FITTING else []

@@ -21,6 +21,8 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
+from stepwell.recovery import worker_stacks
+
 _POLL_SECONDS = 0.5
 #: How long a worker that was told to end has for that, before it is killed.
 _PATIENCE_SECONDS = 1.0
@@ -50,11 +52,12 @@ class _Worker(BaseProcess):
         self._numbers = numbers
 
     def start(self) -> None:
-        self._orders, orders = multiprocessing.Pipe(duplex=False)
+        self._orders, orders = multiprocessing.Pipe()
         with self._orders:
             self._launch()
         # Not this class's `terminate`, which multiprocessing passes by when the interpreter exits.
         self._popen.terminate = partial(_terminate, weakref.proxy(self._popen), orders)
+        worker_stacks.listen_to(self, orders)
 
     def _launch(self) -> None:
         with _blocked(self._numbers):
@@ -70,6 +73,7 @@ class _Worker(BaseProcess):
             # Not SIG_IGN, which the programs that a dataset runs would inherit.
             signal.signal(number, _nothing)
             signal.siginterrupt(number, False)
+        worker_stacks.answer_on(self._orders)
         threading.Thread(target=self._follow, args=(os.getppid(),), name="stepwell-parent", daemon=True).start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, self._numbers)
         super().run()

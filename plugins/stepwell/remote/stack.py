@@ -14,6 +14,7 @@ from typing import Any
 _MAX_FRAMES = 200
 _MAX_TEXT = 200
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[0-9.]+)/|^<frozen ")
+_OWN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _COLLECTIVE = ("torch.distributed.", "torch.nn.parallel.distributed.", "stepwell.distributed.")
 #: A collective is reached through these, which say nothing themselves.
 _NEUTRAL = ("threading.", "queue.", "concurrent.", "contextlib.", "selectors.", "torch.futures.", "torch._ops.")
@@ -50,8 +51,22 @@ def describe_traceback(exception: BaseException) -> list[dict[str, Any]]:
     ]
     _, _, original = "".join(traceback.format_exception_only(exception)).partition("Original Traceback")
     for file, line, function in re.findall(r'^  File "(.+)", line ([0-9]{1,9}), in (.+)$', original, re.MULTILINE):
-        found.append((file, int(line), function, "stepwell." if re.search("/stepwell(_runtime)?/", file) else ""))
+        found.append((file, int(line), function, _package_of(file)))
     return [_frame(*each) for each in found[-_MAX_FRAMES:]]
+
+
+def describe_frame(file: str, line: int, function: str) -> dict[str, Any]:
+    """A frame of another process."""
+    return _frame(file, line, function, _package_of(file))
+
+
+def is_users(file: str, module: str) -> bool:
+    """Whether code is neither Stepwell's nor that of an installed package."""
+    return not (f"{module}.".startswith(("stepwell.", "stepwell_runtime.", "torch.")) or _LIBRARY.search(file))
+
+
+def _package_of(file: str) -> str:
+    return "stepwell." if file.startswith(_OWN_FOLDER) or "/stepwell_runtime/" in file else ""
 
 
 def _frame(file: str, line: int, function: str, module: str) -> dict[str, Any]:

@@ -6,9 +6,12 @@ import sys
 import threading
 import traceback
 from dataclasses import dataclass
+from typing import Any
 
 from stepwell.remote.text import printable
 from stepwell_runtime.api import handed_out
+
+_FRAME = '  File "{file}", line {line}, in {function}\n    {code}\n'
 
 
 @handed_out
@@ -26,7 +29,7 @@ class Stall:
     allowed: float
     #: The subscriber that is running, if one is.
     handler: str | None
-    #: Each thread's Python stack under the thread's name, the training thread first.
+    #: Each thread's Python stack under the thread's name, the training thread first, then any worker that is loading.
     stacks: dict[str, str]
 
     def __str__(self) -> str:
@@ -40,8 +43,8 @@ class Stall:
         return "\n".join(map(printable, lines))
 
 
-def all_stacks(training_thread: int) -> dict[str, str]:
-    """The stacks of all threads but the calling one."""
+def all_stacks(training_thread: int, workers: list[dict[str, Any]]) -> dict[str, str]:
+    """The stacks of all threads but the calling one, and after the training thread's those of `workers`."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
     del frames[threading.get_ident()]
@@ -51,4 +54,5 @@ def all_stacks(training_thread: int) -> dict[str, str]:
         stacks[f"{role} {names.get(ident, 'without a name')} ({ident})"] = "".join(
             traceback.format_stack(frames[ident])
         )
-    return stacks
+    loading = {f"Loader worker (pid {each['pid']})": "".join(map(_FRAME.format_map, each["stack"])) for each in workers}
+    return {**dict(list(stacks.items())[:1]), **loading, **stacks}

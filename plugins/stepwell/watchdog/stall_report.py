@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell import storage
 from stepwell.checkpoints import Checkpoints
+from stepwell.recovery.worker_stacks import of_workers
 from stepwell.remote import stalls
 from stepwell.remote.stack import describe_thread
 from stepwell.watchdog.stall import all_stacks
@@ -52,12 +53,13 @@ class StallReporter:
         return None
 
     def _write_state(self, paused: bool) -> bool:
-        strategy = self._strategy
+        strategy, workers = self._strategy, of_workers(self._runtime)
         state = {
             "format": stalls.FORMAT,
             **self._runtime.snapshot(),
             **describe_thread(self._training_thread),
-            "stacks": all_stacks(self._training_thread),
+            "workers": workers,
+            "stacks": all_stacks(self._training_thread, []),
             "paused": paused,
             "job": strategy.job_id,
             "rank": strategy.global_rank,

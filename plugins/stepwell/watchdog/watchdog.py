@@ -16,6 +16,7 @@ from stepwell.control.path import path_of
 from stepwell.control.rank_sync import only_waits, strategy_of
 from stepwell.history.plugin import History
 from stepwell.orders import Slot
+from stepwell.recovery.worker_stacks import of_workers
 from stepwell.watchdog.baselines import Activity, Baselines
 from stepwell.watchdog.stall import Stall, all_stacks
 from stepwell.watchdog.stall_report import StallReporter
@@ -150,7 +151,7 @@ class _Watch:
         self._activity = activity = Activity(active[-1].name, active[-1].state, runtime.state.stage)
         if not self._reported and self._waited > (allowed := self._allowed(activity, active)):
             handler = runtime.bus.current
-            stacks = all_stacks(self._training_thread)
+            stacks = all_stacks(self._training_thread, of_workers(runtime))
             name = None if handler is None else handler.name
             stall = Stall(activity.machine, activity.state, path_of(active), self._waited, allowed, name, stacks)
             if self._last_move() == began:  # Or else the stacks are of another activity.

@@ -47,16 +47,24 @@ def report(snapshot: Snapshot, full: bool = False) -> list[str]:
         "Incidents": snapshot.get("incidents", []),
         "Exception": (snapshot["exception"] or "").split("\n") if snapshot["exception"] else [],
         _STACK: _stack(snapshot["stack"], full),
+        **_workers(snapshot, full),
     }
     return [headline(snapshot), "", *columns(facts), *_sections(sections)]
 
 
 def stall(snapshot: Snapshot, full: bool = False) -> list[str]:
     """What a rank has written about a stall."""
-    sections = {"Machines": _tree(snapshot, full), _STACK: _stack(snapshot["stack"], full)}
+    sections = {"Machines": _tree(snapshot, full), _STACK: _stack(snapshot["stack"], full), **_workers(snapshot, full)}
     if full:
         sections.update((name, text.rstrip().split("\n")) for name, text in list(snapshot["stacks"].items())[1:])
     return [headline(snapshot), "", *columns([("Handler", snapshot["handler"] or "none")]), *_sections(sections)]
+
+
+def _workers(snapshot: Snapshot, full: bool) -> dict[str, list[str]]:
+    workers = snapshot.get("workers", ())
+    return {
+        f"Stack of the loader's worker {each['pid']}, innermost last": _stack(each["stack"], full) for each in workers
+    }
 
 
 def _sections(sections: dict[str, list[str]]) -> list[str]:
