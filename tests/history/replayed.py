@@ -71,7 +71,7 @@ if __name__ == "__main__":
         handle.step(3)
         subprocess.run([sys.executable, "-m", "stepwell", "set", str(os.getpid()), "lr", "0.0123456789"], check=True)
         handle.resume()
-        handle.result()
+        handle.wait()
     else:
         try:
             trainer.fit(model, ckpt_path=path)

@@ -56,7 +56,11 @@ def test_it_starts_from_the_nearest_state_also_after_a_move(tmp_path, monkeypatc
     shown = replay("--step", "7")
     assert "state at step 6" in shown
     assert "loss of 2 batch" in shown
-    assert "loss of 3 batch" in replay("--step", "2")
+    assert "Changed" not in shown
+    Path("train.py").write_text(Path("train.py").read_text() + "# edited")
+    shown = replay("--step", "2")
+    assert "loss of 3 batch" in shown
+    assert "Changed since the run: script checksum." in shown
     assert "Give --step from 0 to 9" in replay("--step", "10", status=1)
 
 
@@ -86,7 +90,8 @@ def test_it_says_where_it_parts_from_the_record():
 
 @slow
 def test_it_repeats_what_was_done_from_outside():
-    assert python("train.py", "--steer", "yes", STEER="1").returncode == 0
+    done = python("train.py", "--steer", "yes", STEER="1")
+    assert done.returncode == 0, done.stdout
     assert "loss of 8 batch" in replay("--step", "7")
 
 

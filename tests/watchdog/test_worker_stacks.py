@@ -46,7 +46,7 @@ def test_a_hang_in_a_worker_shows_that_workers_stack(method, in_thread):
     trainer = quiet_trainer(max_epochs=1, inspector=True, watchdog=None, plugins=[Watchdog(0.5, on_stall=look)])
     data = DataLoader(Stuck(), num_workers=2, multiprocessing_context=method, generator=torch.Generator())
     if in_thread:
-        trainer.start(Regressor(), data).result()
+        trainer.start(Regressor(), data).wait()
     else:
         trainer.fit(Regressor(), data)
     assert trainer.global_step == 4

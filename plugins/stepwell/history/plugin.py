@@ -166,7 +166,7 @@ class History:
 
     def _choose_place(self) -> tuple[str, str, float] | None:
         """The folder, the run's id and the attempt's start."""
-        runtime, loggers = self._runtime, getattr(self._runtime, "loggers", ())
+        loggers = getattr(self._runtime, "loggers", ())
         if not self.is_kept():
             return None
         folder = self.folder or storage.normalize((loggers and folder_of(loggers[0])) or self._spare_folder())

@@ -154,7 +154,8 @@ class Commands:
         if not self._fitting:
             raise RemoteError(f"This run is a {runtime.state.fn}, and only a fit has a learning rate.")
         work = partial(_set_rate, float(value), optimizer)
-        number, future = self._call(f"set lr {value:g}" + f" for optimizer {optimizer}" * (optimizer is not None), work)
+        rate = f"{value:g}" if float(f"{value:g}") == value else repr(float(value))  # A replay reads it back.
+        number, future = self._call(f"set lr {rate}" + f" for optimizer {optimizer}" * (optimizer is not None), work)
         return lambda: (
             self._reply(True, rates=future.result()) if self._is_done(future) else self._reply(False, call=number)
         )

@@ -10,6 +10,7 @@ from typing import Any
 from stepwell.healing import Incidents
 from stepwell.inspector import rates
 from stepwell.metrics import Metrics
+from stepwell.recovery.worker_stacks import of_workers
 from stepwell.remote.stack import describe_thread
 from stepwell_runtime.api import STAGES, Runtime, TrainerFn
 
@@ -35,6 +36,7 @@ def describe(runtime: Runtime, thread: int) -> dict[str, Any]:
         "learning_rate_names": list(learning_rates),
         "incidents": [] if incidents is None else [line[:1000] for line in incidents.lines()[-100:]],
         **describe_thread(thread),
+        "workers": of_workers(runtime),
     }
 
 

@@ -19,6 +19,8 @@ from stepwell.checkpoints.format.files import HEADER
 from stepwell.history.comparison import Difference, what_differs
 from stepwell.history.fingerprints import Fingerprints
 from stepwell.history.format import Batch
+from stepwell.history.secrets import Secrets
+from stepwell.history.settings import settings_of
 from stepwell.inspector import rates
 from stepwell.launcher.attributes import Attributes
 from stepwell.launcher.fitting import KEY
@@ -98,6 +100,10 @@ class Replay:
         if not self._from_state:
             tell(f"Starting from the beginning, at step {runtime.global_step}.")
             self._changes = [each for each in self._changes if each.time > plan.origin.time]
+        then, now = plan.attempt.settings, settings_of(runtime, Secrets(), False)
+        # The command is this process's own, and a saved state brings its seed along.
+        if changed := [name for name in now.keys() - {"command", "seed"} if repr(then.get(name)) != repr(now[name])]:
+            tell(f"Changed since the run: {', '.join(sorted(changed)[:10])}.")
         for place in plan.skips():
             runtime.skip_batch(*place)
         if self._own:

@@ -75,8 +75,8 @@ class Scratch:
         trainer = vars(runtime).get("trainer", runtime)
         for owner in (trainer, *runtime.plugins, *trainer.callbacks, trainer.profiler):
             # A class of the user's own may read from a path of such a name.
-            built_in = type(owner).__module__.startswith(("stepwell.", *_LIGHTNINGS))
-            for name in _PLACES if built_in or owner is trainer else ("dirpath",) * hasattr(owner, "best_model_path"):
+            bases = (each.__module__ for each in type(owner).__mro__ if each.__name__ != "Callback")
+            for name in _PLACES if any(each.startswith(("stepwell.", *_LIGHTNINGS)) for each in bases) else ():
                 if isinstance(place := getattr(owner, "__dict__", {}).get(name), str | os.PathLike):
                     vars(owner)[name] = (Path if isinstance(place, Path) else str)(self.mirror(place))
         for logger in trainer.loggers:

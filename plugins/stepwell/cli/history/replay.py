@@ -137,6 +137,9 @@ def _start(python: list[str], folder: str, request: Request) -> int:
     import subprocess
     import tempfile
 
+    from stepwell.remote.tie import describe_end
+    from stepwell.replay.request import tell
+
     with tempfile.TemporaryDirectory(prefix="replay-", ignore_cleanup_errors=True) as scratch:
         with open(os.path.join(scratch, "request"), "wb") as file:
             pickle.dump(request, file)
@@ -151,4 +154,6 @@ def _start(python: list[str], folder: str, request: Request) -> int:
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+    if code < 0:
+        tell(f"The script {describe_end(code)}.")
     return code if code >= 0 else 128 - code
