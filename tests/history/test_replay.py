@@ -135,3 +135,27 @@ def test_another_users_command_needs_consent():
     assert "add --yes" in shown
     assert "Starting" not in shown
     assert "as the run did" in replay("--yes")
+
+
+@slow
+def test_it_follows_an_overflow_in_a_wrapped_model_whose_script_uses_its_logger_early():
+    Path("wrapped.py").write_text("""
+import torch, stepwell as sw
+from stepwell.callbacks import ModelCheckpoint
+from stepwell.loggers import CSVLogger
+logger = CSVLogger("logs")
+logger.save()
+def own_step(model, batch):
+    return model(batch).square().mean()
+torch.manual_seed(0)
+model = torch.nn.Linear(3, 1)
+saver = ModelCheckpoint("kept", every_n_train_steps=1, save_top_k=-1, save_last=True)
+trainer = sw.Trainer(max_epochs=3, logger=logger, terminate_on_nan=True, callbacks=[saver])
+data = torch.utils.data.DataLoader(torch.randn(16, 3), 2, num_workers=1)
+trainer.fit(sw.wrap(model, own_step, torch.optim.SGD(model.parameters(), lr=1e6)), data)
+""")
+    python("wrapped.py")
+    shown = replay("--pdb", typed="c\nq\n")
+    assert "Starting from the state" in shown
+    assert "wrapped.py(8)own_step()" in shown
+    assert "the first inf was made by pow at wrapped.py:8 in own_step" in shown

@@ -135,7 +135,7 @@ class Replay:
             self._tracing = False
             self._tracer.__exit__(None, None, None)  # type: ignore[no-untyped-call]
             failed = event.exception is not None
-            found = self._tracer.verdict(None if failed else _loss(event), failed)
+            found = self._tracer.verdict(self._runtime.fields.loss if failed else _loss(event), failed)
             # A loss scaler meets inf in the gradients of sound steps, so the step itself has the last word.
             self._verdict = self._verdict if self._arrived and self._verdict else found
 

@@ -28,7 +28,7 @@ class Scratch:
         self._folder = os.path.realpath(folder)
         self._loggers: list[type] = []
 
-    def mirror(self, path: Any) -> str:
+    def mirror(self, path: str | os.PathLike[str]) -> str:
         """What stands for `path`."""
         path = os.fspath(path)
         path = os.path.abspath(f"/{path}" if "://" in path else os.path.expanduser(path))
