@@ -223,7 +223,7 @@ class History:
             self._subscribe(fitting)
         if fitting and goes_on:
             self._append(("back", runtime.global_step))
-            self.note("resumed", attempt["checkpoint"])  # type: ignore[arg-type]
+            self.note("resumed", attempt["checkpoint"])
 
     def _subscribe(self, fitting: bool) -> None:
         on, known = self._on, self._runtime.bus.namespace
@@ -293,7 +293,7 @@ class History:
     def _note_values(self, event: LoggedEvent) -> None:
         if event.fetched:
             self._read_losses()
-        values = {str(name)[:200]: float(each) for name, each in event.values.items() if isinstance(each, int | float)}
+        values = {str(name)[:200]: float(each) for name, each in event.metrics.items() if isinstance(each, int | float)}
         self._append(("logged", self._runtime.global_step, int(event.step), values))
 
     @_harmless
@@ -368,7 +368,7 @@ class History:
     def _open_for_a_failed_start(self) -> None:
         """Its log folder is removed, being empty, so the record goes where only the latest few are kept."""
         runtime = self._runtime
-        if self.folder is None and not (self.without_logger or getattr(runtime, "loggers", ())):
+        if self.folder is None and not (self.without_logger or getattr(runtime, "loggers", None)):
             return
         folder = storage.join(self.folder or self._spare_folder(), "failed_starts")
         if storage.is_local(folder):

@@ -51,7 +51,7 @@ def settings_of(runtime: Runtime, secrets: Secrets, loaded: bool) -> dict[str, A
     """`loaded` says that the run has got as far as its optimizers and its data."""
     module, trainer = runtime.module, getattr(runtime, "trainer", runtime)
     libraries = {name: vars(sys.modules[name]).get("__version__") for name in _LIBRARIES if name in sys.modules}
-    nested = {
+    nested: dict[str, Any] = {
         "seed": torch.initial_seed(),
         "git commit": _commit(os.path.dirname(script()) or os.getcwd()),
         "script checksum": _checksum(script()),
@@ -63,7 +63,7 @@ def settings_of(runtime: Runtime, secrets: Secrets, loaded: bool) -> dict[str, A
         "callbacks": [type(each).__name__ for each in getattr(runtime, "callbacks", ())],
     }
     if loaded:
-        nested["flags"].update(resume_settings.in_plain_words(runtime))  # type: ignore[union-attr]
+        nested["flags"].update(resume_settings.in_plain_words(runtime))
         for index, optimizer in enumerate(runtime.optimizers):
             groups = [{key: each[key] for key in each if "param" not in key} for each in optimizer.param_groups[:4]]
             nested[f"optimizer {index}"] = groups[0] if len(groups) == 1 else dict(enumerate(groups))

@@ -65,7 +65,7 @@ class LightningOutputs:
         work()
         given = {**dict(zip(("metrics", "step"), work.args, strict=False)), **work.keywords}
         step = self._runtime.global_step if given.get("step") is None else given["step"]
-        self._runtime.bus.send("logged", values=given.get("metrics", {}), step=step, fetched=not work.args)
+        self._runtime.bus.send("logged", metrics=given.get("metrics", {}), step=step, fetched=not work.args)
 
     def _follow_savers(self, event: Event) -> None:
         runtime, enter = self._runtime, self._stack.enter_context

@@ -6,9 +6,9 @@ from stepwell_runtime.api import Event
 
 
 class LoggedEvent(Event):
-    """The loggers are given `values` for their `step`. `fetched` says that they have just come off the device."""
+    """The loggers are given `metrics` for their `step`. `fetched` says that they have just come off the device."""
 
     __slots__ = ()
-    values: dict[str, float]
+    metrics: dict[str, float]
     step: int
     fetched: bool

@@ -129,7 +129,7 @@ class Logging:
         for logger in self._active:
             self._write_to(logger, line, step)
         if self._active:
-            self._trainer.bus.send("logged", values=line, step=step, fetched=fetched)
+            self._trainer.bus.send("logged", metrics=line, step=step, fetched=fetched)
 
     def _write_to(self, logger: Any, line: dict[str, float], step: int) -> None:
         def write() -> None:

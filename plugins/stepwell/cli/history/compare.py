@@ -24,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
 def _run(args: argparse.Namespace) -> int:
     from stepwell.history import HistoryError, comparison, read_run
 
-    records = [read_run(each, args.dir) for each in (args.first, args.second)]
+    records = read_run(args.first, args.dir), read_run(args.second, args.dir)
     settings, steps = comparison.differing_settings(records), comparison.shared_steps(*records)
     first = comparison.first_difference(*records)
     in_loss = first and comparison.first_difference(*records, only="loss")
