@@ -3,13 +3,15 @@
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from stepwell.history import find_runs
+from stepwell.history import History, find_runs
 from tests.distributed.ranks import run_ranks
 from tests.history.runs import build, train
 
@@ -41,7 +43,8 @@ def test_each_way_to_end_is_told_apart_without_torch(stepwell):
         "stopped": ("stopped", 3),
     }
     assert "non-finite weights" in stepwell("runs")
-    assert "nan from step 11 on" in stepwell("why diverged")
+    assert "nan from step 11 on" in stepwell("why diverged") and "go on" not in stepwell("why diverged")
+    assert stepwell("compare finished diverged").count("first differ") == 1
     assert "was killed at step 8" in stepwell("why", runs["killed"]["id"][:6])
     assert 'ckpt_path="auto"' in stepwell("why stopped")
     code = """if True:
@@ -63,6 +66,61 @@ def test_why_gives_the_step_the_samples_and_the_line(stepwell):
     assert "failed at step 7: ValueError: a bad \\x1b[31mlabel" in told
     for part in (str(samples[-1]), "runs.py:22 in training_step", "train_epoch 1 started › train_batch 1", "go on"):
         assert part in told
+
+
+def test_the_stack_has_the_users_call_however_deep_the_library_goes(stepwell):
+    trainer, module = build()
+    deep = torch.nn.Linear(99, 1)
+    for _ in range(6):
+        deep = torch.nn.Sequential(deep)
+    module.loss = lambda batch: deep(batch[0])
+    with pytest.raises(RuntimeError):
+        trainer.fit(module)
+    told = stepwell("why logs")
+    assert "lambda batch: deep(batch[0])" in told and "call(s) in libraries" in told and "F.linear" in told
+
+
+def test_a_save_that_failed_after_sigterm_is_told(stepwell):
+    def fill_the_disk(checkpoint):
+        raise OSError("disk full")
+
+    trainer, module = build(flags={"auto_save": True, "enable_checkpointing": False})
+    module.on_save_checkpoint = fill_the_disk
+    trainer.on("train_batch.completed", lambda _: signal.raise_signal(signal.SIGTERM), once=True)
+    with pytest.raises(SystemExit):
+        trainer.fit(module)
+    assert "The save at step 1 failed: OSError: disk full" in stepwell("why logs")
+
+
+def test_a_run_that_goes_on_in_a_new_log_folder_is_found_by_it(stepwell):
+    def fit(folder, **options):
+        (history := History()).launched = True
+        train(folder, {"plugins": [history], "auto_save": True, "default_root_dir": "."}, "auto", **options)
+
+    with pytest.raises(ValueError, match="bad"):
+        fit("monday", fault="raise", at=7)
+    fit("tuesday")
+    told = stepwell("why tuesday")
+    assert "finished at step 12" in told and "from step 0, failed at step 7: ValueError" in told
+    os.mkdir("tues")
+    assert "There is no record in 'tues'" in stepwell("why tues", status=1)
+
+
+def test_a_moved_run_says_that_its_command_looks_elsewhere(stepwell):
+    with pytest.raises(ValueError, match="bad"):
+        train(fault="raise", at=7)
+    assert "moved" not in stepwell("why logs").replace(os.getcwd(), "")
+    os.rename("logs", "archive")
+    assert "has been moved" in stepwell("why archive")
+
+
+@pytest.mark.filterwarnings("ignore:Epoch")
+def test_an_incident_is_told_once(stepwell):
+    trainer, module = build(flags={"heal": True}, fault="nan", at=7)
+    trainer.on("rewound", lambda _: setattr(module, "fault", None))
+    trainer.fit(module)
+    told = stepwell("why logs")
+    assert told.count("non_finite") == 1 and "non_finite: repeated" in told
 
 
 def compared(stepwell):
@@ -118,6 +176,7 @@ def test_a_foreign_file_is_refused_and_hides_no_other_run(contents, said, stepwe
 
 def test_a_name_that_means_no_run_or_several_is_refused(stepwell):
     assert "There is no folder" in stepwell("runs nowhere", status=1)
+    assert "nostore" in stepwell("runs nostore://bucket", status=1)
     train(), train()
     assert "There is no run 'zzz'" in stepwell("why zzz", status=1)
     assert "could mean 2 runs" in stepwell("why logs", status=1)

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import stepwell as sw
+from stepwell import storage
 from stepwell.history import History, HistoryError, find_runs, read_run, writer
 from stepwell.history import format as layout
 from stepwell.history.secrets import Secrets
@@ -258,6 +260,50 @@ def test_it_holds_no_secret_and_no_environment(monkeypatch):
 )
 def test_ordinary_arguments_are_not_masked(argument):
     assert Secrets().in_command([argument]) == [argument]
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("Authorization: Bearer abc123", "Authorization: Bearer ***"),
+        ("{'Authorization': 'Basic dXNlcg=='}", "{'Authorization': 'Basic ***'}"),
+        ('{"password": "two, words token=x", "lr": 1}', '{"password": "***", "lr": 1}'),
+        ("https://0123456789abcdef01234567@host/repo.git", "https://***@host/repo.git"),
+        ("https://host/?key=abc&page=2", "https://host/?key=***&page=2"),
+        ("url='https://host/?token=abc'", "url='https://host/?token=***'"),
+        ("Invalid key: 5 is out of bounds", "Invalid key: 5 is out of bounds"),
+    ],
+)
+def test_a_secret_in_text_is_masked_whole(text, masked):
+    assert Secrets().in_text(text) == masked
+
+
+def test_only_a_literal_is_masked_in_code():
+    assert Secrets().in_text("key = project(x, token='abc')", code=True) == "key = project(x, token='***')"
+
+
+def test_an_argument_is_masked_if_it_becomes_a_secret_hyperparameter(monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "train.py", "-k", "swordfish99"])
+    train(api_key="swordfish99")
+    assert b"swordfish99" not in Path(only_record().summary.path).read_bytes()
+
+
+def test_an_object_store_gets_an_error_before_the_teardown_ends(monkeypatch, tmp_path):
+    monkeypatch.setattr(layout, "UPLOAD_SECONDS", 3600.0)
+    folder, seen = f"memory://{tmp_path.name}", []
+
+    def wait_for(outcome, event):
+        for _ in range(2000):
+            if storage.exists(folder) and [each.outcome for each in find_runs(folder)] == [outcome]:
+                return seen.append(outcome)
+            time.sleep(0.01)
+
+    trainer = quiet_trainer(history=folder)
+    trainer.on("train_batch.ready", partial(wait_for, "running"), once=True)
+    trainer.on("teardown.ready", partial(wait_for, "failed"))
+    with pytest.raises(Boom):
+        fail_at(trainer, 2).fit(Noisy())
+    assert seen == ["running", "failed"]
 
 
 def test_a_plugin_on_a_bare_runtime_takes_the_users_own_notes():

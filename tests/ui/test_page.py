@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 
 import stepwell as sw
 from stepwell.remote import RemoteError, ask, live_runs
+from tests.history.runs import build
 from tests.models import Boom, Regressor, loader, quiet_trainer
 
 MARKUP = "<b id=injected>bold</b>"
@@ -305,6 +306,20 @@ def test_ended_runs_are_explained_and_compared_and_their_text_stays_text(page, s
         assert page.locator("figcaption code").evaluate_all("all => all.every((x) => x.scrollWidth <= x.clientWidth)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.locator("#injected").count() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Epoch")
+def test_a_healed_runs_incident_and_rewind_are_marked(page, serve):
+    trainer, module = build(flags={"heal": True}, fault="nan", at=7)
+    trainer.on("rewound", lambda _: setattr(module, "fault", None))
+    trainer.fit(module)
+    with serve() as server:
+        page.goto(server.url)
+        figure = page.locator("figure", has_text="loss of each batch")
+        expect(figure.locator(".mark[data-kind=incident] title").last).to_contain_text("step 7: The loss was nan")
+        expect(figure.locator(".mark[data-kind=rewound]")).to_have_count(1)
+        expect(page.locator("#picker option:checked")).to_have_text(re.compile("version_0 · finished$"))
 
 
 CHILD = """

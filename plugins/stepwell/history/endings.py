@@ -50,7 +50,7 @@ def of_an_interruption(runtime: Runtime, event: Event, where: str, secrets: Secr
         for note in getattr(exception, "__notes__", ()):  # They say where it was raised, as `where` does.
             text = text.removesuffix(f"{note}\n").replace(f"\n{note}\n", "\n")
         message = secrets.in_text(text.strip()[:_LONGEST_MESSAGE])
-        stack = [{**frame, "code": secrets.in_text(frame["code"])} for frame in describe_traceback(exception)]
+        stack = [{**each, "code": secrets.in_text(each["code"], code=True)} for each in describe_traceback(exception)]
         # An error from a loader's worker has its traceback in its message, and what matters last.
         lines = message.splitlines() or [type(exception).__name__]
         name = type(exception).__name__

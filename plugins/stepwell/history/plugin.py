@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
 from secrets import token_hex
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -51,6 +51,14 @@ _Method = TypeVar("_Method", bound=Callable[..., None])
 _fits = itertools.count()
 _STACKED_AT_ONCE = 1000
 _FAILED_STARTS_KEPT = 20
+
+
+class _Place(NamedTuple):
+    folder: str
+    run: str
+    began: float
+    #: Where this attempt would have begun a record, had it not gone on in an earlier one.
+    log_folder: str
 
 
 def _harmless(method: _Method) -> _Method:
@@ -110,6 +118,9 @@ class History:
         if writer is not None:
             with suppress(Exception):
                 writer.close()
+        if self._gave_up:
+            return
+        self._gave_up = True
         # Not warnings.warn, which a filter can turn into the very failure that this avoids.
         log.warning("The run goes on without its record, which will show it as killed: %r", error)
 
@@ -120,7 +131,7 @@ class History:
         self.path = None if runtime.state.fn is TrainerFn.FITTING and not runtime.global_step else self.path
         if only_waits(runtime):
             return
-        self._secrets, self._began = Secrets(), False
+        self._secrets, self._began, self._gave_up = Secrets(), False, False
         self._ending: dict[str, Any] = {}
         self._source: tuple[str, Any] | None = None
         self._searched, self._exception = False, 0
@@ -164,8 +175,7 @@ class History:
             self.folder or getattr(runtime, "loggers", ()) or (self.without_logger and not runtime.fast_dev_run)
         )
 
-    def _choose_place(self) -> tuple[str, str, float] | None:
-        """The folder, the run's id and the attempt's start."""
+    def _choose_place(self) -> _Place | None:
         loggers = getattr(self._runtime, "loggers", ())
         if not self.is_kept():
             return None
@@ -176,15 +186,15 @@ class History:
             earlier = [(each, saved["run"]) for each in (folder, *[saved["folder"]] * self.launched)]
         for home, run in earlier:
             if run is not None and storage.exists(storage.join(home, Part(run).name)):
-                return home, run, time.time()
-        return folder, token_hex(4), time.time()
+                return _Place(home, run, time.time(), folder)
+        return _Place(folder, token_hex(4), time.time(), folder)
 
     def _spare_folder(self) -> str:
         return storage.join(storage.normalize(getattr(self._runtime, "default_root_dir", ".")), layout.FOLDER)
 
     @_harmless
-    def _open(self, place: tuple[str, str, float]) -> None:
-        runtime, (folder, run, began) = self._runtime, place
+    def _open(self, place: _Place) -> None:
+        runtime, (folder, run, began, logs) = self._runtime, place
         fitting, goes_on = runtime.state.fn is TrainerFn.FITTING, run == self._id or self._source is not None
         self._trained = self._trained if run == self._id and not fitting else {}
         self._id, self._folder, self.path = run, folder, storage.join(folder, Part(run).name)
@@ -199,24 +209,26 @@ class History:
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "started_at": began,
+            "log_folder": self._secrets.in_text(logs) if logs != folder else "",
         }
         self._writer = Writer(folder, run, runtime.global_rank, self._present_status)
         self._fingerprints = Fingerprints(runtime)
         #: Losses that are still on a device: the first one's batch, those that have been stacked, and the rest.
         self._unread: tuple[tuple[int, ...], list[Tensor], list[Tensor], list[bool]] | None = None
-        command = settings.command(self._secrets)
+        # First, and on every rank, since a hyperparameter's name may be all that shows an argument to be a secret.
+        described = settings.settings_of(runtime, self._secrets, self._began)
         attempt = {
             "fn": self._status["fn"],
             "time": began,
             "step": runtime.global_step,
             "call": next(_fits) if fitting else 0,
-            "command": command,
+            "command": settings.command(self._secrets),
             "working_folder": settings.working_folder(),
             "folder": self._secrets.in_text(folder),
             "user": _user(),
             "resumes_itself": self.launched or self._searched,
             "checkpoint": self._secrets.in_text(str(self._source[0])) if self._source else "",
-            "settings": settings.settings_of(runtime, self._secrets, self._began) if runtime.is_global_zero else {},
+            "settings": described if runtime.is_global_zero else {},
         }
         self._append(("attempt", attempt))
         if self._began:
@@ -238,6 +250,7 @@ class History:
             on("incident", self._note_incident)
         if "checkpoint.processed" in known and fitting:
             on("checkpoint.processed", self._note_checkpoint)
+            on("checkpoint.failed", self._note_failed_save)
 
     def _present_status(self) -> dict[str, Any]:
         return {"updated_at": time.time(), **self._status, "global_step": self._runtime.global_step}
@@ -315,6 +328,12 @@ class History:
             self._read_losses()
 
     @_harmless
+    def _note_failed_save(self, event: Event) -> None:
+        """After SIGTERM it raises nothing, and the run would seem to have stopped in good order."""
+        if isinstance(error := event.exception, Exception):
+            self.note("save failed", f"{type(error).__name__}: {error}")
+
+    @_harmless
     def _go_back(self, event: Event) -> None:
         if self._writer is not None:
             self._read_losses()
@@ -335,6 +354,8 @@ class History:
             self._ending = endings.of_an_interruption(runtime, event, where, self._secrets)
             if self._ending["outcome"] == "failed":
                 self._write_ending(self._ending)
+                if self._writer is not None:
+                    self._writer.hurry()
 
     def _go_on(self) -> None:
         """The exception was caught, or undone by a rewind."""
@@ -376,7 +397,7 @@ class History:
                 if layout.parts_among([path]):
                     storage.remove(path)
         self._source = None
-        self._open((folder, token_hex(4), time.time()))
+        self._open(_Place(folder, token_hex(4), time.time(), folder))
         self.path = None
 
     def __getstate__(self) -> dict[str, Any]:

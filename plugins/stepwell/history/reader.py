@@ -22,7 +22,7 @@ _LONGEST_RECORD = 1 << 22
 
 
 class Note(NamedTuple):
-    """`kind` is "resumed", "rewound", "incident", "command", "stall" or "saved", or one of the user's own."""
+    """`kind` is "resumed", "rewound", "incident", "command", "stall", "saved", "save failed" or the user's own."""
 
     kind: str
     step: int
@@ -288,8 +288,19 @@ def read_run(run: str | os.PathLike[str], folder: str | os.PathLike[str] = ".") 
     else:
         return RunRecord(path)
     paths = sorted(each[min(each)][0] for each in found)
+    if not paths and name and storage.exists(path):
+        inside, resumed = f"{path.rstrip('/')}/", summary.find_runs(folder)
+        paths = [each.path for each in resumed if each.log_folder and f"{each.log_folder}/".startswith(inside)]
+        if not paths:
+            raise HistoryError(
+                f"There is no record in {name!r}. A run that was resumed may keep it in the folder where it began. "
+                "`stepwell runs` lists them."
+            )
     if not paths:
         raise HistoryError(f"There is no run {name!r} below {os.fspath(folder)!r}. `stepwell runs` lists them.")
     if len(paths) > 1:
-        raise HistoryError(f"{name!r} could mean {len(paths)} runs. Give one, such as {' or '.join(paths[:3])}.")
+        raise HistoryError(
+            f"{name!r} could mean {len(paths)} runs, which `stepwell runs` lists. "
+            f"Give one's id or its file, such as {' or '.join(paths[:3])}."
+        )
     return RunRecord(paths[0])

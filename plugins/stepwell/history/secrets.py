@@ -14,13 +14,18 @@ _KINDS_OF_KEY = {"api", "access", "private", "account", "license", "ssh", "auth"
 _KINDS_OF_TEXT_TOKEN = {"pad", "eos", "bos", "unk", "mask", "sep", "cls", "start", "end", "stop", "per", "special"}
 _KINDS_OF_PASS = {"forward", "backward", "single", "second", "low", "high", "band", "one", "two"}
 _IN_TEXT = re.compile(
-    r"""(?<=://)[^/\s@:]{0,200}:[^/\s]{1,200}(?=@)
+    r"""(?<=://)(?:[^/\s@:]{0,200}:[^/\s]{1,200}|[\w-]{20,200})(?=@)
     | \b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA|ASIA|AIza|eyJ)(?=[\w.-]{0,200}[A-Z0-9])[\w.-]{16,}
     | (?<=Bearer\ )\S+
     | (?<=hooks.slack.com/)\S+""",
     re.VERBOSE,
 )
-_ASSIGNED = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(["']?\s?[=:]\s?["']?)(?=([^\s&"',}]{1,4096}))""")
+_ASSIGNED = re.compile(
+    r"""(?<![\w.-]) (?P<name>[\w.-]{1,80}) (?P<sign>["']?\s?[=:]\s?) (?P<quote>["'])?
+    (?:(?:Bearer|Basic|[Tt]oken)\ )?
+    (?=(?P<value>(?(quote)(?:(?!(?P=quote)).){1,4096}|[^\s&"',}]{1,4096})))""",
+    re.VERBOSE,
+)
 
 
 def is_secret(name: str) -> bool:
@@ -31,6 +36,13 @@ def is_secret(name: str) -> bool:
     if last in _AT_THE_END:
         return not earlier or earlier[-1] not in (_KINDS_OF_PASS if last == "pass" else _KINDS_OF_TEXT_TOKEN)
     return not _ALWAYS.isdisjoint([*earlier, last])
+
+
+def _assigns_a_secret(found: re.Match[str]) -> bool:
+    name = found["name"].lower()
+    if (name, found["sign"]) == ("key", ": "):  # As in "Invalid key: 5".
+        return len(found["value"]) >= 16
+    return is_secret(found["name"]) or name.endswith(("signature", "sig"))
 
 
 class Secrets:
@@ -44,11 +56,14 @@ class Secrets:
             self._seen.add(value)
         return MASK
 
-    def in_text(self, text: str) -> str:
-        for found in reversed(list(_ASSIGNED.finditer(text))):
-            if is_secret(found[1]) or found[1].lower().endswith(("signature", "sig")):
-                text = text[: found.start(3)] + self.hide(found[3]) + text[found.end(3) :]
-        text = _IN_TEXT.sub(lambda found: self.hide(found[0]), text)
+    def in_text(self, text: str, code: bool = False) -> str:
+        """In a line of `code`, only a literal can be a secret: `key = self.project(x)` has none."""
+        kept, at = [], 0
+        for found in _ASSIGNED.finditer(text):
+            if found.start("value") >= at and _assigns_a_secret(found) and (found["quote"] or not code):
+                kept += text[at : found.start("value")], self.hide(found["value"])
+                at = found.end("value")
+        text = _IN_TEXT.sub(lambda found: self.hide(found[0]), "".join(kept) + text[at:])
         for value in sorted(self._seen, key=len, reverse=True):
             text = text.replace(value, MASK)
         return text

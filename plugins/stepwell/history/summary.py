@@ -45,6 +45,8 @@ class RunSummary:
     pid: int
     started_at: float
     updated_at: float
+    #: The latest attempt's, if that isn't the record's own, as when `stepwell run` resumes in a time-stamped one.
+    log_folder: str = ""
 
 
 def find_runs(folder: str | os.PathLike[str] = ".", problems: list[str] | None = None) -> list[RunSummary]:
@@ -131,6 +133,7 @@ def _from_block(block: bytes, path: str) -> RunSummary | None:
                 alive = status
             if kind == "status" and _is_status(status):
                 summary = RunSummary(path=path, **{name: status[name] for name in _STATUS})
+                summary.log_folder = logs if type(logs := status.get("log_folder")) is str else ""
                 summary.global_step = summary.global_step if step is None else step
                 summary.updated_at = alive if alive and alive < 1e11 else summary.updated_at
                 return summary

@@ -61,6 +61,11 @@ class Writer:
                 self._add(data)
             self._flush()
 
+    def hurry(self) -> None:
+        """Starts the next upload now, without waiting for it."""
+        if isinstance(self._file, _Uploads):
+            self._file.due.set()
+
     def close(self) -> None:
         try:
             with self._lock:
@@ -130,7 +135,7 @@ class _Uploads:
         self._folder, self._part, self._show_life = folder, part, show_life
         #: All from the start of the first piece that isn't in the store for good.
         self._data, self._lock = bytearray(), threading.Lock()
-        self._closing, self._warned = threading.Event(), False
+        self.due, self._closing, self._warned = threading.Event(), False, False
         self._thread = threading.Thread(target=self._keep_uploading, name="stepwell-record", daemon=True)
         self._thread.start()
 
@@ -140,13 +145,18 @@ class _Uploads:
         return len(data)
 
     def close(self) -> None:
-        self._closing.set()
+        self._closing = True
+        self.due.set()
         self._thread.join()
         self._upload()
 
     def _keep_uploading(self) -> None:
         wait = min(1.0, layout.UPLOAD_SECONDS)
-        while not self._closing.wait(wait):
+        while True:
+            self.due.wait(wait)
+            self.due.clear()
+            if self._closing:
+                return
             wait = layout.UPLOAD_SECONDS
             self._show_life()
             try:

@@ -20,9 +20,13 @@ _COLLECTIVE = ("torch.distributed.", "torch.nn.parallel.distributed.", "stepwell
 _NEUTRAL = ("threading.", "queue.", "concurrent.", "contextlib.", "selectors.", "torch.futures.", "torch._ops.")
 
 
+def is_users_frame(frame: dict[str, Any]) -> bool:
+    return not (frame["internal"] or _LIBRARY.search(frame["file"]))
+
+
 def telling_line(stack: list[dict[str, Any]]) -> str:
     """The innermost call in the user's own code, or if there is none, the innermost of all."""
-    own = [frame for frame in stack if not (frame["internal"] or _LIBRARY.search(frame["file"]))]
+    own = list(filter(is_users_frame, stack))
     return "".join(f"{os.path.basename(at['file'])}:{at['line']} in {at['function']}" for at in (own or stack)[-1:])
 
 

@@ -55,7 +55,7 @@ def _run(args: argparse.Namespace) -> int:
         print(f"They first differ at {first}.")
         if in_loss is None:
             print(f"No loss differs, up to step {steps[-1]}.")
-        elif in_loss != first:
+        elif in_loss[:4] != first[:4]:  # Not the losses, since NaN isn't equal to itself.
             print(f"The losses first differ at {in_loss}.")
         elif first.what == ["loss"]:
             print("So the weights or the samples' contents differ, or the arithmetic isn't deterministic.")

@@ -30,7 +30,11 @@ def _refusing(run: _Command, args: argparse.Namespace) -> int:
         return run(args)
     except BrokenPipeError:
         raise
-    except (HistoryError, OSError) as error:
+    except Exception as error:
+        # What an object store's library raises, as for missing credentials, has no common base.
+        remote = any("://" in each for each in vars(args).values() if isinstance(each, str))
+        if not (remote or isinstance(error, HistoryError | OSError)):
+            raise
         print(f"stepwell: {printable(error)}", file=sys.stderr)
         return 1
 

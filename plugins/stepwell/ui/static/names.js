@@ -7,7 +7,9 @@ export function commandOf(run) {
 
 // A name for each run by its id, with as much detail as it takes to tell them apart.
 export function namesOf(runs) {
-  const plain = (run) => [run.module ?? `Process ${run.pid}`, run.folder ?? commandOf(run), run.fn, rankName(run)];
+  // A record's calls are known only once it has been opened, and choosing a run must not rename it.
+  const call = (run) => (run.ended && run.folder ? null : run.fn);
+  const plain = (run) => [run.module ?? `Process ${run.pid}`, run.folder ?? commandOf(run), call(run), rankName(run)];
   const details = [plain, (run) => [moment(run.started_at)], (run) => [run.id]];
   const names = new Map(runs.map((run) => [run.id, ""]));
   for (const detail of details) {
