@@ -295,7 +295,8 @@ def test_an_object_store_gets_an_error_before_the_teardown_ends(monkeypatch, tmp
     def wait_for(outcome, event):
         for _ in range(2000):
             if storage.exists(folder) and [each.outcome for each in find_runs(folder)] == [outcome]:
-                return seen.append(outcome)
+                seen.append(outcome)
+                break
             time.sleep(0.01)
 
     trainer = quiet_trainer(history=folder)

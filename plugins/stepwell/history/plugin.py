@@ -92,6 +92,7 @@ class History:
         self.path: str | None = None
         self._id: str | None = None
         self._writer: Writer | None = None
+        self._gave_up = False
         self._status: dict[str, Any] = {}
         #: How the last fit ended, which an evaluation that goes well doesn't change.
         self._trained: dict[str, Any] = {}

@@ -58,7 +58,8 @@ class Secrets:
 
     def in_text(self, text: str, code: bool = False) -> str:
         """In a line of `code`, only a literal can be a secret: `key = self.project(x)` has none."""
-        kept, at = [], 0
+        kept: list[str] = []
+        at = 0
         for found in _ASSIGNED.finditer(text):
             if found.start("value") >= at and _assigns_a_secret(found) and (found["quote"] or not code):
                 kept += text[at : found.start("value")], self.hide(found["value"])
