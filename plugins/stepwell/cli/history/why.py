@@ -142,6 +142,7 @@ def _ways_on(record: RunRecord) -> Iterator[tuple[str, str]]:
         yield "", command
     if MASK in command:
         yield "", f"Put the secrets back where {MASK} stands."
-    if os.path.isabs(attempt.folder) and MASK not in attempt.folder:
-        if os.path.realpath(attempt.folder) != os.path.realpath(os.path.dirname(run.path)):
-            yield "", f"The run has been moved or copied from {attempt.folder}. Give the script its new folder."
+    then, now = attempt.folder, os.path.dirname(run.path)
+    comparable = os.path.isabs(then) and then.isprintable() and MASK not in then
+    if comparable and os.path.realpath(then) != os.path.realpath(now):
+        yield "", f"The run has been moved or copied from {then}. Give the script its new folder."
