@@ -37,6 +37,7 @@ PLAIN_SIGNALS = {
     "output_error": "a logger or a periodic save has raised, and the run is about to fail",
     "leaving": "a loop is about to act on a request to stop or suspend, which several ranks must first agree on",
     "incident": "a healing plugin has met a fault, or has changed what it does about one",
+    "reading": "logged values are about to be read off the device",
     "logged": "the loggers have been given a row, on the first rank",
     "vote": "the ranks meet, and this rank's ballot is being filled in",
     "voted": "the ranks have met, and all ballots are at hand",

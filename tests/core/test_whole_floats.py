@@ -5,7 +5,6 @@ import pytest
 import stepwell as sw
 from stepwell.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint, WeightAveraging
 from stepwell.distributed import FSDP
-from stepwell.journal import Journal
 from tests.core.test_odd_optimization import BATCHES, Table, trainer
 
 
@@ -40,8 +39,8 @@ def test_one_stays_all_where_a_fraction_is_allowed():
     assert run.global_step == 4
 
 
-def test_sizes_may_be_floats(tmp_path):
-    assert repr((FSDP(shard=1e6).shard, Journal(tmp_path / "j", max_bytes=1e6).max_bytes)) == "(1000000, 1000000)"
+def test_sizes_may_be_floats():
+    assert repr(FSDP(shard=1e6).shard) == "1000000"
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan"), 1e-4])

@@ -231,6 +231,17 @@ def test_an_object_store_has_it_while_the_run_lasts_and_in_pieces(monkeypatch, t
     assert ([each.step for each in record.batches], record.summary.outcome) == (list(range(700)), "finished")
 
 
+def test_an_exception_from_the_hosts_signal_handler_is_not_taken_for_the_records_own():
+    def alarm(frame, what, argument):
+        if frame.f_code.co_name == "packed":
+            raise TimeoutError
+
+    trainer, module = build()
+    trainer.on("train.started", lambda _: sys.setprofile(alarm))
+    with pytest.raises(TimeoutError):
+        trainer.fit(module)
+
+
 def test_a_record_that_cannot_be_written_does_not_end_the_run(caplog):
     Path("taken").touch()
     assert train(flags={"history": "taken"}).global_step == 12

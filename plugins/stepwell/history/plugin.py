@@ -14,9 +14,6 @@ from functools import partial, wraps
 from secrets import token_hex
 from typing import Any, NamedTuple, TypeVar, cast
 
-import torch
-from torch import Tensor
-
 from stepwell import storage
 from stepwell.checkpoints import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.format.files import HEADER
@@ -26,10 +23,12 @@ from stepwell.history import endings, settings
 from stepwell.history import format as layout
 from stepwell.history.fingerprints import Fingerprints
 from stepwell.history.format import Batch, Part
+from stepwell.history.losses import UnreadLosses
 from stepwell.history.secrets import Secrets
 from stepwell.history.writer import Writer
 from stepwell.loggers import LoggedEvent
 from stepwell.loggers.lookup import folder_of
+from stepwell.metrics import ReadingEvent
 from stepwell.orders import Slot
 from stepwell_runtime.api import (
     BatchEvent,
@@ -40,6 +39,7 @@ from stepwell_runtime.api import (
     Runtime,
     SkipEvent,
     TrainerFn,
+    asynchronous_origin,
     fixed_name,
     internal,
 )
@@ -49,7 +49,6 @@ log = logging.getLogger("stepwell")
 _Method = TypeVar("_Method", bound=Callable[..., None])
 #: Counts this process's recorded fits, by which a replay finds its own in a script.
 _fits = itertools.count()
-_STACKED_AT_ONCE = 1000
 _FAILED_STARTS_KEPT = 20
 
 
@@ -69,6 +68,8 @@ def _harmless(method: _Method) -> _Method:
         try:
             method(self, event)
         except Exception as error:
+            if asynchronous_origin(error) is not None:  # Such as the host's alarm.
+                raise
             self._give_up(error)
 
     return cast(_Method, fixed_name(f"History.{method.__name__}")(guarded))
@@ -172,9 +173,9 @@ class History:
     def is_kept(self) -> bool:
         """Whether the run that is beginning gets a record."""
         runtime = self._runtime
-        return bool(
-            self.folder or getattr(runtime, "loggers", ()) or (self.without_logger and not runtime.fast_dev_run)
-        )
+        # A mock is no logger to keep files for, and gives itself away by a `log_dir` that can be called.
+        loggers = [each for each in getattr(runtime, "loggers", ()) if not callable(getattr(each, "log_dir", None))]
+        return bool(self.folder or loggers or (self.without_logger and not runtime.fast_dev_run))
 
     def _choose_place(self) -> _Place | None:
         loggers = getattr(self._runtime, "loggers", ())
@@ -214,8 +215,7 @@ class History:
         }
         self._writer = Writer(folder, run, runtime.global_rank, self._present_status)
         self._fingerprints = Fingerprints(runtime)
-        #: Losses that are still on a device: the first one's batch, those that have been stacked, and the rest.
-        self._unread: tuple[tuple[int, ...], list[Tensor], list[Tensor], list[bool]] | None = None
+        self._unread: UnreadLosses | None = None
         # First, and on every rank, since a hyperparameter's name may be all that shows an argument to be a secret.
         described = settings.settings_of(runtime, self._secrets, self._began)
         attempt = {
@@ -247,6 +247,8 @@ class History:
             on("skip.ready", self._note_skip)
         if "logged" in known:
             on("logged", self._note_values)
+        if "reading" in known:
+            on("reading", self._join_reading)
         if "incident" in known:
             on("incident", self._note_incident)
         if "checkpoint.processed" in known and fitting:
@@ -275,38 +277,34 @@ class History:
             batch, loss = found
             writer.append(batch.packed())
             if loss is not None or self._unread is not None:
-                self._keep_unread(batch, loss)
+                self._unread = self._unread or UnreadLosses(batch)
+                self._unread.add(loss)
 
     @_harmless
     def _end_update(self, event: Event) -> None:
         """A step of the user's own loop, of which neither the samples nor the loss are known."""
         runtime = self._runtime
         place = max(runtime.global_step - 1, 0), runtime.current_epoch, 0
-        self._read_losses()
         self._append(Batch(*place, 1, None, 0, self._fingerprints.generators()).packed())
+        if self._unread is not None:
+            self._unread.add(None)
 
-    def _keep_unread(self, batch: Batch, loss: Tensor | None) -> None:
-        _, stacked, single, present = self._unread = self._unread or (batch[:3], [], [], [])
-        present.append(loss is not None)
-        if loss is not None:
-            single.append(loss.reshape(()) if loss.ndim else loss)
-        if len(single) == _STACKED_AT_ONCE:
-            stacked.append(torch.stack(single))
-            single.clear()
+    @_harmless
+    def _join_reading(self, event: ReadingEvent) -> None:
+        unread, self._unread = self._unread, None
+        if unread is not None:
+            event.wanted.append((unread.tensor(), lambda values: self._append(unread.record(values))))
 
     def _read_losses(self) -> None:
-        """Only called when the run has just waited for the device anyway."""
-        if self._unread is not None:
-            (key, stacked, single, present), self._unread = self._unread, None
-            values = iter(torch.cat([*stacked, *([torch.stack(single)] if single else [])]).cpu().tolist())
-            self._append(("losses", key, [next(values) if each else None for each in present]))
+        """For a save, a rewind and the end, which wait for the device anyway."""
+        unread, self._unread = self._unread, None
+        if unread is not None:
+            self._append(unread.record(unread.tensor().cpu().tolist()))
 
     # Now and then.
 
     @_harmless
     def _note_values(self, event: LoggedEvent) -> None:
-        if event.fetched:
-            self._read_losses()
         values = {str(name)[:200]: float(each) for name, each in event.metrics.items() if isinstance(each, int | float)}
         self._append(("logged", self._runtime.global_step, int(event.step), values))
 
@@ -389,8 +387,7 @@ class History:
 
     def _open_for_a_failed_start(self) -> None:
         """Its log folder is removed, being empty, so the record goes where only the latest few are kept."""
-        runtime = self._runtime
-        if self.folder is None and not (self.without_logger or getattr(runtime, "loggers", None)):
+        if not self.is_kept():
             return
         folder = storage.join(self.folder or self._spare_folder(), "failed_starts")
         if storage.is_local(folder):

@@ -25,6 +25,7 @@ _HEADER = blocks.header(layout.KIND, layout.FORMAT)
 #: A block keeps room for its checksum.
 _ROOM = BLOCK_BYTES - 16
 _LONGEST = BLOCK_BYTES // 2
+_A_PAUSE = 0.01
 _PIECE_BYTES = 64 * BLOCK_BYTES
 
 
@@ -46,10 +47,10 @@ class Writer:
             return
         os.makedirs(folder, exist_ok=True)
         try:
-            self._file = _File(storage.join(folder, (own[-1] if own else new).name))
+            self._file = _File(folder, own[-1] if own else new)
         except (OSError, layout.HistoryError, *blocks.UNREADABLE):
             # An earlier process still has it, its end is torn, or the mount can't append.
-            self._file = _File(storage.join(folder, new.name))
+            self._file = _File(folder, new)
 
     def append(self, record: Any) -> None:
         with self._lock:
@@ -96,7 +97,10 @@ class Writer:
 class _File:
     """What was written is the kernel's at once, so it outlives the process."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, folder: str, part: Part) -> None:
+        path = storage.join(folder, part.name)
+        self._successor = storage.join(folder, Part(part.run, part.rank, part.attempt + 1).name)
+        self._wrote_at, self._superseded = time.monotonic(), False
         self._file = file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666)
         try:
             if blocks.lock(file) is False:
@@ -112,7 +116,12 @@ class _File:
             raise
 
     def write(self, data: bytearray, offset: int) -> int:
-        return os.pwrite(self._file, data, self._start + offset)
+        """A process that was frozen may have been replaced meanwhile, and must then leave the record alone."""
+        last, self._wrote_at = self._wrote_at, time.monotonic()
+        if self._wrote_at - last > _A_PAUSE and not self._superseded:
+            grown = os.fstat(self._file).st_size > self._start + offset + len(data)  # Where there are no locks.
+            self._superseded = grown or os.path.exists(self._successor)
+        return len(data) if self._superseded else os.pwrite(self._file, data, self._start + offset)
 
     def close(self) -> None:
         with suppress(OSError):

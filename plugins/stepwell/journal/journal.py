@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell.journal.ring import Ring, Template, template
 from stepwell.orders import Slot
 from stepwell.storage.blocks import BLOCK_BYTES
-from stepwell_runtime.api import MisconfigurationException, int_if_whole
+from stepwell_runtime.api import MisconfigurationException
 
 if TYPE_CHECKING:
     from stepwell_runtime.api import Event, Machine, Runtime
@@ -39,7 +39,6 @@ class Journal:
     def __init__(self, path: str | os.PathLike[str], max_bytes: int = 8 * 2**20) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in str(path):
             raise MisconfigurationException(f"A journal can't be kept at {path!r}. Give the path of a local file.")
-        max_bytes = int_if_whole(max_bytes)
         if isinstance(max_bytes, bool) or not isinstance(max_bytes, int) or max_bytes < _LEAST_BYTES:
             raise MisconfigurationException(
                 f"max_bytes={max_bytes!r} is no size for a journal. Give a whole number from {_LEAST_BYTES}."

@@ -11,6 +11,7 @@ from typing import Any
 from stepwell.checkpoints import Checkpoints, soundness
 from stepwell.checkpoints.attempts import attempt
 from stepwell.loggers import LoggedEvent
+from stepwell.metrics import reading
 from stepwell_runtime.api import Event, Order
 
 _LOGGING = ("log_metrics", "log_hyperparams", "log_graph", "after_save_checkpoint", "save", "finalize")
@@ -31,6 +32,7 @@ class LightningOutputs:
         self._runtime, self._failed_saves = runtime, 0
         soundness.declare_due(runtime)
         runtime.bus.declare("logged", LoggedEvent)
+        runtime.bus.declare("reading", reading.ReadingEvent)
 
     def write_now(self, line: dict[str, float]) -> None:
         """Gives the loggers a row of its own, at the last step."""
@@ -65,7 +67,9 @@ class LightningOutputs:
         work()
         given = {**dict(zip(("metrics", "step"), work.args, strict=False)), **work.keywords}
         step = self._runtime.global_step if given.get("step") is None else given["step"]
-        self._runtime.bus.send("logged", metrics=given.get("metrics", {}), step=step, fetched=not work.args)
+        self._runtime.bus.send("logged", metrics=given.get("metrics", {}), step=step)
+        if not work.args:  # The row of Lightning's own connector, which has just waited for the device.
+            reading.read(self._runtime, [])
 
     def _follow_savers(self, event: Event) -> None:
         runtime, enter = self._runtime, self._stack.enter_context

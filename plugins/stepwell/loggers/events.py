@@ -6,9 +6,8 @@ from stepwell_runtime.api import Event
 
 
 class LoggedEvent(Event):
-    """The loggers are given `metrics` for their `step`. `fetched` says that they have just come off the device."""
+    """The loggers are given `metrics` for their `step`."""
 
     __slots__ = ()
     metrics: dict[str, float]
     step: int
-    fetched: bool

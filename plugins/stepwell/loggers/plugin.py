@@ -124,12 +124,12 @@ class Logging:
         return self._logged_steps.get(writer, 0)
 
     @internal
-    def write(self, line: dict[str, float], step: int, fetched: bool = False) -> None:
+    def write(self, line: dict[str, float], step: int) -> None:
         """Gives the loggers a row as it is."""
         for logger in self._active:
             self._write_to(logger, line, step)
         if self._active:
-            self._trainer.bus.send("logged", metrics=line, step=step, fetched=fetched)
+            self._trainer.bus.send("logged", metrics=line, step=step)
 
     def _write_to(self, logger: Any, line: dict[str, float], step: int) -> None:
         def write() -> None:
@@ -240,7 +240,7 @@ class Logging:
             step = int(line.pop("step"))
         if line and not self._trainer.sanity_checking and self._lease.held_lately():
             line.setdefault("epoch", self._trainer.current_epoch)
-            self.write(line, step, fetched=True)
+            self.write(line, step)
 
     def _save_for_checkpoint(self, event: Event) -> None:
         for logger in self._active if self._lease.held_lately() else ():

@@ -2,5 +2,6 @@
 
 from stepwell.metrics.options import LogOptions
 from stepwell.metrics.plugin import Metrics
+from stepwell.metrics.reading import ReadingEvent
 
-__all__ = ["LogOptions", "Metrics"]
+__all__ = ["LogOptions", "Metrics", "ReadingEvent"]

@@ -14,6 +14,7 @@ from stepwell.metrics import ranks, torchmetric
 from stepwell.metrics.ledger import CallbackMetrics, Ledger, Sum, plain_sums, reduced, sums_from
 from stepwell.metrics.options import LogOptions
 from stepwell.metrics.parts import LoggedInParts
+from stepwell.metrics.reading import ReadingEvent, as_floats
 from stepwell.metrics.routes import BAR, LOGGER, LogSite, Route, route
 from stepwell.metrics.scopes import TRAINING_BATCH, site_of
 from stepwell.metrics.sizes import batch_size, doubt_about_size
@@ -67,6 +68,7 @@ class Metrics:
         self._synced: SyncedSteps | None = None
 
     def attach(self, runtime: Runtime) -> None:
+        runtime.bus.declare("reading", ReadingEvent)
         self._trainer, self._train_batch = runtime, runtime.bus.machines["train_batch"]
         on = partial(runtime.on, durable=True)
         on("log", self._record, order=Order.PLACE)
@@ -123,7 +125,7 @@ class Metrics:
         waiting = self._ledger.step_line if training_step else self._ledger.line
         if not waiting:
             return {}
-        line = {key: float(value) for key, value in waiting.items()}
+        line = as_floats(self._trainer, waiting)
         waiting.clear()
         self._fetched.update(line)
         return line

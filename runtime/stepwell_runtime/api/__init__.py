@@ -39,6 +39,7 @@ from stepwell_runtime import limits
 from stepwell_runtime.bus.subscription import check_callable
 from stepwell_runtime.errors import Rewind, add_note, nearest
 from stepwell_runtime.limits import accumulation_at, int_if_whole, switch, whole_number
+from stepwell_runtime.resume.asynchronous import asynchronous_origin
 from stepwell_runtime.state import RunningStage, RunOptions
 from stepwell_runtime.visibility import handed_out, internal
 

@@ -170,8 +170,8 @@ class Machine(Dispatcher):
             "started": partial(self.call_within_wrappers, work, ()) if self.wrappers else work,
             "processed": between,
         }
-        self._open.append(self)
         try:
+            self._open.append(self)
             for move in ("ready", "start", "process", "complete"):
                 self._move(move)
                 self.progress.count(self.state)

@@ -29,6 +29,7 @@ def contents(root):
         if path.suffix == ".ckpt"
         else path.read_text()
         for path in kept
+        if path.suffix != ".history"  # It has times and an id. tests/history moves one.
     }
 
 
