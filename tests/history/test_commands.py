@@ -109,7 +109,7 @@ def test_a_run_that_goes_on_in_a_new_log_folder_is_found_by_it(stepwell):
 def test_a_moved_run_says_that_its_command_looks_elsewhere(stepwell):
     with pytest.raises(ValueError, match="bad"):
         train(fault="raise", at=7)
-    assert "moved" not in stepwell("why logs").replace(os.getcwd(), "")
+    assert "has been moved" not in stepwell("why logs")
     os.rename("logs", "archive")
     assert "has been moved" in stepwell("why archive")
 
