@@ -18,6 +18,7 @@ ROWS = {
     "handler": tiny.handler,
     "heal": features.healing,
     "record": features.record,
+    "background": features.background,
     "runs": features.listing,
     "examples": real.examples,
     "long": real.long_run,

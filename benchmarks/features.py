@@ -59,6 +59,17 @@ healing = partial(compare, "heal=True", {}, {"heal": True}, 1.02)
 record = partial(compare, "The record", {"history": False}, {}, 1.01)
 
 
+class Sleeper:
+    """One handler takes five steps' time after every tenth batch, and another 3 ms after each."""
+
+    def attach(self, runtime):
+        runtime.on("train_batch.completed", lambda event: time.sleep(0.025), every=10, background=True)
+        runtime.on("train_batch.completed", lambda event: time.sleep(0.003), background=True)
+
+
+background = partial(compare, "Two handlers that sleep in the background", {}, {"plugins": Sleeper()}, 1.02)
+
+
 def listing(options) -> None:
     """Whole commands, with Python's start, among copies of one run whose record fills a block."""
     count = 3 if options.smoke else 1000

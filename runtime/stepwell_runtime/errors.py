@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import logging
+import warnings
 from collections.abc import Iterable
 
 
@@ -51,3 +53,11 @@ def note_later_errors(first: BaseException, later: list[BaseException]) -> None:
         if error is not first:
             where = " ".join(getattr(error, "__notes__", ()))
             add_note(first, f"While that was being handled, {type(error).__name__}: {error}. {where}".strip())
+
+
+def warn_without_raising(message: str) -> None:
+    """For trouble that was promised not to end a run, which a filter that turns warnings into errors would do."""
+    try:
+        warnings.warn(message, stacklevel=2)
+    except Warning:
+        logging.getLogger("stepwell").warning("%s", message)

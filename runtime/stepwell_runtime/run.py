@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from stepwell_runtime.errors import MisconfigurationException, Rewind, Suspension
+from stepwell_runtime.errors import MisconfigurationException, Rewind, Suspension, note_later_errors
 from stepwell_runtime.loops import TrainingBatchLoop, TrainingEpochLoop
 from stepwell_runtime.optim import guards
 from stepwell_runtime.signatures import overridden, positional_names
@@ -36,6 +36,22 @@ class Run:
         self._fields.options, self._fields.result, self._fields.reraise = options, None, True
 
     def __call__(self) -> Any:
+        runtime = self._runtime
+        try:
+            result = self._run()
+        except BaseException as exception:
+            note_later_errors(exception, runtime.bus.background.finish())
+            raise
+        else:
+            errors = runtime.bus.background.finish()
+        finally:
+            runtime.end_run()
+        if errors:
+            note_later_errors(errors[0], errors[1:])
+            raise errors[0]
+        return result
+
+    def _run(self) -> Any:
         runtime, machine, fields = self._runtime, self._machine, self._fields
         runtime.state.status, runtime.state.fn = TrainerStatus.RUNNING, self._fn
         try:
@@ -52,8 +68,6 @@ class Run:
             if fields.reraise:
                 raise
             return None
-        finally:
-            runtime.end_run()
 
     def _raise_late_suspension(self) -> None:
         """After the last batch there is nothing left to suspend, but a Ctrl-C must still end the script."""

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar, cast, overload
 from stepwell_runtime.bus.bus import Bus
 from stepwell_runtime.bus.events import Event, Fields
 from stepwell_runtime.bus.subscription import Subscription
+from stepwell_runtime.clock import Clock
 from stepwell_runtime.data.run_data import RunData
 from stepwell_runtime.datamodule import DataModule
 from stepwell_runtime.errors import MisconfigurationException, Suspension, nearest
@@ -100,6 +101,7 @@ class Runtime(GoingBack):
         self.fields = Fields()
         specs.declare(self.bus, self.fields)
         self.generators = Generators()
+        self.clock = Clock(self)
         self.data = RunData(self)
         self.optimization = Optimization(self)
         self._last_fn = TrainerFn.FITTING
@@ -311,7 +313,10 @@ class Runtime(GoingBack):
         """Calls `handler(event)` at each signal that matches the glob `pattern`. Without a handler, a decorator.
 
         Args:
-            every: hear only every nth pass of the machine, counted over the whole run.
+            every: hear only every nth pass of the machine, counted over the whole run; or only the first signal after
+                each interval in updates ("100 steps") or in time ("10min", or a timedelta).
+            on_error: "warn" turns the handler's exceptions into warnings.
+            background: call it in a thread of its own, with a copy of the event. So is an `async def` handler.
             once: unsubscribe after hearing one signal.
             when: a function of the event, which says whether to hear it.
             order: the place among the subscribers; `Order.USER` by default.

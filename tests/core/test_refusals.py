@@ -133,11 +133,11 @@ def test_a_mistyped_name_elsewhere_on_the_bus():
     assert "'run.ready'" in refusal(bus.subscribers, "run.raedy")
 
 
-async def coroutine(event):
-    pass
+async def yielding(event):
+    yield
 
 
-@pytest.mark.parametrize("handler", [lambda: None, lambda trainer, module: None, lambda *, event: None, coroutine, 5])
+@pytest.mark.parametrize("handler", [lambda: None, lambda trainer, module: None, lambda *, event: None, yielding, 5])
 def test_a_handler_that_cannot_take_one_event(handler):
     runtime = bare()
     assert "(event)" in refusal(runtime.on, "run.ready", handler)

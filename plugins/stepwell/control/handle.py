@@ -20,7 +20,16 @@ from stepwell.control.commands import Commands, seconds
 from stepwell.control.plugin import control_of
 from stepwell.control.session import Session
 from stepwell.control.stream import EventStream
-from stepwell_runtime.api import MisconfigurationException, Runtime, TrainerFn, TrainerStatus, handed_out, limits
+from stepwell_runtime.api import (
+    MisconfigurationException,
+    Runtime,
+    TrainerFn,
+    TrainerStatus,
+    handed_out,
+    host_loop,
+    limits,
+    running_loop,
+)
 
 log = logging.getLogger("stepwell")
 
@@ -53,9 +62,9 @@ class RunHandle(Commands):
         self._exception: BaseException | None = None
         self._streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
         self._lock = threading.Lock()
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._run, work), name="stepwell-run", daemon=False
-        )
+        context = contextvars.copy_context()
+        context.run(host_loop.set, running_loop())
+        self._thread = threading.Thread(target=context.run, args=(self._run, work), name="stepwell-run", daemon=False)
         self._session.reserve(paused)
         _watch_for_exit()
         _live[self] = os.getpid()

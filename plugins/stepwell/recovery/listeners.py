@@ -9,6 +9,7 @@ _METHODS = {
     "Averaging": "_after_batch _use_average _use_trained",
     "BasePredictionWriter": "_after_all _after_batch _begin",
     "Checkpoints": _SAVING,
+    "Clock": "_call_meeting _exchange",
     "EMAWeightAveraging": "_after_batch _use_average _use_trained",
     "EarlyStopping": "_after_epoch _after_validation _begin",
     "EvaluationOutputs": "_begin _drop _keep",

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from datetime import timedelta
 from fnmatch import fnmatchcase
 from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import blinker
 
+from stepwell_runtime import intervals
+from stepwell_runtime.bus.background import Background
 from stepwell_runtime.bus.events import Event, Fields
 from stepwell_runtime.bus.signal import Signal
-from stepwell_runtime.bus.subscription import Order, Subscription, check_callable, name_of
+from stepwell_runtime.bus.subscription import Order, Subscription, check_callable, is_async, name_of
 from stepwell_runtime.errors import MisconfigurationException, nearest
 from stepwell_runtime.fsm.dispatcher import Listener
 from stepwell_runtime.fsm.machine import Machine
 from stepwell_runtime.fsm.table import SIGNALLED, new_table, transitions
+from stepwell_runtime.limits import switch
 from stepwell_runtime.resume.state import ResumeState
 from stepwell_runtime.visibility import handed_out, internal
 
@@ -48,6 +52,8 @@ class Bus:
         self._handlers: list[Subscription] = []
         self._wrappers: list[Subscription] = []
         self._handler_wrappers: list[Subscription] = []
+        #: Delivers to async and background handlers, and has the limits of their queues.
+        self.background = Background()
         self.resume_state = ResumeState(self)
 
     @property
@@ -117,7 +123,7 @@ class Bus:
         pattern: str,
         handler: Callable[[Any], Any],
         *,
-        every: int = 1,
+        every: int | str | timedelta = 1,
         once: bool = False,
         when: Callable[[Any], Any] | None = None,
         order: int = Order.USER,
@@ -125,24 +131,37 @@ class Bus:
         durable: bool = False,
         this_run: bool = False,
         name_only: bool = False,
+        on_error: Literal["raise", "warn"] = "raise",
+        background: bool = False,
     ) -> Subscription:
         """Subscribes `handler` to each signal that matches `pattern`. `Runtime.on` describes the arguments."""
         if not isinstance(pattern, str):
             raise MisconfigurationException(f"The pattern {pattern!r} isn't text. Give one such as '*.failed'.")
-        check_callable(handler, "handler", "event")
+        check_callable(handler, "handler", "event", awaited=True)
         if when is not None:
             check_callable(when, "condition", "event")
-        if isinstance(every, bool) or not isinstance(every, int) or every < 1:
-            raise MisconfigurationException(f"every={every!r} isn't a number of passes. Give a whole number from 1.")
+        passes = every if (interval := intervals.parse("every", every)) is None else 1
+        if isinstance(passes, bool) or not isinstance(passes, int) or passes < 1:
+            raise MisconfigurationException(
+                f"every={every!r} isn't a number of passes. Give a whole number from 1, '100 steps' or '10min'."
+            )
+        if on_error not in ("raise", "warn"):
+            raise MisconfigurationException(f"{on_error=} is unknown. Give 'raise' or 'warn'.")
+        background = switch("background", background) or is_async(handler)
         with self.lock:
             signals = self._matching(pattern)
             if not signals:
                 raise MisconfigurationException(f"No signal matches {pattern!r}.{self._suggest(pattern)}")
-            if every > 1 and not signals[0].state:
+            if passes > 1 and not signals[0].state:
                 raise MisconfigurationException(f"every={every} counts passes, and {pattern!r} has none. Use when=.")
             subscription = self._add(self._handlers, pattern, handler, order, name, this_run)
-            subscription.every, subscription.once, subscription.when = every, once, when
+            subscription.every, subscription.once, subscription.when = passes, once, when
             subscription.durable, subscription.name_only = durable, name_only
+            subscription.on_error, subscription.background = on_error, background
+            if background:
+                self.background.note_loop(subscription)
+            if interval is not None:
+                subscription._interval = self.runtime.clock.add(f"{subscription.name} on {pattern}", interval)
             self._connect(subscription, signals)
         return subscription
 
@@ -174,6 +193,8 @@ class Bus:
         with self.lock:
             if subscription in self._handlers:
                 self._handlers.remove(subscription)
+                if subscription._interval is not None:
+                    self.runtime.clock.remove(subscription._interval)
                 for signal in self._matching(subscription.pattern):
                     signal.disconnect(subscription)
             elif subscription in self._wrappers:
@@ -187,6 +208,7 @@ class Bus:
     def end_run(self) -> None:
         """Removes what was subscribed with `this_run=True`."""
         for subscription in [*self._handlers, *self._wrappers, *self._handler_wrappers]:
+            subscription.sum_up_errors()
             if subscription.this_run:
                 self.remove(subscription)
 

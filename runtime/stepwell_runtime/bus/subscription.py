@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.errors import MisconfigurationException, warn_without_raising
+from stepwell_runtime.resume.asynchronous import asynchronous_origin
 from stepwell_runtime.visibility import handed_out, internal
 
 if TYPE_CHECKING:
@@ -47,6 +49,13 @@ class Subscription:
     durable: bool = False
     this_run: bool = False
     name_only: bool = False
+    on_error: str = "raise"
+    background: bool = False
+    #: The clock's key, if `every` was given in steps or in time.
+    _interval: str | None = None
+    #: In this run: how often the handler has raised, and how many of those times the last warning knew of.
+    _errors: int = 0
+    _warned_of: int = 0
 
     def remove(self) -> None:
         """Unsubscribes, from the next signal on. Removing twice is harmless."""
@@ -55,18 +64,50 @@ class Subscription:
     @property
     @internal
     def filtered(self) -> bool:
-        return self.every > 1 or self.once or self.when is not None
+        plain = self.every == 1 and self._interval is None and self.when is None and self.on_error == "raise"
+        return self.once or self.background or not plain
 
     def __call__(self, event: Event, **_: Any) -> Any:
         if self.every > 1:
             passes = self.bus.machines[event.machine].total.completed + (event.state != "completed")
             if passes % self.every:
                 return None
-        if self.when is not None and not self.when(event):
+        if self._interval is not None and not self.bus.runtime.clock.is_due(self._interval):
             return None
-        if self.once:
-            self.remove()
-        return self.handler(event)
+        result = None
+        try:
+            if self.when is not None and not self.when(event):
+                return None
+            if self.once:
+                self.remove()
+            result = self.bus.background.deliver(self, event) if self.background else self.handler(event)  # type: ignore[func-returns-value]
+        except Exception as error:
+            if self.on_error == "raise" or asynchronous_origin(error) is not None:
+                raise
+            self.warn_of(error, event.name)
+        # Only now, since a handler that fails the run is heard again after the resume.
+        if self._interval is not None:
+            self.bus.runtime.clock.mark(self._interval)
+        return result
+
+    @internal
+    def warn_of(self, error: BaseException, signal: str) -> None:
+        """At the first error, the tenth, the hundredth and so on."""
+        self._errors += 1
+        if self._errors >= 10 * self._warned_of:
+            self._warned_of, frame = self._errors, traceback.extract_tb(error.__traceback__)[-1]
+            what = "".join(traceback.format_exception_only(error)).strip()[:1000]
+            count = f" That is {self._errors} times now." if self._errors > 1 else " Not every repeat will be reported."
+            warn_without_raising(
+                f"The handler {self.name} raised {what} at the signal {signal} ({frame.filename}:{frame.lineno}), "
+                f"and the run goes on.{count}"
+            )
+
+    @internal
+    def sum_up_errors(self) -> None:
+        errors, warned_of, self._errors, self._warned_of = self._errors, self._warned_of, 0, 0
+        if errors > warned_of:
+            warn_without_raising(f"The handler {self.name} raised {errors} times in this run.")
 
     def __repr__(self) -> str:
         return f"<Subscription {self.name} on {self.pattern!r}, order {int(self.order)}>"
@@ -97,12 +138,17 @@ def name_of(function: Callable[..., Any]) -> str:
     return name if isinstance(name, str) else type(function).__name__
 
 
-def check_callable(function: Any, role: str, *parameters: str) -> None:
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def check_callable(function: Any, role: str, *parameters: str, awaited: bool = False) -> None:
     """Refuses now a function that would fail when it is called with `parameters`, hours into a run."""
     wanted = f"({', '.join(parameters)})"
     if not callable(function):
         raise MisconfigurationException(f"The {role} {function!r} isn't callable. Give a function of {wanted}.")
-    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+    generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    if generator or (is_async(function) and not awaited):
         raise MisconfigurationException(
             f"The {role} {name_of(function)} is a coroutine or a generator, so calling it would run nothing. "
             f"Give a plain function of {wanted}."

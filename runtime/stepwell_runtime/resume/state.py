@@ -161,6 +161,7 @@ class ResumeState:
             "loops": {path: loop.position() for path, loop in root.walk()},
             "optimization": runtime.optimization.position(),
             "data": runtime.data.position(batch_done),
+            **runtime.clock.position(),
         }
 
     # Going back.
@@ -179,6 +180,7 @@ class ResumeState:
         runtime.should_stop = position["should_stop"]
         runtime.optimization.seek(position["optimization"])
         runtime.data.seek(position["data"])
+        runtime.clock.seek(position)
         self.unit, self.target = None, position
 
     def reentered(self, machine: Machine) -> None:
