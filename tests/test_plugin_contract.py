@@ -80,7 +80,7 @@ SETUPS = (
 NEEDED_BY = {
     "Checkpoints": {"Recovery", "AutoSave", "ModelCheckpoint"},
     "Logging": {"LearningRateMonitor"},
-    "Metrics": {"EarlyStopping", "ModelCheckpoint", "Logging", "LearningRateMonitor"},
+    "Metrics": {"EarlyStopping", "ModelCheckpoint"},
     "MixedPrecision": {"LossScaling"},
     "LossScaling": {"MixedPrecision"},
 }
@@ -91,8 +91,7 @@ NEEDS = {
     "EarlyStopping": {"Metrics"},
     "Hooks": {"Checkpoints", "Logging", "Metrics"},  # For the callbacks that it holds.
     "KeepRecord": {"Checkpoints"},
-    "LearningRateMonitor": {"Logging", "Metrics"},
-    "Logging": {"Metrics"},
+    "LearningRateMonitor": {"Logging"},
     "ModelCheckpoint": {"Checkpoints", "Metrics"},
     "Recovery": {"Checkpoints"},
     "RollBack": {"Checkpoints", "Recovery"},

@@ -147,7 +147,6 @@ class Logging:
 
     def _begin_run(self, event: RunEvent) -> None:
         trainer = self._trainer
-        trainer.require_plugin(Metrics, self)
         on = partial(trainer.on, durable=True, this_run=True)
         self._active = list(self.loggers) if trainer.is_global_zero else []
         self._own = _with_folders(self._active)
