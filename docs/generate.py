@@ -1,11 +1,13 @@
 """Rewrites the parts of the docs that come from the code: `python docs/generate.py`.
 
 Such a part stands between `<!-- generated: name -->` and `<!-- end -->`, where `name` is a key of `PARTS`.
+It also runs `overloads.py`, which writes the types of `on`.
 """
 
 import inspect
 import pkgutil
 import re
+import runpy
 import textwrap
 from enum import Enum
 from importlib import import_module
@@ -249,6 +251,7 @@ def refreshed(text):
 
 
 if __name__ == "__main__":
+    runpy.run_path(str(DOCS / "overloads.py"), run_name="__main__")
     for page in sorted(DOCS.glob("*.md")):
         old = page.read_text(encoding="utf-8")
         if (new := refreshed(old)) != old:

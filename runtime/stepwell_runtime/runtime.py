@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from stepwell_runtime.bus.bus import Bus
 from stepwell_runtime.bus.events import Event, Fields
-from stepwell_runtime.bus.subscription import Subscription
 from stepwell_runtime.clock import Clock
 from stepwell_runtime.data.run_data import RunData
 from stepwell_runtime.datamodule import DataModule
@@ -26,6 +25,9 @@ from stepwell_runtime.signatures import step_caller
 from stepwell_runtime.state import RunOptions, TrainerFn, TrainerState
 from stepwell_runtime.visibility import internal
 
+if TYPE_CHECKING:
+    from stepwell_runtime.bus.overloads import OnMethod
+
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 _Plugin = TypeVar("_Plugin")
 
@@ -36,6 +38,11 @@ LOOPS = {
     TrainerFn.TESTING: "test_loop",
     TrainerFn.PREDICTING: "predict_loop",
 }
+
+
+def _overloaded(on: Any) -> OnMethod:
+    """Has type checkers see the overloads in place of the method's own signature."""
+    return cast("OnMethod", on)
 
 
 class Plugin(Protocol):
@@ -305,10 +312,7 @@ class Runtime(GoingBack):
             )
         return cast(_Plugin, found)
 
-    @overload
-    def on(self, pattern: str, handler: None = None, **options: Any) -> Callable[[_Handler], _Handler]: ...
-    @overload
-    def on(self, pattern: str, handler: Callable[[Any], Any], **options: Any) -> Subscription: ...
+    @_overloaded
     def on(self, pattern: str, handler: Callable[[Any], Any] | None = None, **options: Any) -> Any:
         """Calls `handler(event)` at each signal that matches the glob `pattern`. Without a handler, a decorator.
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepwell_runtime.api import Event
+from stepwell_runtime.api import Event, Sender
 
 
-class CheckpointEvent(Event):
+class CheckpointEvent(Event[Sender]):
     """Taking a checkpoint. From `processed` on, `checkpoint` is the dict that will be written, and can be added to."""
 
     __slots__ = ()
@@ -16,7 +16,7 @@ class CheckpointEvent(Event):
     weights_only: bool
 
 
-class LoadEvent(Event):
+class LoadEvent(Event[Sender]):
     """A checkpoint has been read, and nothing of it is applied yet.
 
     `resuming` says that training will go on. `left_out` lists the values that only `weights_only=False` would load.
@@ -31,7 +31,7 @@ class LoadEvent(Event):
     rewinding: bool
 
 
-class SearchEvent(Event):
+class SearchEvent(Event[Sender]):
     """`ckpt_path` is "best", "last" or "auto", as `wanted` says. Subscribers append their files to `paths`."""
 
     __slots__ = ()

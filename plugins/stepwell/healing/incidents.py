@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from stepwell.events import Event
+from stepwell_runtime.api import Sender
 from stepwell.plugin import STEP_ENDS, Order, Runtime, TrainerFn, fixed_name
 
 log = logging.getLogger("stepwell")
@@ -21,7 +22,7 @@ class BudgetSpentError(RuntimeError):
     """A healing plugin has reached its limit. The message lists what was tried."""
 
 
-class IncidentEvent(Event):
+class IncidentEvent(Event[Sender]):
     """An `incident` is new to this rank, or its action has changed. `text` is its warning."""
 
     __slots__ = ()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
+
+from torch import Tensor
 
 from stepwell.lightning.data.feeds import Feeds
 from stepwell.lightning.loops.evaluation import Evaluation, Prediction
@@ -37,6 +40,19 @@ class LightningRuntime(Runtime):
     """`trainer.runtime`. Its `trainer` is the Lightning trainer, whose `fit` and other calls start its runs."""
 
     data: Feeds
+    # Those of `_READ` that `Runtime` lacks, for type checkers.
+    precision: str
+    default_root_dir: str
+    log_dir: str | None
+    callbacks: list[Any]
+    checkpoint_callback: Any
+    checkpoint_callbacks: list[Any]
+    logger: Any
+    loggers: list[Any]
+    callback_metrics: dict[str, Tensor]
+    logged_metrics: dict[str, Tensor]
+    progress_bar_metrics: dict[str, float]
+    save_checkpoint: Callable[..., None]
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, asked = trainer, trainer.should_stop

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepwell.checkpoints import Checkpoints, Point
 from stepwell.control import Control
@@ -26,6 +26,9 @@ from stepwell.recovery.signals import TRAINERS_GRACE_PERIOD
 from stepwell.trainer import extensions
 from stepwell.watchdog import Watchdog
 from stepwell_runtime.api import Bus
+
+if TYPE_CHECKING:
+    from stepwell.trainer.overloads import On
 
 #: These take over the steps, or the devices' own loops, in ways that the runtime can neither follow nor save.
 _REFUSED = {
@@ -92,9 +95,13 @@ class Preset:
     def bus(self) -> Bus:
         return self.runtime.bus
 
-    def on(self, pattern: str, handler: Callable[[Any], Any] | None = None, **options: Any) -> Any:
-        """Calls `handler(event)` at each signal that matches `pattern`, as `stepwell.Trainer.on` does."""
-        return self.runtime.on(pattern, handler, **options)
+    if TYPE_CHECKING:
+        on: On[LightningRuntime]
+    else:
+
+        def on(self, pattern: str, handler: Callable[[Any], Any] | None = None, **options: Any) -> Any:
+            """Calls `handler(event)` at each signal that matches `pattern`, as `stepwell.Trainer.on` does."""
+            return self.runtime.on(pattern, handler, **options)
 
     def suspend(self, raising: BaseException | None = None) -> None:
         """Leaves the run after the present batch. The next `fit` of this module goes on exactly from there."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stepwell_runtime.api import Event
+from stepwell_runtime.api import Event, Sender
 
 
-class LoggedEvent(Event):
+class LoggedEvent(Event[Sender]):
     """The loggers are given `metrics` for their `step`."""
 
     __slots__ = ()

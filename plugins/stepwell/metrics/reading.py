@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell_runtime.api import Event, Runtime
+from stepwell_runtime.api import Event, Runtime, Sender
 
 Wanted = tuple[Tensor, Callable[[list[float]], Any]]
 
 
-class ReadingEvent(Event):
+class ReadingEvent(Event[Sender]):
     """The run is about to wait for its device. To read a tensor at no further wait, add `(tensor, function)`.
 
     The function is then called with the tensor's values, as a flat list.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepwell_runtime.api import Event, Runtime
+from stepwell_runtime.api import Event, Runtime, Sender
 
 
-class VoteEvent(Event):
+class VoteEvent(Event[Sender]):
     """At "vote", subscribers add their own keys to this rank's `ballot`. At "voted", `ballots` has every rank's."""
 
     __slots__ = ()

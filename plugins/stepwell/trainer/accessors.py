@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,10 +21,14 @@ from stepwell.strategies import Precision, Strategy
 from stepwell.trainer.preset import listed
 from stepwell_runtime.api import MisconfigurationException, Runtime, TrainerFn, placeholder
 
+if TYPE_CHECKING:
+    from stepwell.trainer.overloads import OnMethod
+
 
 class Accessors(Runtime):
     """The side of `Trainer` that reads its plugins."""
 
+    on: OnMethod
     default_root_dir: str
     strategy: Strategy
     precision_plugin: Precision

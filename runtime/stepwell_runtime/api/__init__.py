@@ -36,6 +36,7 @@ from stepwell_runtime.version import __version__
 # isort: split
 # Not public: checks of arguments, wording, and the details of a call.
 from stepwell_runtime import limits
+from stepwell_runtime.bus.events import Sender
 from stepwell_runtime.bus.subscription import check_callable
 from stepwell_runtime.errors import Rewind, add_note, nearest
 from stepwell_runtime.limits import accumulation_at, int_if_whole, switch, whole_number
@@ -45,6 +46,7 @@ from stepwell_runtime.visibility import handed_out, internal
 
 if TYPE_CHECKING:
     from stepwell_runtime.api.with_torch import *
+    from stepwell_runtime.bus.typed import Decorator, Mismatch, Options
 else:
 
     def __getattr__(name):

@@ -9,14 +9,21 @@ from __future__ import annotations
 import inspect
 from itertools import compress
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
+    from typing_extensions import TypeVar as TypeVarWithDefault
 
     from stepwell_runtime.bus.signal import Signal
+    from stepwell_runtime.bus.typed import UsersModule
     from stepwell_runtime.state import RunOptions
+
+    #: The class of `event.trainer`, as in `BatchEvent[Trainer]`.
+    Sender = TypeVarWithDefault("Sender", covariant=True, default=Any)
+else:
+    Sender = TypeVar("Sender", covariant=True)
 
 
 _ALL_FIELDS: dict[str, None] = {}
@@ -65,7 +72,7 @@ def _field(name: str, index: int) -> property:
     return property(work_out if name in _LAZY else read, amend)
 
 
-class Event:
+class Event(Generic[Sender]):
     """A signal's message. A subclass declares its fields as annotations, and in `OPEN` those that can be assigned."""
 
     if not TYPE_CHECKING:  # mypy would take the open fields for missing slots.
@@ -95,8 +102,14 @@ class Event:
     name: str = _reader("_signal.name", 'The signal, such as "train_batch.completed".')
     machine: str = _reader("_signal.machine", "The part of `name` before the dot.")
     state: str = _reader("_signal.state", "The part of `name` after the dot.")
-    trainer: Any = _reader("_signal.bus.runtime", "The `Trainer` or `Runtime` that sent it.")
-    module: Any = _reader("_module", "The module that is being run.")
+    trainer: Sender = _reader("_signal.bus.runtime", "The `Trainer` or `Runtime` that sent it.")
+    if TYPE_CHECKING:  # As an attribute, pyright would take it for a descriptor.
+
+        @property
+        def module(self) -> UsersModule: ...
+
+    else:
+        module = _reader("_module", "The module that is being run.")
     values: tuple[Any, ...] = _reader("_values", "The fields' values, in their order. It's quicker than reading each.")
 
     def _open_fields(self) -> str:
@@ -106,7 +119,7 @@ class Event:
         return f"<{type(self).__name__} {self.name}>"
 
 
-class RunEvent(Event):
+class RunEvent(Event[Sender]):
     """A whole run. Setting `reraise` to false at `failed` makes the call return instead of raising."""
 
     __slots__ = ()
@@ -116,14 +129,14 @@ class RunEvent(Event):
     reraise: bool
 
 
-class RestoreEvent(Event):
+class RestoreEvent(Event[Sender]):
     """Putting back a saved state. `point` is what a rewind goes back to, and `None` at the start of a run."""
 
     __slots__ = ()
     point: Any
 
 
-class RewindEvent(Event):
+class RewindEvent(Event[Sender]):
     """A point to go back to. At "capture" and "rewind", the plugin that keeps such points assigns one of its own."""
 
     __slots__ = ()
@@ -131,7 +144,7 @@ class RewindEvent(Event):
     point: Any
 
 
-class LoaderEvent(Event):
+class LoaderEvent(Event[Sender]):
     """A loader, or for training the list or dict of them. `stage` is "train", "validation", "test" or "predict"."""
 
     __slots__ = ()
@@ -141,7 +154,7 @@ class LoaderEvent(Event):
     stage: str
 
 
-class FetchEvent(Event):
+class FetchEvent(Event[Sender]):
     """Waiting for a batch. `batch` is `None` until `processed`, and stays so if the loader had no more.
 
     Assigning `None` to it and true to `is_last_batch` ends the pass without the batch that was fetched. At `failed`,
@@ -158,7 +171,7 @@ class FetchEvent(Event):
     sample_indices: Any
 
 
-class BatchEvent(Event):
+class BatchEvent(Event[Sender]):
     """A batch of any stage. `outputs` is `None` until `processed`.
 
     `sample_indices` lists the dataset's indices of the batch, or is `None` if it has none, as in a stream. For a list
@@ -176,7 +189,7 @@ class BatchEvent(Event):
     sample_indices: Any
 
 
-class SkipEvent(Event):
+class SkipEvent(Event[Sender]):
     """A training batch that was fetched and is passed over."""
 
     __slots__ = ()
@@ -185,7 +198,7 @@ class SkipEvent(Event):
     sample_indices: Any
 
 
-class OptimizerEvent(Event):
+class OptimizerEvent(Event[Sender]):
     """One optimizer's part in a batch. `updating` is false while gradients are only being accumulated."""
 
     __slots__ = ()
@@ -198,7 +211,7 @@ class OptimizerEvent(Event):
     sample_indices: Any
 
 
-class ForwardEvent(OptimizerEvent):
+class ForwardEvent(OptimizerEvent[Sender]):
     """One call of the module's step, in any stage. `outputs` is what it returned."""
 
     __slots__ = ()
@@ -207,7 +220,7 @@ class ForwardEvent(OptimizerEvent):
     stage: str
 
 
-class ClosureEvent(OptimizerEvent):
+class ClosureEvent(OptimizerEvent[Sender]):
     """Computing one optimizer's gradients. Setting `skip_update` at `processed` vetoes the update."""
 
     __slots__ = ()
@@ -215,14 +228,14 @@ class ClosureEvent(OptimizerEvent):
     skip_update: bool
 
 
-class BackwardEvent(OptimizerEvent):
+class BackwardEvent(OptimizerEvent[Sender]):
     """A backward pass, from `loss`."""
 
     __slots__ = ()
     OPEN: ClassVar = {"loss": ("ready",)}
 
 
-class SchedulerEvent(Event):
+class SchedulerEvent(Event[Sender]):
     """One scheduler's step. `metric` is the value of `monitor` that a plateau scheduler will be given.
 
     `skip_step` leaves the scheduler as it is. It's set for a plateau scheduler that has already counted this value.
@@ -236,7 +249,7 @@ class SchedulerEvent(Event):
     skip_step: bool
 
 
-class LogEvent(Event):
+class LogEvent(Event[Sender]):
     """One call of `self.log`. `log_options` holds its keyword arguments."""
 
     __slots__ = ()
@@ -245,21 +258,21 @@ class LogEvent(Event):
     log_options: Any
 
 
-class RestorePointEvent(Event):
+class RestorePointEvent(Event[Sender]):
     """A place where a repeat would begin, named by `unit`."""
 
     __slots__ = ()
     unit: str
 
 
-class InexactEvent(Event):
+class InexactEvent(Event[Sender]):
     """A resumed run has found that it can't be exact, for this `reason`."""
 
     __slots__ = ()
     reason: str
 
 
-class LoadErrorEvent(Event):
+class LoadErrorEvent(Event[Sender]):
     """Loading a batch has raised `error`, in `loader`, for the dataset's `indices` if it has any.
 
     The fetch fails, unless a handler skips the batch or assigns another to `batch`, which `replaceable` must allow.
@@ -278,7 +291,7 @@ class LoadErrorEvent(Event):
     batch: Any
 
 
-class OutputErrorEvent(Event):
+class OutputErrorEvent(Event[Sender]):
     """A "logger" or a periodic "checkpoint", as `output` says, has raised `error` on its `attempt`, counted from 1.
 
     The run fails, unless `action` is set to "retry" or "drop". If a retry has worked, the signal is sent once more with
@@ -294,7 +307,7 @@ class OutputErrorEvent(Event):
     action: str | None
 
 
-class LeavingEvent(Event):
+class LeavingEvent(Event[Sender]):
     """A loop is about to act on `should_stop`, or if `suspending` on `suspend()`. Unless `granted`, it asks again.
 
     If `rewinding`, it is leaving only to go back.
