@@ -12,7 +12,7 @@ HEAD = '''\
 
 # fmt: off
 # ruff: noqa: E501, I001
-# mypy: disable-error-code="overload-overlap"
+# mypy: disable-error-code="overload-overlap, performance-limit"
 # pyright: reportOverlappingOverload=false
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from typing_extensions import Unpack
 
 {imports}
 
-_Sender = TypeVar("_Sender", covariant=True)
+_Sender = TypeVar("_Sender")
 _Owner = TypeVar("_Owner")
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from stepwell.events import Event
-from stepwell_runtime.api import Sender
 from stepwell.plugin import STEP_ENDS, Order, Runtime, TrainerFn, fixed_name
+from stepwell_runtime.api import Sender
 
 log = logging.getLogger("stepwell")
 

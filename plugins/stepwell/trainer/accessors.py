@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Accessors(Runtime):
     """The side of `Trainer` that reads its plugins."""
 
-    on: OnMethod
+    on: OnMethod  # type: ignore[assignment]
     default_root_dir: str
     strategy: Strategy
     precision_plugin: Precision

@@ -127,7 +127,7 @@ class DDPWrapper:
 
     @fixed_name("Replicas._look_for_new_layers")
     def _look_for_new_layers(self, event: Event) -> None:
-        now = list(event.module.parameters())
+        now: list[torch.Tensor] = list(event.module.parameters())
         if list(map(id, now)) != list(map(id, self._parameters)):
             self._parameters = now
             self._wrap()

@@ -16,7 +16,7 @@ import pytest
 import stepwell as sw
 from stepwell.events import BatchEvent
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SOURCES = [str(ROOT / "runtime"), str(ROOT / "plugins")]
 PLANTED = Path(__file__).with_name("planted_mistakes.py")
 WRONG = {number for number, line in enumerate(PLANTED.read_text().splitlines(), 1) if line.endswith("# wrong")}
