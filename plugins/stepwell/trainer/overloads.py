@@ -2,7 +2,7 @@
 
 # fmt: off
 # ruff: noqa: E501, I001
-# mypy: disable-error-code="overload-overlap"
+# mypy: disable-error-code="overload-overlap, performance-limit"
 # pyright: reportOverlappingOverload=false
 
 from collections.abc import Callable
@@ -41,7 +41,7 @@ from stepwell_runtime.api import SchedulerEvent
 from stepwell_runtime.api import SkipEvent
 from stepwell_runtime.api import Subscription
 
-_Sender = TypeVar("_Sender", covariant=True)
+_Sender = TypeVar("_Sender")
 _Owner = TypeVar("_Owner")
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 

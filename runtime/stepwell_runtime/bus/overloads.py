@@ -2,7 +2,7 @@
 
 # fmt: off
 # ruff: noqa: E501, I001
-# mypy: disable-error-code="overload-overlap"
+# mypy: disable-error-code="overload-overlap, performance-limit"
 # pyright: reportOverlappingOverload=false
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ from stepwell_runtime.bus.typed import Decorator
 from stepwell_runtime.bus.typed import Mismatch
 from stepwell_runtime.bus.typed import Options
 
-_Sender = TypeVar("_Sender", covariant=True)
+_Sender = TypeVar("_Sender")
 _Owner = TypeVar("_Owner")
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
