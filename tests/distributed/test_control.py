@@ -173,3 +173,14 @@ def stops_at_every_kind_of_hold():
 def test_a_stop_at_any_hold_resumes_exactly():
     stages = results_of(stops_at_every_kind_of_hold, 2, timeout=50)[1]
     assert stages == [("fetch", 0), ("validation_batch", 4), ("validation_batch", 4), ("fetch", 4)]
+
+
+@pytest.mark.slow
+def test_the_events_of_spawned_ranks_reach_the_callers_handle():
+    trainer, model = fresh("ddp_spawn", 2, accumulate_grad_batches=1)
+    run = trainer.start(model, loader(16))
+    batches, ends = run.events("train_batch.completed"), run.events("run.completed", size=1)
+    steps = [(each["global_step"], each["missed"]) for each in batches]
+    run.wait()
+    assert steps == [(step + 1, 0) for step in range(trainer.global_step)] != []
+    assert [each["name"] for each in ends] == ["run.completed"]

@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+from stepwell.control.rank_sync import only_waits
 from stepwell.control.session import Session, promise
 from stepwell.metrics import Metrics
 from stepwell.orders import Slot
@@ -28,6 +29,10 @@ USUAL = (
     "run.failed",
     "run.suspended",
 )
+
+#: The streams of runs whose ranks are in other processes, each with its patterns and size. See `relay`.
+relayed: weakref.WeakKeyDictionary[Session, list[tuple[weakref.ref[EventStream], tuple[Any, ...], int]]]
+relayed = weakref.WeakKeyDictionary()
 
 
 @handed_out
@@ -57,6 +62,8 @@ class EventStream:
         except MisconfigurationException:
             self.close()
             raise
+        if only_waits(session.runtime):
+            relayed.setdefault(session, []).append((weakref.ref(self), patterns, self._size))
 
     def close(self) -> None:
         """Stops listening. What has come already can still be read."""
@@ -135,9 +142,13 @@ class EventStream:
             "metrics": {} if self._metrics is None else self._metrics.logged_metrics,
             "exception": None if exception is None else f"{type(exception).__name__}: {exception}",
         }
+        self._add(described)
+
+    def _add(self, described: dict[str, Any], missed: int = 0) -> None:
         with self._lock:
             if self._ended:
                 return
+            self.missed += missed
             if len(self._waiting) == self._size:
                 self._waiting.popleft()
                 self.missed += 1

@@ -108,6 +108,25 @@ class History:
             step = self._runtime.global_step if step is None else step
             self._append(("note", str(kind), int(step), time.time(), self._secrets.in_text(str(text)[:8000])))
 
+    @internal
+    def add_event(self, **event: Any) -> None:
+        """Keeps a signal for the readers of a job's events."""
+        if self._writer is not None:
+            error = event["exception"] and self._secrets.in_text(event["exception"][:8000])
+            self._append(("event", {**event, "exception": error}))
+
+    @property
+    @internal
+    def attempt_start(self) -> tuple[str, int] | None:
+        """The file and the byte at which the present run's part of the record begins."""
+        return None if (writer := self._writer) is None else writer.start
+
+    @property
+    @internal
+    def written(self) -> int:
+        """How many bytes the present run has recorded. Safe in any thread."""
+        return 0 if (writer := self._writer) is None else writer.written
+
     def _append(self, record: Any) -> None:
         try:
             if (writer := self._writer) is not None:

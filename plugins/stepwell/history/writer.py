@@ -52,6 +52,15 @@ class Writer:
             # An earlier process still has it, its end is torn, or the mount can't append.
             self._file = _File(folder, new)
 
+    @property
+    def start(self) -> tuple[str, int]:
+        """The file and the byte at which this attempt begins."""
+        return self._file.start
+
+    @property
+    def written(self) -> int:
+        return self._offset + self._written
+
     def append(self, record: Any) -> None:
         with self._lock:
             data = self._pack(record)
@@ -110,6 +119,7 @@ class _File:
                 _check_end(file, size)
             filling = bytes(-(size - HEADER_BYTES) % BLOCK_BYTES) if size else _HEADER
             self._start = size + len(filling)
+            self.start = path, self._start
             os.pwrite(file, filling, size)
         except BaseException:
             os.close(file)
@@ -142,6 +152,7 @@ class _Uploads:
 
     def __init__(self, folder: str, part: Part, show_life: Callable[[], None]) -> None:
         self._folder, self._part, self._show_life = folder, part, show_life
+        self.start = storage.join(folder, part.name), HEADER_BYTES
         #: All from the start of the first piece that isn't in the store for good.
         self._data, self._lock = bytearray(), threading.Lock()
         self.due, self._closing, self._warned = threading.Event(), False, False

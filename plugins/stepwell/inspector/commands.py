@@ -33,7 +33,7 @@ from stepwell_runtime.api import Runtime, Suspension
 
 log = logging.getLogger("stepwell")
 
-_NAMES = ("snapshot", "pause", "step", "resume", "stop", "save", "set")
+_NAMES = ("snapshot", "pause", "step", "resume", "stop", "save", "set", "watch")
 #: A stuck run would otherwise gather saves without end, and do them all when it wakes.
 _MAX_WAITING = 16
 
@@ -100,6 +100,19 @@ class Commands:
             "changes": list(self._changes.copy()),
             "record": self._history and self._history.path,
         }
+
+    def _watch(self, written: Any = None) -> Answer:
+        """Done at once, or with `written` when the record no longer has that many bytes."""
+        if written is not None and type(written) is not int:
+            raise RemoteError(f"written={written!r:.80} isn't a number of bytes. Give that of an earlier reply.")
+
+        def answer() -> dict[str, Any]:
+            now = 0 if self._history is None else self._history.written
+            pausing = self._control.pausing  # Read first, since it ends as the hold begins.
+            reply = self._reply(now != written, written=now, pausing=pausing)
+            return {**reply, "ending": self._ended() or self._runtime.suspension is not None}
+
+        return answer
 
     def _part_in_job(self) -> dict[str, Any]:
         member = self.member or Member()

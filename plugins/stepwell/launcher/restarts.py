@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from stepwell.launcher.store import Store
@@ -19,9 +20,9 @@ RESTART_COUNT = "STEPWELL_RESTART_COUNT"
 MOST_WITHOUT_PROGRESS = 3
 
 _PAUSE_SECONDS = 1.0
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 #: How a script ends that somebody has stopped on purpose.
-_STOPPED = {code for number in _STOPS for code in (-number, 128 + number)}
+STOPPED = {code for number in STOPS for code in (-number, 128 + number)}
 
 
 def needs_supervisor(restarts: int) -> bool:
@@ -44,24 +45,39 @@ def needs_supervisor(restarts: int) -> bool:
 
 def supervise(arguments: list[str], restarts: int, store: Store) -> int:
     """Runs `stepwell run` with `arguments` until it ends well, and ends as its last start did."""
+    code, _ = start_until_done(arguments, restarts, store)
+    if code < 0 and -code in STOPS:  # A shell's loop stops only if its command was killed by the signal.
+        signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    return code if code >= 0 else 128 - code
+
+
+def start_until_done(
+    arguments: list[str], restarts: int, store: Store, started: Callable[[int, int], None] | None = None
+) -> tuple[int, bool]:
+    """The last start's code, and whether a signal asked for the end. `started` hears each start's PID and number."""
     child: subprocess.Popen[bytes] | None = None
     stopped = False
 
     def pass_on(number: int, frame: object) -> None:
         nonlocal stopped
-        stopped = stopped or number in _STOPS
+        stopped = stopped or number in STOPS
         if child is not None and not _terminal_has_sent(number):
             child.send_signal(number)
 
-    for number in (*_STOPS, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (*STOPS, signal.SIGUSR1, signal.SIGUSR2):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, pass_on)
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command, progress, stuck = [sys.executable, *flags, "-m", "stepwell", "run", *arguments], None, 0
     for count in range(restarts + 1):
         child = subprocess.Popen(tied(command), env={**os.environ, RESTART_COUNT: str(count)})
+        if stopped:  # The signal came too early to be passed on.
+            child.terminate()
+        if started is not None:
+            started(child.pid, count)
         code = child.wait()
-        if code == 0 or code in _STOPPED or stopped:
+        if code == 0 or code in STOPPED or stopped or not restarts:
             break
         before, progress = progress, _progress(store)
         stuck = stuck + 1 if progress == before else 0
@@ -74,10 +90,7 @@ def supervise(arguments: list[str], restarts: int, store: Store) -> int:
         time.sleep(_PAUSE_SECONDS * stuck)
         if stopped:
             break
-    if code < 0 and -code in _STOPS:  # A shell's loop stops only if its command was killed by the signal.
-        signal.signal(-code, signal.SIG_DFL)
-        signal.raise_signal(-code)
-    return code if code >= 0 else 128 - code
+    return code, stopped
 
 
 def _progress(store: Store) -> set[tuple[str, int, bool]]:

@@ -8,10 +8,12 @@ import math
 import os
 import sys
 import time
+import traceback
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from stepwell.launcher import script, sources
+from stepwell.launcher import job_folder, script, sources
 from stepwell.launcher.restarts import RESTART_COUNT
 from stepwell.launcher.script import Command
 from stepwell.launcher.store import Store, new_id
@@ -57,6 +59,8 @@ class Start:
         self.inputs = sources.digests_of([*command.arguments, *values])
         #: Whether the last run in this process was cut short from outside. The exit code may be 0 all the same.
         self.stopped = False
+        #: If `stepwell.jobs` has launched the command.
+        self.job = job_folder.JobFolder(path) if (path := os.environ.get(job_folder.VARIABLE)) else None
         self._pid, self._returned = os.getpid(), False
 
     def prepare(self) -> None:
@@ -78,7 +82,18 @@ class Start:
         except SystemExit as ending:
             self._returned = ending.code in (None, 0)
             raise
+        except BaseException as error:
+            self._tell_hosts(error)
+            raise
         self._returned = True
+
+    def _tell_hosts(self, error: BaseException) -> None:
+        """The job's other ranks write to its output only."""
+        with suppress(OSError):
+            if self.job is not None and self.job.read("process").get("pid") == os.getpid():
+                summary = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+                text = "".join(traceback.format_exception(error))[-50_000:]
+                self.job.write("exception", pid=os.getpid(), summary=summary, traceback=text)
 
     def _end(self) -> None:
         if os.getpid() != self._pid:
@@ -113,6 +128,10 @@ class Start:
         from stepwell.launcher.plugin import Launcher
 
         runtime.add_plugin(Launcher(self))
+        if self.job is not None:
+            from stepwell.launcher.job_link import JobLink
+
+            runtime.add_plugin(JobLink(self.job))
         if (history := runtime.find_plugin(History)) is not None:
             history.launched = history.without_logger = True
         if self.heal:

@@ -72,7 +72,7 @@ class Store:
         target = os.path.join(os.getcwd(), command.target)
         key = os.fsencode(f"{os.geteuid()} {target if command.is_module else os.path.realpath(target)}")
         name = re.sub(r"[^\w.-]", "_", os.path.basename(os.path.normpath(target)))[:60]
-        self.folder = os.path.join(_root(), f"{name}-{hashlib.sha256(key).hexdigest()[:12]}")
+        self.folder = os.path.join(root(), f"{name}-{hashlib.sha256(key).hexdigest()[:12]}")
 
     def enter(self, start: str) -> None:
         """Marks `start` as live until this process ends. A forked child doesn't inherit a lock of this kind."""
@@ -164,7 +164,7 @@ class Store:
             shutil.rmtree(doomed)
 
 
-def _root() -> str:
+def root() -> str:
     if chosen := os.environ.get(VARIABLE):
         if not storage.is_local(chosen):
             raise MisconfigurationException(f"{VARIABLE}={chosen} is a URL. Give a folder on a local or shared disk.")

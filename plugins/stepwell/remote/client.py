@@ -26,14 +26,18 @@ def live_runs() -> list[RunAddress]:
         raise RemoteError(f"The folder of sockets can't be read: {error}") from None
 
 
-def ask(run: RunAddress, command: str, timeout: float = 0.8, **arguments: Any) -> dict[str, Any]:
+def ask(
+    run: RunAddress, command: str, timeout: float = 0.8, *, wait: float | None = None, **arguments: Any
+) -> dict[str, Any]:
     """Sends `command` and returns the reply within `timeout` seconds, or raises `RemoteError`.
 
     The reply to a command that changes the run has `done`. If that is false, the run will get to it later.
+    The run waits for `done` for `wait` seconds, by default nearly all of `timeout`.
     """
     deadline = time.monotonic() + timeout
+    wait = max(timeout - _MARGIN, 0) if wait is None else wait
     try:
-        request = protocol.encode(command=command, arguments=arguments, wait=max(timeout - _MARGIN, 0))
+        request = protocol.encode(command=command, arguments=arguments, wait=wait)
     except (TypeError, ValueError, OverflowError) as error:
         raise RemoteError(f"The arguments of {command!r} can't be sent: {error}. Give numbers or text.") from None
     received = bytearray()

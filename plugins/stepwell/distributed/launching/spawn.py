@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stepwell.control.relay import Receiver, Relayed
 from stepwell.distributed.launching import environment, processes, rendezvous, spawn_outcome, spawn_worker
 from stepwell.distributed.launching.environment import Placement
 from stepwell.distributed.launching.launch import is_interactive
@@ -75,6 +76,7 @@ class Spawner:
         self._workers: list[_Worker] = []
         self._packed = b""
         self._joined = False
+        self._receiver: Receiver | None = None
         self._subscriptions = [
             runtime.on("run.ready", self._start, order=Slot.LAUNCH, durable=True),
             runtime.on("run.failed", self._clear_away, order=Slot.LAUNCH, durable=True),
@@ -178,6 +180,7 @@ class Spawner:
 
     def _wait_instead(self, event: RunEvent, work: Callable[[], Any]) -> Any:
         runtime, workers = self._runtime, self._workers
+        self._receiver = Receiver(runtime)
         try:
             packed, self._packed = self._packed, b""
             for worker in workers if packed else ():
@@ -200,6 +203,8 @@ class Spawner:
         while waiting := {each.pipe: each for each in self._workers if each.report is None}:
             if runtime.suspension is not suspension and (suspension := runtime.suspension) is not None:
                 self._tell_all("suspend", suspension.exception)
+            for news in self._receiver.news() if self._receiver else ():
+                self._workers[0].tell(spawn_outcome.pack(("relay", news)))
             for pipe in wait(waiting, _POLL_SECONDS):
                 self._hear(waiting[pipe])  # type: ignore[index]
             if not self._joined and any(each.report for each in self._workers):
@@ -214,6 +219,8 @@ class Spawner:
             return
         if isinstance(message, Report):
             worker.report = message
+        elif isinstance(message, Relayed) and self._receiver:
+            self._receiver.deliver(message)
         else:
             self._strategy.job_id, self._joined = message, True
 
@@ -223,6 +230,7 @@ class Spawner:
 
     def _clear_away(self, event: Event) -> None:
         workers, self._workers, self._packed = self._workers, [], b""
+        self._receiver = None
         for worker in workers:
             if worker.report is None:
                 worker.kill()
@@ -254,7 +262,7 @@ class Spawner:
         raise Suspension(exception)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_workers": [], "_packed": b""}
+        return {**self.__dict__, "_workers": [], "_packed": b"", "_receiver": None}
 
 
 def _parts(job: Job) -> Iterator[tuple[str, Any]]:

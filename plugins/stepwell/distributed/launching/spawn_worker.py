@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from stepwell.control.relay import Sender
 from stepwell.distributed.launching import processes, rendezvous, spawn_outcome
 from stepwell.distributed.launching.environment import Placement
 from stepwell.orders import Slot
@@ -135,6 +136,8 @@ class _Rank:
         self._runtime = cast(Runtime, None)  # Until the job has arrived.
         self._urgent: BaseException | None = None
         self._interruptible = False
+        self._sending = threading.Lock()
+        self._relay = Sender(self._send)
         self._obeying = threading.Thread(target=self._obey, name="stepwell-caller", daemon=True)
 
     def serve(self, load: Callable[[], Job]) -> None:
@@ -143,6 +146,7 @@ class _Rank:
             packed = spawn_outcome.pack(report)
         except BaseException as error:
             packed = spawn_outcome.pack(self._failure(error))
+        self._relay.finish()
         self._pipe.send_bytes(packed)
         # The caller hangs up when all have reported. Until then, others may need this one's store.
         if self._obeying.ident is None:
@@ -203,7 +207,11 @@ class _Rank:
         self._obeying.start()
 
     def _announce(self, event: Event) -> None:
-        self._pipe.send_bytes(spawn_outcome.pack(cast("Distributed", self._runtime.ranks).job_id))
+        self._send(cast("Distributed", self._runtime.ranks).job_id)
+
+    def _send(self, message: Any) -> None:
+        with self._sending:
+            self._pipe.send_bytes(spawn_outcome.pack(message))
 
     def _end(self, event: Event) -> None:
         self._interruptible = False
@@ -211,16 +219,18 @@ class _Rank:
     def _obey(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                command, exception = spawn_outcome.unpack(self._pipe.recv_bytes())
+                command, value = spawn_outcome.unpack(self._pipe.recv_bytes())
                 if not self._interruptible:
                     continue
-                if command == "interrupt":
-                    self._urgent = exception
+                if command == "relay":
+                    self._relay.follow(self._runtime, *value)
+                elif command == "interrupt":
+                    self._urgent = value
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
-                elif isinstance(exception, SystemExit) and exception.code == 0:
+                elif isinstance(value, SystemExit) and value.code == 0:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)  # Slurm's, to requeue.
                 else:
-                    self._runtime.suspend(exception)
+                    self._runtime.suspend(value)
 
     def _interrupt(self, *_: Any) -> None:
         if self._interruptible and self._urgent is not None:

@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-import stepwell as sw
-
 service = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "service.py"))
 
 
@@ -26,12 +24,15 @@ def served(scenario):
     return asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_a_job_is_paused_stepped_asked_stopped_and_continued():
     async def scenario(client, post):
         await post("a", epochs=-1)
         at = await post("a/pause")
         assert at["status"] == "paused"
         stream = await client.get("/jobs/a/metrics")
+        for step in range(at["step"]):
+            assert json.loads(await stream.content.readline())["step"] == step + 1
         before = await post("a/predict", inputs=[1.0])
         assert (await post("a/step"))["step"] == json.loads(await stream.content.readline())["step"] == at["step"] + 1
         assert (await post("a/predict", inputs=[1.0]))["outputs"] != before["outputs"]
@@ -41,15 +42,18 @@ def test_a_job_is_paused_stepped_asked_stopped_and_continued():
         assert (await post("a/predict", inputs=[-1, 1]))["outputs"] == pytest.approx([-0.84, math.sin(1)], abs=0.3)
         stopped = await post("a/stop")
         assert stopped["status"] == "stopped"
-        await stream.read()
-        assert (await post("a/predict", inputs=[0]))["step"] == stopped["step"]
+        last = json.loads((await stream.read()).splitlines()[-1])["step"]
+        assert (await post("a/predict", inputs=[0]))["step"] == last
         await post("a", epochs=-1)
-        continued = await post("a/pause")
-        assert continued["step"] >= stopped["step"]
-        assert await (await client.get("/jobs")).json() == {"a": continued}
-        return continued["step"]
+        await post("a/pause")
+        continued = await post("a/step")
+        assert continued["step"] > last
+        return continued
 
-    assert served(scenario) == sw.load_checkpoint("jobs/a/.pl_auto_save.ckpt")["global_step"]
+    async def after_a_restart(client, post):
+        return await (await client.get("/jobs")).json()
+
+    assert {"a": served(scenario)} == served(after_a_restart)
 
 
 def test_bad_requests_are_refused_and_harm_no_job():
