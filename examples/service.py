@@ -52,16 +52,19 @@ async def describe(job):
     return {"status": await asyncio.to_thread(lambda: job.status), "step": snapshot and snapshot["global_step"]}
 
 
+async def body_of(request):
+    with suppress(ValueError):
+        if isinstance(body := json.loads(await request.text() or "{}"), dict):
+            return body
+    raise web.HTTPBadRequest(text="The body must be a JSON object.")
+
+
 @web.middleware
 async def only_local_json(request, handler):
     if request.url.host not in ("127.0.0.1", "localhost"):
         raise web.HTTPForbidden(text="Address this service as 127.0.0.1 or localhost.")
     if request.method == "POST" and request.content_type != "application/json":
         raise web.HTTPUnsupportedMediaType(text="Send Content-Type: application/json.")
-    with suppress(ValueError):
-        request["body"] = json.loads(await request.text() or "{}")
-    if not isinstance(request.get("body"), dict):
-        raise web.HTTPBadRequest(text="The body must be a JSON object.")
     return await handler(request)  # aiohttp answers a TimeoutError with 504.
 
 
@@ -78,7 +81,7 @@ async def show(request):
 
 @routes.post(JOB)
 async def start(request):
-    folder, epochs = folder_of(request), request["body"].get("epochs", 100)
+    folder, epochs = folder_of(request), (await body_of(request)).get("epochs", 100)
     if type(epochs) is not int or epochs < -1:
         raise web.HTTPBadRequest(text="Give a whole number of epochs, or -1 for no limit.")
     if (folder / "job").exists() and job_in(folder).outcome is None:
@@ -122,7 +125,7 @@ def predict_with(path, inputs):
 
 @routes.post(JOB + "/predict")
 async def predict(request):
-    path, inputs = folder_of(request) / "model.ckpt", request["body"].get("inputs")
+    path, inputs = folder_of(request) / "model.ckpt", (await body_of(request)).get("inputs")
     if not isinstance(inputs, list) or not all(type(each) in (int, float) and abs(each) < 1e30 for each in inputs):
         raise web.HTTPBadRequest(text='Send a list of numbers, such as {"inputs": [0.5, 1.0]}.')
     with suppress(RemoteError):  # A job that has ended has left its weights there.
@@ -144,4 +147,4 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--root", default="jobs", help="where the jobs keep their checkpoints")
     arguments = parser.parse_args()
-    web.run_app(make_app(arguments.root), host="127.0.0.1", port=arguments.port)
+    web.run_app(make_app(arguments.root), host="127.0.0.1", port=arguments.port, shutdown_timeout=1)

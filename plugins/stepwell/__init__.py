@@ -51,6 +51,7 @@ _SUBPACKAGES = (
     "events",
     "healing",
     "inspector",
+    "jobs",
     "journal",
     "loggers",
     "loops",

@@ -1,4 +1,4 @@
-"""Two fits of 12 steps, with either trainer. Each step is also written to steps.txt. It segfaults once, in step CRASH."""
+"""Two fits of 12 steps, with either trainer. Each step goes to steps.txt. It segfaults once, in step CRASH."""
 
 import importlib
 import json

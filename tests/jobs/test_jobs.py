@@ -212,3 +212,4 @@ def test_a_job_of_format_1_is_read_but_not_from_an_open_folder_or_by_a_path():
     os.chmod("state/jobs", 0o755)
     with pytest.raises(sw.MisconfigurationException, match="has mode 755"):
         jobs.attach(job.id)
+    os.chmod("state/jobs", 0o700)

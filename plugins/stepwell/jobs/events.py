@@ -34,7 +34,7 @@ class JobEvents:
     def __init__(self, folder: JobFolder, pattern: str | Sequence[str] | None, after: int) -> None:
         patterns = ["*"] if pattern is None else list(pattern) if isinstance(pattern, list | tuple) else [pattern]
         self._names: set[str] = set()
-        for each in patterns or [None]:  # type: ignore[list-item]
+        for each in patterns or [None]:
             if not (names := [name for name in _NAMES if isinstance(each, str) and fnmatchcase(name, each)]):
                 raise MisconfigurationException(f"{each!r} matches no event of a job. They are: {', '.join(_NAMES)}.")
             self._names.update(names)
@@ -118,11 +118,20 @@ def _event(record: Any) -> dict[str, Any] | None:
         case bytes() if len(record) == BATCH.size:
             batch = Batch.unpacked(record)
             place = {"global_step": batch.step + batch.steps, "epoch": batch.epoch, "batch_idx": batch.batch_idx}
-            return {"name": "train_batch.completed", **place, "metrics": {} if batch.loss is None else {"loss": batch.loss}}
+            return {
+                "name": "train_batch.completed",
+                **place,
+                "metrics": {} if batch.loss is None else {"loss": batch.loss},
+            }
         case ("event", dict(event)):
             return event
         case ("attempt", dict(attempt)):
-            return {"name": "run.started", "time": attempt["time"], "global_step": attempt["step"], "text": attempt["fn"]}
+            return {
+                "name": "run.started",
+                "time": attempt["time"],
+                "global_step": attempt["step"],
+                "text": attempt["fn"],
+            }
         case ("logged", step, _, values):
             return {"name": "logged", "global_step": step, "metrics": values}
         case ("note", kind, step, time, text):

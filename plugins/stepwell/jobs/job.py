@@ -81,11 +81,11 @@ class Job:
         return JobFailed(f"Job {self.id} {how}. Its output is in {self.output_path}.")
 
     def events(self, pattern: str | Sequence[str] | None = None, *, after: int = -1) -> JobEvents:
-        """The events that match a glob or several, from the job's first one, or after the one whose "index" is `after`."""
+        """The events that match a glob or several, from the job's first one, or past the "index" `after`."""
         return JobEvents(self._folder, pattern, after)
 
     def snapshot(self, timeout: float | None = None) -> dict[str, Any] | None:
-        """The inspector's snapshot of the first rank. It waits for a run to begin, and is `None` if the job has ended."""
+        """The first rank's snapshot. It waits for a run to begin, and is `None` if the job has ended."""
         return finish(self._snapshot(), timeout)
 
     def pause(self, timeout: float | None = None) -> bool:
@@ -96,7 +96,7 @@ class Job:
         return finish(self._pause(), timeout)
 
     def step(self, n: int = 1, timeout: float | None = None) -> bool:
-        """Pauses, lets `n` more batches finish, and is then like `pause`. If the run ends first, the next one is held."""
+        """Pauses, lets `n` more batches finish, and is then like `pause`. If the run ends, the next is held."""
         return finish(self._step(n), timeout)
 
     def resume(self, timeout: float | None = None) -> None:

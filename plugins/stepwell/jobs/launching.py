@@ -41,7 +41,8 @@ def launch(
     """
     if not (isinstance(arguments, list | tuple) and arguments):
         raise MisconfigurationException(
-            f"{arguments=!r:.200} isn't a list of arguments, and no shell will split it. Give ['train.py', '--lr', '0.1']."
+            f"{arguments=!r:.200} isn't a list of arguments, and no shell will split it. "
+            "Give one such as ['train.py', '--lr', '0.1']."
         )
     for each in arguments:
         if not isinstance(each, str | os.PathLike) or "\0" in os.fsdecode(each):

@@ -36,7 +36,8 @@ def main(path: str, ready: int) -> None:
             os.close(ready)
 
     code, asked = start_until_done(command, options.restarts, store, started)
-    last = next(reversed(folder.lines("endings")[0]), {}).get("name")
+    endings, _ = folder.lines("endings")
+    last = endings[-1]["name"] if endings else None
     if code in STOPPED or (code == 0 and (last == "run.suspended" or (asked and last != "run.completed"))):
         outcome = "stopped"
     else:
