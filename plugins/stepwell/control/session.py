@@ -17,6 +17,7 @@ from typing import Any
 
 from stepwell.control.calls import serve
 from stepwell.control.rank_sync import Command, RankSync, only_waits, strategy_of
+from stepwell.control.turns import Turns
 from stepwell.orders import Slot
 from stepwell_runtime.api import (
     BATCH_ENDS,
@@ -70,6 +71,7 @@ class Session:
         self.begun = promise()
         self.closed = promise()
         self._rank_sync: RankSync | None = None
+        self._turns: Turns | None = None
         self._changed = threading.Condition()
         self._over = self._wanted = self._serving = False
         self._steps = 0
@@ -107,9 +109,11 @@ class Session:
     def begin(self) -> None:
         with self._changed:
             self.thread = threading.get_ident()
+            self._turns = None if only_waits(self.runtime) else Turns(self.runtime)
             if (strategy := strategy_of(self.runtime)) is not None and not only_waits(self.runtime):
                 self._join(RankSync(self.runtime, strategy))
             self._update()
+        self._go_on()
         self.begun.set_result(True)
 
     def _join(self, rank_sync: RankSync) -> None:
@@ -127,7 +131,9 @@ class Session:
     def end(self) -> None:
         """The run has sent its last signal, and takes no more commands."""
         with self._changed:
-            self.thread, self._steps = None, 0
+            if self._turns is not None:
+                self._turns.end(in_background=self.reserved)
+            self.thread, self._steps, self._turns = None, 0, None
             self._over, self._wanted, self.held = True, False, False
             self._update()
 
@@ -325,7 +331,7 @@ class Session:
                     if not self._calls:
                         self._changed.wait(_POLL_SECONDS)
         finally:
-            self.held = False
+            self._go_on()
 
     def _hold_together(self, rank_sync: RankSync, event: Event) -> None:
         """`_hold` on all ranks. They keep meeting, so no collective lasts long, and only what all know ends it."""
@@ -346,14 +352,21 @@ class Session:
                 self._serve_calls()
                 rank_sync.meet()
         finally:
-            self.held = False
+            self._go_on()
 
     def _serve_calls(self) -> None:
         # Only those that are there now, so that a stream of calls can't keep a run from training.
         for _ in range(len(self._calls)):
             self._serve(*self._calls.popleft())
 
+    def _go_on(self) -> None:
+        self.held = False
+        if self._turns is not None:
+            self._turns.take()
+
     def _announce_hold(self, event: Event) -> None:
+        if self._turns is not None:
+            self._turns.give()
         self.held, self._last_hold = True, self._position(event)
         waiting = self._asked, self._next_hold
         self._asked, self._next_hold = promise(), promise()
@@ -363,7 +376,7 @@ class Session:
     def _serve(self, fn: Callable[[Any], Any], future: Future[Any]) -> None:
         outer, self._serving = self._serving, True
         try:
-            serve(self.runtime, fn, future)
+            serve(self.runtime, self._turns, fn, future)
         finally:
             self._serving = outer
 

@@ -49,7 +49,9 @@ class LoaderReader:
         self.may_overrun = self.repeatable = False
         self._generators, self._stage = generators, stage
         self._stateful = is_stateful(loader)
-        self._checks_state = self._stateful and not getattr(loader, "state_is_complete", False)
+        #: Whether the batches depend on the model. An earlier one then can't be made again to check a state.
+        self.live = workers.is_live(loader)
+        self._checks_state = self._stateful and not (self.live or getattr(loader, "state_is_complete", False))
         self._stream = workers.stream_with_epochs(loader) if stage == "train" else None
         self._recorder = IndexRecorder(loader)
         self._iterator: Iterator[Any] | None = None

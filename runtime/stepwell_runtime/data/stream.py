@@ -31,6 +31,8 @@ class BatchStream:
     Data without a length is read one batch ahead, since nothing else shows which batch is the last. Data with a
     length isn't: that would change the results wherever loading and dropout share a generator. The length
     is only expected, though. A pass ends when the loader does, unless that seems to be endless.
+
+    Live data, which has `read_ahead = False`, ends unannounced, like data whose length is too long.
     """
 
     def __init__(self, loader: Any, stage: str, generators: Generators, report_inexact: Callable[[str], None]) -> None:
@@ -38,6 +40,10 @@ class BatchStream:
         self._generators, self._report_inexact = generators, report_inexact
         self._readers = [ResumableLoader(each, generators, stage) for each in flatten(loader)]
         self._combined = self._readers[0].loader is not loader
+        #: Whether the batches are made from the model.
+        self.live = any(reader.live for reader in self._readers)
+        #: After a seek to a batch that was in hand, where making it had left each live loader.
+        self._after_batch: list[tuple[ResumableLoader, LoaderPosition]] = []
         numbers = iter(range(len(self._readers)))
         self._layout = map_loaders(lambda _: next(numbers), loader)
         self.length: int | None = None
@@ -141,12 +147,14 @@ class BatchStream:
             while len(self._snapshots) > len(self._ahead):
                 self._snapshots.popleft()
         self._in_hand = True
-        sized = self.length is not None
-        if sized and (self._ended or not self.length):
+        in_turn = self.length is not None or self.live
+        if in_turn and (self._ended or self.length == 0):
             self._take_snapshot()
             return END, True
         batch, self.indices = fetched = self._ahead.pop() if self._ahead else self._pull()
-        if sized:
+        if self._after_batch:
+            self._catch_up()
+        if in_turn:
             self._ended = batch is END or self._is_through()
         if type(batch) is Failure and not skipping and ask is not None:
             batch, skipping = ask(batch, False)
@@ -156,7 +164,7 @@ class BatchStream:
                 self._raise(batch)
                 return self.next(skipping, skipping_next, ask)
             batch, self.passed_over_error = None, True
-        if sized:
+        if in_turn:
             return batch, self._ended
         if batch is END or self._pulled >= self.size:
             # Nothing is read ahead, but a resume must leave the generators as this fetch found them.
@@ -177,6 +185,14 @@ class BatchStream:
 
     def next_or_nothing(self, skipping_next: bool = False, ask: Ask | None = None) -> tuple[Any, bool]:
         return self.next(True, skipping_next, ask)
+
+    def _catch_up(self) -> None:
+        """A batch that is made again after its update comes from a newer model, and may have led the stream astray."""
+        with self._generators.untouched():
+            for reader, position in self._after_batch:
+                if reason := reader.seek(position, True):
+                    self._report_inexact(reason)
+        self._after_batch = []
 
     def _raise(self, failure: Failure) -> None:
         """Returns only for a failure that an iterator has given a second time, from memory."""
@@ -248,7 +264,7 @@ class BatchStream:
     def _restart(self) -> None:
         self._pulled, self._in_hand, self._ended = 0, False, False
         self._failed_reads, self.failed_ahead = 0, False
-        for waiting in (self._ahead, self._snapshots, self._saved_generators):
+        for waiting in (self._ahead, self._snapshots, self._saved_generators, self._after_batch):
             waiting.clear()
         for reader in self._readers:
             reader.cycles = 0
@@ -280,7 +296,15 @@ class BatchStream:
                     self._report_inexact(reason)
         self._pulled, self._ended = position["pulled"] if within_pass else 0, False
         self._saved_generators = deque(position["generators"] if within_pass or not position["pulled"] else [])
-        if self.length is None and self._pulled and len(self._saved_generators) == 1:
+        if self.live and self._saved_generators:
+            latest = (LoaderPosition(*each) for each in position["latest"])
+            self._after_batch = [
+                (reader, after)
+                for reader, before, after in zip(self._readers, positions, latest, strict=True)
+                if reader.live and after.state is not None
+                if (after.cycles, after.taken) > (before.cycles, before.taken)
+            ]
+        if self.length is None and not self.live and self._pulled and len(self._saved_generators) == 1:
             # That one was read ahead, earlier. The pull after it belongs to the present.
             self._saved_generators.append(self._generators.read())
         if not within_pass:

@@ -16,6 +16,7 @@ from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.resume.asynchronous import asynchronous_origin
+from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.resume.generators import Generators, same_state
 
 _PROBED_SAMPLES = 8
@@ -42,6 +43,18 @@ def is_torchs(value: Any) -> bool:
 def unwrapped(loader: Any) -> Any:
     """The `DataLoader` inside one of Stepwell's own loaders, or else `loader`."""
     return loader.loader if hasattr(loader, "shut_down_workers") and hasattr(loader, "loader") else loader
+
+
+def is_live(loader: Any) -> bool:
+    """Whether `loader` or its dataset has `read_ahead = False`, as data does that is made from the model."""
+    inner = unwrapped(loader)
+    live = any(getattr(each, "read_ahead", True) is False for each in (loader, inner, getattr(inner, "dataset", None)))
+    if live and isinstance(inner, DataLoader) and inner.num_workers:
+        raise MisconfigurationException(
+            f"The data has read_ahead=False, but its DataLoader has num_workers={inner.num_workers}. Workers read "
+            "ahead, and from copies of the model. Give num_workers=0."
+        )
+    return live
 
 
 def stream_with_epochs(loader: Any) -> Any:

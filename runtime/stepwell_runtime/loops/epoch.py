@@ -98,6 +98,9 @@ class TrainingEpochLoop(LoaderLoop):
             runtime.fields.updating = self._ends_window(batch_idx + 1)
             if not self.batch_loop.restarting:
                 optimization.stepped.clear()
+            elif 0 < len(optimization.stepped) < len(runtime.optimizers) and self.feed.live:
+                reason = "an optimizer had changed the model that its batch was made from (save between batches)"
+                runtime.bus.signal("inexact").announce((reason,))
             self._outputs = self.batch_loop.run(batch, batch_idx)
             self._optimized = True
         if optimization.schedulers:

@@ -141,6 +141,19 @@ class _Device:
         self._backend.set_rng_state(state, self._device)
 
 
+class _Parked:
+    """Keeps a generator's state for a held run, while others draw from the generator itself."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator, self._state = generator, generator.get_state()
+
+    def get_state(self) -> Any:
+        return self._state
+
+    def set_state(self, state: Any) -> None:
+        self._state = state
+
+
 class Generators:
     """`trainer.generators`: those of Python, NumPy, torch and the module's device, and the loaders' own."""
 
@@ -176,6 +189,30 @@ class Generators:
     @internal
     def read_except(self, names: Collection[str]) -> GeneratorStates:
         return {name: generator.get_state() for name, generator in self._shared().items() if name not in names}
+
+    @internal
+    def park(self) -> None:
+        """Until `unpark`, `read` and `write` use copies of the states, so a save is right whoever draws meanwhile."""
+        self._all = {name: _Parked(generator) for name, generator in self._shared().items()}
+
+    @internal
+    def unpark(self) -> None:
+        self.write_live({name: each.get_state() for name, each in self._all.items() if type(each) is _Parked})
+        self._all = self._live()
+
+    @internal
+    def read_live(self, names: Collection[str]) -> GeneratorStates:
+        """The states of the generators themselves, parked or not."""
+        return {name: generator.get_state() for name, generator in self._live().items() if name in names}
+
+    @internal
+    def write_live(self, states: GeneratorStates) -> None:
+        for name, generator in self._live().items():
+            if name in states:
+                generator.set_state(states[name])
+
+    def _live(self) -> dict[str, Any]:
+        return {name: each.generator if type(each) is _Parked else each for name, each in self._shared().items()}
 
     @contextmanager
     def untouched(self, but: Collection[str] = ()) -> Iterator[None]:
