@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import stepwell as sw
 from tests.core.parts import assert_same_bits
-from tests.models import Boom, fail_at, quiet_trainer
+from tests.models import Boom, boom, quiet_trainer
 
 BATCHES = 5
 
@@ -124,8 +124,10 @@ def test_a_resume_between_two_optimizers_says_that_the_batch_is_lost():
         def configure_optimizers(self):
             return [torch.optim.SGD([each], lr=0.1) for each in self.parameters()]
 
+    trainer = trainer_for()
+    trainer.on("forward.started", boom, when=lambda event: (event.batch_idx, event.optimizer_idx) == (2, 1))
     with pytest.raises(Boom):
-        fail_at(trainer_for(), 3).fit(Two())
+        trainer.fit(Two())
     with pytest.raises(sw.MisconfigurationException, match="model that its batch was made from"):
         trainer_for().fit(Two(), ckpt_path="auto")
 

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from stepwell_runtime.data.own_generators import own_generators
-from stepwell_runtime.resume.asynchronous import asynchronous_origin
 from stepwell_runtime.errors import MisconfigurationException
+from stepwell_runtime.resume.asynchronous import asynchronous_origin
 from stepwell_runtime.resume.generators import Generators, same_state
 
 _PROBED_SAMPLES = 8
