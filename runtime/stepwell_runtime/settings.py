@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import timedelta
 
-from stepwell_runtime import limits
+from stepwell_runtime import intervals, limits
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.optim import guards
 
@@ -19,8 +20,9 @@ class Settings:
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         limit_predict_batches: int | float | None = None,
-        val_check_interval: int | float | None = None,
+        val_check_interval: int | float | str | timedelta | None = None,
         check_val_every_n_epoch: int | None = 1,
+        validate_at_end: bool | None = False,
         num_sanity_val_steps: int | None = 2,
         fast_dev_run: int | bool = False,
         accumulate_grad_batches: int | Mapping[int, int] | None = 1,
@@ -34,7 +36,13 @@ class Settings:
         self.limit_val_batches = limits.count_or_fraction("limit_val_batches", limit_val_batches)
         self.limit_test_batches = limits.count_or_fraction("limit_test_batches", limit_test_batches)
         self.limit_predict_batches = limits.count_or_fraction("limit_predict_batches", limit_predict_batches)
-        self.val_check_interval = limits.count_or_fraction("val_check_interval", val_check_interval, least=1)
+        self.val_check_interval: int | float | str | timedelta
+        if isinstance(val_check_interval, str | timedelta):
+            intervals.parse("val_check_interval", val_check_interval)
+            self.val_check_interval = val_check_interval
+        else:
+            self.val_check_interval = limits.count_or_fraction("val_check_interval", val_check_interval, least=1)
+        self.validate_at_end = limits.switch("validate_at_end", validate_at_end)
         self.check_val_every_n_epoch = check_val_every_n_epoch
         if check_val_every_n_epoch is not None:
             if isinstance(check_val_every_n_epoch, float):

@@ -62,6 +62,7 @@ GIVEN = {
     "limit_predict_batches": 0.25,
     "val_check_interval": 2,
     "check_val_every_n_epoch": 4,
+    "validate_at_end": True,
     "num_sanity_val_steps": 1,
     "reload_dataloaders_every_n_epochs": 2,
     "inference_mode": False,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -55,7 +56,9 @@ class Accessors(Runtime):
 
     @property
     def val_check_batch(self) -> int | float:
-        """The training batches between two validations."""
+        """The training batches between two validations. Infinite if those go by steps or by time."""
+        if isinstance(self.val_check_interval, str | timedelta):
+            return float("inf")
         return self.training_loop.epoch_loop.validation_interval() or self.num_training_batches
 
     @property

@@ -54,8 +54,9 @@ class Trainer(Accessors):
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         limit_predict_batches: int | float | None = None,
-        val_check_interval: int | float | None = None,
+        val_check_interval: int | float | str | timedelta | None = None,
         check_val_every_n_epoch: int | None = 1,
+        validate_at_end: bool | None = None,
         num_sanity_val_steps: int | None = None,
         reload_dataloaders_every_n_epochs: int | None = None,
         inference_mode: bool | None = None,
@@ -154,6 +155,7 @@ class Trainer(Accessors):
             limit_predict_batches=limit_predict_batches,
             val_check_interval=val_check_interval,
             check_val_every_n_epoch=check_val_every_n_epoch,
+            validate_at_end=validate_at_end,
             num_sanity_val_steps=num_sanity_val_steps if usual else 0,
             reload_dataloaders_every_n_epochs=legacy_flags.reloading(
                 reload_dataloaders_every_n_epochs, reload_dataloaders_every_epoch

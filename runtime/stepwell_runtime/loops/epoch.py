@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from stepwell_runtime import limits
+from stepwell_runtime import intervals, limits
 from stepwell_runtime.data.stream import BatchStream
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.fsm.progress import COUNTED, ShortProgress
@@ -25,7 +25,10 @@ class TrainingEpochLoop(LoaderLoop):
 
     name = "train_epoch"
     stage = "train"
-    _SAVED = ("cut_short", "_optimized", "_stepped_at", "_reopened_with", "_ended_without_batch")
+    _SAVED = (
+        *("cut_short", "_optimized", "_stepped_at", "_reopened_with", "_ended_without_batch"),
+        *("_validated_step", "_validated_time"),
+    )
 
     def __init__(self, min_steps: int | None = None, max_steps: int | None = None) -> None:
         super().__init__()
@@ -41,13 +44,19 @@ class TrainingEpochLoop(LoaderLoop):
         self._optimized = self._ended_without_batch = False
         self._stepped_at: dict[int, int] = {}
         self._validate_every: int | None = None
-        self._validating = False
+        self._validating = self._validating_at_end = False
+        self._interval: intervals.Steps | intervals.Seconds | None = None
+        #: `global_step` at the epoch's last validation, or else at its start.
+        self._validated_step: int | None = None
+        #: The clock when the last validation ended, if they go by time.
+        self._validated_time: float | None = None
         self._reopened_with: GeneratorStates | None = None
 
     @property
     def done(self) -> bool:
-        if self.ended or self.stop_granted():
-            return True
+        return self.ended or self.stop_granted() or self._at_max_steps()
+
+    def _at_max_steps(self) -> bool:
         # A manual step may count several times, and `fast_dev_run` promises a number of batches.
         runtime, limit = self._runtime, self.max_steps
         return limit is not None and limits.reached(runtime.global_step, limit) and not runtime.fast_dev_run
@@ -81,6 +90,12 @@ class TrainingEpochLoop(LoaderLoop):
         self._validate_every = self.validation_interval()
         every = runtime.check_val_every_n_epoch
         self._validating = (every is None or (runtime.current_epoch + 1) % every == 0) and any(runtime.num_val_batches)
+        self._validating_at_end = runtime.validate_at_end and any(runtime.num_val_batches)
+        if self._validated_step is None or not self.restarting:
+            self._validated_step = runtime.global_step
+        if isinstance(self._interval, intervals.Seconds):
+            now = runtime.clock.seconds()
+            self._validated_time = now if self._validated_time is None else min(now, self._validated_time)
 
     def _run_batch(self, feed: BatchStream) -> None:
         runtime = self._runtime
@@ -184,8 +199,16 @@ class TrainingEpochLoop(LoaderLoop):
         if runtime.optimization.schedulers and self.ended and self.batch_progress.current.completed:
             step_schedulers(runtime, "epoch", runtime.current_epoch + 1, self._stepped_at, plateau=False)
         interrupted = self.restarting and self.val_loop.machine.interrupted_pass is not None
-        if interrupted or (self._validating and self._validation_due(self.ended)):
+        if (
+            interrupted
+            or (self._validating and self._validation_due(self.ended))
+            or (self._validating_at_end and self._last_validation_due())
+        ):
             self.val_loop.run()
+            self._validated_step = runtime.global_step
+            if isinstance(self._interval, intervals.Seconds):
+                # From its end, so that one that outlasts the interval doesn't follow every batch.
+                self._validated_time = runtime.clock.seconds()
         self._batch_over = False
 
     def on_run_end(self) -> None:
@@ -199,14 +222,20 @@ class TrainingEpochLoop(LoaderLoop):
             step_schedulers(self._runtime, "epoch", self._runtime.current_epoch + 1, self._stepped_at, plateau=True)
 
     def validation_interval(self) -> int | None:
-        """The number of batches between validations. `None` if they come when the epoch's data ends."""
+        """The number of batches between validations. `None` if they go by the epoch's end, by steps or by time."""
         runtime = self._runtime
         interval, size = runtime.val_check_interval, runtime.num_training_batches
+        self._interval = None
         if interval == 1.0 and isinstance(interval, float):
             return None
         if not any(runtime.num_val_batches) or not size:
             return None
         runtime.data.check_not_shared()
+        if not isinstance(interval, int | float):
+            self._interval = intervals.parse("val_check_interval", interval)
+            if isinstance(self._interval, intervals.Seconds):
+                runtime.clock.share(self._interval.length)
+            return None
         if isinstance(interval, int):
             if interval > size and runtime.check_val_every_n_epoch is not None:
                 raise MisconfigurationException(
@@ -225,9 +254,23 @@ class TrainingEpochLoop(LoaderLoop):
         progress = self.batch_progress
         if not progress.current.completed:
             return False
-        if self._validate_every is None:
+        if self._interval is not None:
+            due = self._interval_has_passed(self._interval)
+        elif self._validate_every is None:
             due = ended
         else:
             counted = progress.total if self._runtime.check_val_every_n_epoch is None else progress.current
             due = counted.completed % self._validate_every == 0 and not self._ended_without_batch
         return due or (not ended and self.stop_granted())
+
+    def _interval_has_passed(self, interval: intervals.Steps | intervals.Seconds) -> bool:
+        runtime = self._runtime
+        if isinstance(interval, intervals.Steps):  # A manual step may count several times, and pass the multiple.
+            return runtime.global_step // interval.count != (self._validated_step or 0) // interval.count
+        return runtime.clock.seconds() - (self._validated_time or 0.0) >= interval.length
+
+    def _last_validation_due(self) -> bool:
+        runtime = self._runtime
+        if self._ended_without_batch and self._validated_step == runtime.global_step:
+            return False  # The batch before was the last, and has had its validation.
+        return self._at_max_steps() or (self.ended and limits.reached(runtime.current_epoch + 1, runtime.max_epochs))
