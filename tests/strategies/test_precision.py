@@ -1,5 +1,6 @@
 import copy
 import itertools
+import sys
 
 import pytest
 import torch
@@ -350,3 +351,20 @@ def test_a_precision_plugin_takes_the_flags_place():
 def test_a_wrong_precision_is_refused(make, message):
     with pytest.raises(sw.MisconfigurationException, match=message):
         make()
+
+
+@pytest.mark.parametrize("precision", ["bf16", 64])
+def test_an_interruption_while_its_context_is_half_entered_leaves_the_host_outside(precision):
+    def interrupt(frame, what, function):
+        if what == "c_return" and function.__name__ in ("autocast_increment_nesting", "_set_default_dtype"):
+            raise TimeoutError
+
+    def modes():
+        nesting = torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()
+        return torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), nesting
+
+    before, trainer = modes(), sw.Trainer(precision=precision, accelerator="cpu", barebones=True, max_epochs=1)
+    trainer.on("train.started", lambda _: sys.setprofile(interrupt))
+    with pytest.raises(TimeoutError):
+        trainer.fit(Regressor())
+    assert modes() == before

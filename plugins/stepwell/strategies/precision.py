@@ -40,6 +40,7 @@ class TruePrecision(Precision):
         for signal in BATCHES_READY:
             runtime.on(signal, self._convert_batch, order=Slot.CONVERT, durable=True)
         runtime.bus.around("forward", self._as_default, order=Order.PLACE)
+        runtime.on("place.completed", _guard_modes, order=Order.PLACE, durable=True)
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -83,6 +84,7 @@ class MixedPrecision(Precision):
         automatic = event.module.automatic_optimization
         if not torch.amp.is_autocast_available(kind):
             raise MisconfigurationException(f"torch can't autocast on {kind} devices. Give precision=32.")
+        _guard_modes(event)
         # A manual step holds its backward passes and updates, which are not to be cast. Autocast's cache of weights
         # would outlive such an update, and the rest of the step would compute with the old ones.
         casting = {"forward": True}
@@ -91,6 +93,32 @@ class MixedPrecision(Precision):
         for machine, enabled in casting.items():
             context = partial(torch.autocast, kind, self.dtype, enabled=enabled, cache_enabled=bool(automatic))
             event.trainer.bus.around(machine, partial(_within, context), order=Order.PLACE, this_run=True)
+
+
+def _guard_modes(event: Event) -> None:
+    """A second Ctrl-C can come while a context is half entered or left, and the host would then go on inside it."""
+    kind, dtype = event.module.device.type, torch.get_default_dtype()
+    casts = torch.amp.is_autocast_available(kind)
+    autocast = (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) if casts else None
+    caching, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
+    put_back = partial(_put_modes_back, kind, dtype, autocast, caching, depth)
+    event.trainer.on("run.failed", put_back, order=Order.PLACE, durable=True, this_run=True)
+
+
+def _put_modes_back(kind: str, dtype: torch.dtype, autocast: Any, caching: bool, depth: int, event: Event) -> None:
+    torch.set_default_dtype(dtype)
+    if autocast is not None:
+        torch.set_autocast_enabled(kind, autocast[0])
+        torch.set_autocast_dtype(kind, autocast[1])
+    torch.set_autocast_cache_enabled(caching)
+    for _ in range(_autocast_depth() - depth):
+        torch.autocast_decrement_nesting()
+    torch.clear_autocast_cache()
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
 
 
 def _within(context: Callable[[], AbstractContextManager[Any]], event: Event, work: Callable[[], Any]) -> Any:
