@@ -50,12 +50,11 @@ def test_pausing_stepping_and_looking_change_no_bit():
         random.random()
         return trainer.module.eval()(torch.randn(3, 4))
 
-    trainer = trainer_for(accumulate_grad_batches=3)
-    trainer.control.break_at("validation_batch.completed")  # Before the start, so as to hold in the sanity check too.
-    run = trainer.start(Noisy(), paused=True)
+    run = trainer_for(accumulate_grad_batches=3).start(Noisy(), paused=True)
+    run.break_at("validation_batch.completed")
     run.break_at("backward.started")
     holds = 0
-    while run.step(timeout=WAIT) if holds else run.paused:
+    while run.step(timeout=WAIT):
         holds += 1
         assert run.call(look).result(WAIT).shape == (3, 2)
     assert holds == 8 + 8 + 6

@@ -39,7 +39,9 @@ def alone(number=0, ckpt_path=None, **flags):
 
 
 def started(number=0):
-    return trainer_for(default_root_dir=str(number)).start(Drawing(number), paused=True)
+    run = trainer_for(default_root_dir=str(number)).start(Drawing(number), paused=True)
+    assert run.wait_for_pause(WAIT)
+    return run
 
 
 def test_the_host_draws_at_every_hold_and_neither_notices():

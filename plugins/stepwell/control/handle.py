@@ -36,8 +36,6 @@ log = logging.getLogger("stepwell")
 Status = Literal["running", "paused", "finished", "stopped", "failed"]
 
 _ENDINGS: dict[TrainerStatus, Status] = {TrainerStatus.FINISHED: "finished", TrainerStatus.SUSPENDED: "stopped"}
-#: How long a paused start waits for its hold. It is bounded, since set-up may be waiting for the host.
-_SET_UP_SECONDS = 30.0
 #: The runs that are under way, each with the process that it is in.
 _live: dict[RunHandle, int] = {}
 
@@ -78,9 +76,6 @@ class RunHandle(Commands):
         # Only the arguments are checked before the run's first signal, and a mistake in those is raised here.
         if not self._session.begun.result():
             self.wait()
-        # Set-up draws random numbers too, so the host mustn't go on beside it.
-        if paused and not concurrent.futures.wait([self._session.next_hold()], _SET_UP_SECONDS).done:
-            log.warning("The run is still being set up. Call wait_for_pause() before drawing random numbers.")
 
     @property
     def status(self) -> Status:

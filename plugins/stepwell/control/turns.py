@@ -63,7 +63,8 @@ class Turns:
         if warn:
             warnings.warn(
                 "Two runs are working at once in this process, and share the global random generators, so neither "
-                "can be repeated bit for bit. Start them paused and step them in turn, or give each its own process.",
+                "can be repeated bit for bit. Start each paused and call its wait_for_pause(), and then step them in "
+                "turn. Or give each its own process.",
                 RuntimeWarning,
                 stacklevel=1,
             )
