@@ -158,6 +158,8 @@ def test_an_exception_outside_any_trainer_is_the_jobs():
     assert (job.outcome, list(job.events())) == ("failed", [])
     job.remove()
     assert jobs.find_jobs() == []
+    with pytest.raises(sw.MisconfigurationException, match="was removed"):
+        job.wait(LONG)
 
 
 def test_a_wait_times_out_and_a_stop_also_ends_what_the_script_started():

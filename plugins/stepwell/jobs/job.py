@@ -67,6 +67,8 @@ class Job:
         if self._folder.is_live():
             return None
         outcome: Outcome = self._folder.read("ending").get("outcome", "killed")
+        if not os.path.isdir(self._folder.path):
+            raise MisconfigurationException(f"Job {self.id} was removed, and its outcome with it. Read that first.")
         return outcome
 
     @property

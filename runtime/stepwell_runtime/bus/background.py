@@ -8,12 +8,13 @@ import contextvars
 import inspect
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from stepwell_runtime.bus.frozen import frozen
+from stepwell_runtime.bus.loop_thread import LoopThread
 from stepwell_runtime.errors import add_note, warn_without_raising
 
 if TYPE_CHECKING:
@@ -42,54 +43,91 @@ class Background:
         self.max_events, self.max_bytes = 1024, 256 * 2**20
         self._workers: list[_Worker] = []
         self._loops: dict[Subscription, asyncio.AbstractEventLoop] = {}
+        self._own_loop: LoopThread | None = None
+        self._lock = threading.RLock()
 
     def note_loop(self, subscription: Subscription) -> None:
         if (loop := running_loop()) is not None:
-            self._loops[subscription] = loop
+            with self._lock:
+                self._loops[subscription] = loop
 
     def deliver(self, subscription: Subscription, event: Event) -> None:
-        # A function that hears several signals hears them in order.
-        worker = next((each for each in self._workers if each.handler == subscription.handler), None)
-        if worker is None:
-            # A loop whose own thread is training, as in a notebook, couldn't run anything until the end.
-            loops = (host_loop.get(), self._loops.get(subscription))
-            loop = next((each for each in loops if each is not None and each is not running_loop()), None)
-            self._workers.append(worker := _Worker(self, subscription, loop))
-        worker.put(subscription, event)
+        with self._lock:  # Any thread may send a signal.
+            # A function that hears several signals hears them in order.
+            worker = next((each for each in self._workers if each.handler == subscription.handler), None)
+            worker = worker or self._new_worker(subscription)
+            worker.subscription = subscription
+            worker.put(subscription, event)
         if event.exception is None and event.machine != "run":  # Otherwise the end is near, and reports it.
             worker.raise_error()
 
+    def _new_worker(self, subscription: Subscription) -> _Worker:
+        # A loop whose own thread is training, as in a notebook, couldn't run anything until the end.
+        loops = (host_loop.get(), self._loops.get(subscription))
+        loop = next((each for each in loops if each is not None and each is not running_loop()), None)
+        # A long run may subscribe many functions for one signal each.
+        gone = [each for each in self._workers if each.subscription._removed and each.idle and each.error is None]
+        for spent in gone:
+            self._workers.remove(spent)
+            self._loops.pop(spent.subscription, None)
+            spent.close()
+        self._workers.append(worker := _Worker(self, subscription, loop))
+        return worker
+
+    def _shared_loop(self) -> asyncio.AbstractEventLoop:
+        """One for all handlers, since a client that they share belongs to the loop that first used it."""
+        with self._lock:
+            self._own_loop = self._own_loop or LoopThread()
+            return self._own_loop.loop
+
     def finish(self) -> list[BaseException]:
         """Waits for what is queued, and returns the errors that are yet to be raised."""
-        workers, self._workers, began = self._workers, [], monotonic()
+        began = monotonic()
         try:
             for share, kept in ((_LAST_CALL, 1), (1.0, 0)):
-                for worker in workers:
-                    worker.wait(began + share * self.timeout)
-                for worker in workers:
+                deadline = began + share * self.timeout
+                # A handler may send a signal to one that was idle.
+                while monotonic() < deadline and (busy := [each for each in self._workers if not each.idle]):
+                    busy[0].wait(deadline)
+                for worker in self._workers:
                     worker.drop_all_but(kept)
         finally:
+            with self._lock:
+                workers, self._workers = self._workers, []
+                self._loops = {key: loop for key, loop in self._loops.items() if not (key._removed or loop.is_closed())}
             for worker in workers:
                 worker.close()
-            self._loops = {each: loop for each, loop in self._loops.items() if not loop.is_closed()}
+            with self._lock:
+                own, self._own_loop = self._own_loop, None
+            if own is not None:
+                own.close(max(0.1, began + self.timeout - monotonic()))
         return [worker.error for worker in workers if worker.error is not None]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_workers": [], "_loops": {}}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({**vars(Background()), **state})
 
 
 class _Worker:
     def __init__(self, limits: Background, first: Subscription, loop: asyncio.AbstractEventLoop | None) -> None:
         self.handler, self._name, self._runtime = first.handler, first.name, first.bus.runtime
         self._limits, self._host_loop = limits, loop
+        #: The one that it last heard by.
+        self.subscription = first
         self.error: BaseException | None = None
         self._queue: deque[tuple[Subscription, Event, int]] = deque()
         self._bytes = self._dropped = 0
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._busy = self._closed = False
-        self._own_loop: asyncio.AbstractEventLoop | None = None
-        self._cancel: Callable[[], Any] | None = None
+        self._awaited: concurrent.futures.Future[Any] | None = None
+
+    @property
+    def idle(self) -> bool:
+        with self._changed:
+            return not (self._queue or self._busy)
 
     # On the training thread.
 
@@ -118,13 +156,13 @@ class _Worker:
         self._dropped += 1
 
     def raise_error(self) -> None:
-        error, self.error = self.error, None
-        if error is not None:
+        if (error := self.error) is not None:
+            self.error = None
             raise error
 
     def wait(self, deadline: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not (self._queue or self._busy), max(0.0, deadline - monotonic()))
+            self._changed.wait_for(lambda: self.idle, max(0.0, deadline - monotonic()))
 
     def drop_all_but(self, count: int) -> None:
         with self._changed:
@@ -134,11 +172,11 @@ class _Worker:
     def close(self) -> None:
         self.drop_all_but(0)
         with self._changed:
-            self._closed, unfinished, thread = True, self._busy, self._thread
+            self._closed, unfinished, thread, awaited = True, self._busy, self._thread, self._awaited
             self._changed.notify_all()
-        if unfinished and (cancel := self._cancel) is not None:
+        if awaited is not None:
             with suppress(RuntimeError):  # Its loop has closed meanwhile.
-                cancel()
+                awaited.cancel()
         if thread is not None:
             thread.join(0.1 if unfinished else self._limits.timeout)
         if self._dropped or unfinished:
@@ -169,29 +207,39 @@ class _Worker:
             self._busy = False
             self._changed.notify_all()
             # A signal outside a run, as of a save, has no end that would stop this thread.
-            self._changed.wait_for(lambda: self._queue or self._closed or not self._runtime.running)
+            while not (self._queue or self._closed) and self._runtime.running:
+                self._changed.wait(1.0)
             if not self._queue:
-                self._thread, loop, self._own_loop = None, self._own_loop, None
-                if loop is not None:
-                    loop.close()
+                self._thread = None
                 return None
             subscription, event, size = self._queue.popleft()
             self._bytes, self._busy = self._bytes - size, True
             return subscription, event
 
     def _await(self, result: Awaitable[Any]) -> None:
-        async def wait() -> None:
-            await result
+        async def outcome() -> BaseException | None:
+            try:
+                await result
+            except (SystemExit, KeyboardInterrupt) as error:  # asyncio would end the whole loop for these.
+                return error
+            return None
 
-        if (loop := self._host_loop) is not None and loop.is_running():
-            future = asyncio.run_coroutine_threadsafe(wait(), loop)
-            self._cancel = future.cancel
-            while not concurrent.futures.wait([future], 0.1).done and not future.cancelled():
-                if loop.is_closed():
-                    future.cancel()
-            future.result()
+        loop = self._host_loop
+        if loop is None or not loop.is_running():
+            loop = self._limits._shared_loop() if self._runtime.running and not self._closed else None
+        if loop is None:
+            error = asyncio.run(outcome())
         else:
-            loop = self._own_loop = self._own_loop or asyncio.new_event_loop()
-            task = loop.create_task(wait())
-            self._cancel = lambda: loop.call_soon_threadsafe(task.cancel)
-            loop.run_until_complete(task)
+            future = asyncio.run_coroutine_threadsafe(outcome(), loop)
+            with self._changed:
+                self._awaited = future
+            try:
+                while not (self._closed or loop.is_closed() or future.done()):
+                    concurrent.futures.wait([future], 0.1)
+                with suppress(RuntimeError):  # Its loop has closed.
+                    future.cancel()
+                error = future.result()
+            finally:
+                self._awaited = None
+        if error is not None:
+            raise error

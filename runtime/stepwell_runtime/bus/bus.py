@@ -193,6 +193,7 @@ class Bus:
         with self.lock:
             if subscription in self._handlers:
                 self._handlers.remove(subscription)
+                subscription._removed = True
                 if subscription._interval is not None:
                     self.runtime.clock.remove(subscription._interval)
                 for signal in self._matching(subscription.pattern):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import concurrent
 import functools
 import inspect
+import os
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from stepwell_runtime.bus.events import Event
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_PLUMBING = tuple(os.path.dirname(file) + os.sep for file in (__file__, asyncio.__file__, concurrent.__file__))
 
 
 class Order(IntEnum):
@@ -53,6 +57,7 @@ class Subscription:
     background: bool = False
     #: The clock's key, if `every` was given in steps or in time.
     _interval: str | None = None
+    _removed: bool = False
     #: In this run: how often the handler has raised, and how many of those times the last warning knew of.
     _errors: int = 0
     _warned_of: int = 0
@@ -95,7 +100,9 @@ class Subscription:
         """At the first error, the tenth, the hundredth and so on."""
         self._errors += 1
         if self._errors >= 10 * self._warned_of:
-            self._warned_of, frame = self._errors, traceback.extract_tb(error.__traceback__)[-1]
+            self._warned_of, frames = self._errors, traceback.extract_tb(error.__traceback__)
+            # The handler's own line, and not one deep in a library that it called.
+            frame = next((each for each in frames if not each.filename.startswith(_PLUMBING)), frames[-1])
             what = "".join(traceback.format_exception_only(error)).strip()[:1000]
             count = f" That is {self._errors} times now." if self._errors > 1 else " Not every repeat will be reported."
             warn_without_raising(

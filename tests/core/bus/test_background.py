@@ -1,8 +1,10 @@
 """Handlers whose errors are warnings, and handlers that are heard off the training thread."""
 
 import asyncio
+import json
 import pickle
 import threading
+import time
 import warnings
 
 import pytest
@@ -157,6 +159,88 @@ def test_an_async_handler_runs_on_the_hosts_loop_unless_training_blocks_that(way
         trainer.on("train_batch.completed", hear)
     own = asyncio.run(host())
     assert [each is own for each in loops] == [way != "blocking"] * 4
+
+
+def test_async_handlers_share_a_loop_whose_tasks_are_cleaned_up():
+    trainer, tasks, told, began = trainer_for(), [], [], threading.Event()
+    threads = set(threading.enumerate())
+
+    async def keep_alive():
+        try:
+            began.set()
+            await asyncio.sleep(1000)
+        finally:
+            told.append("closed")
+
+    async def connect(event):
+        tasks.append(asyncio.create_task(keep_alive()))
+
+    async def use(event):
+        told.append(tasks[0].get_loop() is asyncio.get_running_loop())
+
+    trainer.on("run.started", connect, once=True)
+    trainer.on("train.started", lambda _: told.append(began.wait(10)))
+    trainer.on("run.completed", use)
+    trainer.fit(Regressor())
+    assert told == [True, True, "closed"] and set(threading.enumerate()) <= threads
+
+
+def test_an_exit_in_an_async_handler_ends_the_run_and_not_the_hosts_loop():
+    async def leave(event):
+        raise SystemExit(3)
+
+    async def host():
+        trainer = trainer_for()
+        trainer.on("train_batch.completed", leave, once=True)
+        with pytest.raises(SystemExit):
+            await trainer.start(Regressor())
+        return "alive"
+
+    assert asyncio.run(host()) == "alive"
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_the_warning_names_the_handlers_line_and_not_a_librarys(kind):
+    async def parse(event):
+        json.loads("")
+
+    trainer = trainer_for()
+    trainer.on("train.started", parse if kind == "async" else lambda _: json.loads(""), on_error="warn")
+    (warning,) = warnings_of(lambda: trainer.fit(Regressor()))
+    assert f"({__file__}:" in warning
+
+
+def test_handlers_that_are_gone_keep_no_thread():
+    trainer, counts = trainer_for(), []
+
+    def subscribe(event):
+        for worker in trainer.bus.background._workers:
+            worker.wait(time.monotonic() + 60)
+        counts.append(sum(each.name == "stepwell-handler" for each in set(threading.enumerate()) - threads))
+        trainer.on("train_batch.completed", lambda _: None, once=True, background=True)
+
+    threads = set(threading.enumerate())
+    trainer.on("train_batch.started", subscribe)
+    trainer.fit(Regressor(), loader(6))
+    assert counts == [0, 1, 1, 1, 1, 1]
+
+
+def test_the_end_waits_for_a_signal_that_a_background_handler_sends():
+    trainer, told, threads = trainer_for(), [], set(threading.enumerate())
+
+    async def upload(event):
+        await asyncio.sleep(0.05)
+        trainer.bus.send("uploaded")
+
+    async def notify(event):
+        await asyncio.sleep(0.05)
+        told.append(event.name)
+
+    trainer.bus.declare("uploaded", sw.events.Event)
+    trainer.on("run.completed", upload)
+    trainer.on("uploaded", notify)
+    trainer.fit(Regressor())
+    assert told == ["uploaded"] and set(threading.enumerate()) <= threads
 
 
 HEARD = []
