@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, Dataset
 import stepwell as sw
 from stepwell import storage
 from stepwell.history import History, HistoryError, find_runs, read_run, writer
-from stepwell.history import format as layout
 from stepwell.history.secrets import Secrets
 from stepwell.loggers import CSVLogger
+from stepwell.storage import uploads
 from tests.distributed.ranks import rank, run_ranks
 from tests.history.runs import Noisy, build, train
 from tests.models import Boom, Regressor, boom, fail_at, quiet_trainer
@@ -211,7 +211,7 @@ def test_a_long_run_stays_within_its_bound_and_is_read_as_it_grows():
 
 def test_an_object_store_has_it_while_the_run_lasts_and_in_pieces(monkeypatch, tmp_path):
     monkeypatch.setattr(writer, "_PIECE_BYTES", 16384)
-    monkeypatch.setattr(layout, "UPLOAD_SECONDS", 0.02)
+    monkeypatch.setattr(uploads, "UPLOAD_SECONDS", 0.02)
     folder = f"memory://{tmp_path.name}"
 
     def wait_for_an_upload(event):
@@ -300,7 +300,7 @@ def test_an_argument_is_masked_if_it_becomes_a_secret_hyperparameter(monkeypatch
 
 
 def test_an_object_store_gets_an_error_before_the_teardown_ends(monkeypatch, tmp_path):
-    monkeypatch.setattr(layout, "UPLOAD_SECONDS", 3600.0)
+    monkeypatch.setattr(uploads, "UPLOAD_SECONDS", 3600.0)
     folder, seen = f"memory://{tmp_path.name}", []
 
     def wait_for(outcome, event):

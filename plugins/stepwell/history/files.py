@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -12,7 +11,7 @@ from typing import BinaryIO
 from stepwell import storage
 from stepwell.history import format as layout
 from stepwell.history.format import HistoryError
-from stepwell.storage import blocks
+from stepwell.storage import blocks, stand_ins
 
 DEEPEST = 8
 _NEVER_HAS_RUNS = ("node_modules", "site-packages", "__pycache__")
@@ -50,7 +49,8 @@ def _listing(folder: str) -> tuple[list[str], list[str]]:
             entries = list(listing)
     except OSError:  # Somebody else's, or just removed.
         return [], []
-    return [each.name for each in entries], [each.name for each in entries if each.is_dir(follow_symlinks=False)]
+    names = stand_ins.as_seen(folder, [each.name for each in entries])
+    return names, [each.name for each in entries if each.is_dir(follow_symlinks=False)]
 
 
 def files_of(path: str) -> Files:
@@ -65,7 +65,7 @@ def files_of(path: str) -> Files:
 def opened(path: str) -> Iterator[tuple[BinaryIO, int]]:
     """The file, and the size of its blocks."""
     try:
-        if storage.is_local(path) and not stat.S_ISREG(os.stat(path).st_mode):
+        if storage.is_local(path) and os.path.exists(path) and not os.path.isfile(path):
             raise HistoryError("it isn't a regular file")
         with storage.reading(path) as file:
             yield file, blocks.block_size(file.read(blocks.HEADER_BYTES), layout.KIND, layout.FORMAT, HistoryError)

@@ -14,8 +14,6 @@ FORMAT = 1
 KIND = "record"
 #: Under `default_root_dir`, for runs that have no log folder.
 FOLDER = ".stepwell_history"
-#: Seconds between uploads to an object store. A writer on another machine counts as dead after four of them.
-UPLOAD_SECONDS = 30.0
 
 #: A `Batch`, with one byte for `steps` and for whether there is a loss.
 BATCH = struct.Struct("<IIIBd5H")

@@ -13,7 +13,7 @@ from stepwell import storage
 from stepwell.history import files
 from stepwell.history import format as layout
 from stepwell.history.format import Batch, HistoryError
-from stepwell.storage import blocks
+from stepwell.storage import blocks, uploads
 from stepwell_runtime.api import handed_out
 
 _STATUS = {
@@ -151,7 +151,9 @@ def _is_running(run: RunSummary, file: BinaryIO, path: str) -> bool:
     locked = None
     if storage.is_local(path):
         locked, run.updated_at = blocks.is_locked(file.fileno()), os.fstat(file.fileno()).st_mtime
+        if storage.may_be_bucket(os.path.dirname(path)):  # Its writer doesn't keep the file open there.
+            locked = locked or None
     if run.host == socket.gethostname():
         return locked is not False and blocks.is_alive(run.pid)
     # Locks may be local to each machine.
-    return bool(locked) or time.time() - run.updated_at < 4 * layout.UPLOAD_SECONDS
+    return bool(locked) or time.time() - run.updated_at < 4 * uploads.UPLOAD_SECONDS

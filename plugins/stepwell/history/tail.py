@@ -16,6 +16,7 @@ class Tail:
 
     def __init__(self, path: str, offset: int) -> None:
         self._path, self._at = path, offset
+        self._on_disk = not storage.may_be_bucket(storage.split(path)[0])
         self._pieces = bytearray()
         self._attempts = 0
 
@@ -23,7 +24,7 @@ class Tail:
         """The next records, at most a block's. None if no more have been written."""
         while self._attempts < 2:
             following, before = self._next_piece(), self._at  # Asked first, since this piece is whole by then.
-            if not (storage.is_local(self._path) or storage.exists(self._path)):
+            if not (self._on_disk or storage.exists(self._path)):
                 break
             if records := self._read_block():
                 return records
@@ -34,7 +35,7 @@ class Tail:
         return []
 
     def _next_piece(self) -> str | None:
-        if storage.is_local(self._path):
+        if self._on_disk:
             return None
         folder, name = storage.split(self._path)
         (part,) = layout.parts_among([name])

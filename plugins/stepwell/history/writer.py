@@ -1,8 +1,7 @@
-"""Appending to a record: at once on a file system, and every half minute in an object store."""
+"""Appending to a record: at once on a file system, and every half minute in a bucket."""
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 import time
@@ -16,10 +15,8 @@ import msgpack
 from stepwell import storage
 from stepwell.history import format as layout
 from stepwell.history.format import Part
-from stepwell.storage import blocks
+from stepwell.storage import blocks, uploads
 from stepwell.storage.blocks import BLOCK_BYTES, HEADER_BYTES
-
-log = logging.getLogger("stepwell")
 
 _HEADER = blocks.header(layout.KIND, layout.FORMAT)
 #: A block keeps room for its checksum.
@@ -42,7 +39,7 @@ class Writer:
         own = [each for each in layout.parts_among(storage.files_in(folder)) if each[:2] == (run, rank)]
         new = Part(run, rank, own[-1].attempt + 1 if own else 0)
         self._file: _File | _Uploads
-        if not storage.is_local(folder):
+        if storage.is_bucket(folder):
             self._file = _Uploads(folder, new, lambda: self.append(("alive", time.time())))
             return
         os.makedirs(folder, exist_ok=True)
@@ -74,7 +71,7 @@ class Writer:
     def hurry(self) -> None:
         """Starts the next upload now, without waiting for it."""
         if isinstance(self._file, _Uploads):
-            self._file.due.set()
+            self._file.uploader.hurry()
 
     def close(self) -> None:
         try:
@@ -155,9 +152,7 @@ class _Uploads:
         self.start = storage.join(folder, part.name), HEADER_BYTES
         #: All from the start of the first piece that isn't in the store for good.
         self._data, self._lock = bytearray(), threading.Lock()
-        self.due, self._closing, self._warned = threading.Event(), False, False
-        self._thread = threading.Thread(target=self._keep_uploading, name="stepwell-record", daemon=True)
-        self._thread.start()
+        self.uploader = uploads.Uploader(self._upload_with_time, "The run's record", uploads.UPLOAD_SECONDS)
 
     def write(self, data: bytearray, offset: int) -> int:
         with self._lock:
@@ -165,31 +160,16 @@ class _Uploads:
         return len(data)
 
     def close(self) -> None:
-        self._closing = True
-        self.due.set()
-        self._thread.join()
+        self.uploader.stop()
         self._upload()
 
-    def _keep_uploading(self) -> None:
-        wait = min(1.0, layout.UPLOAD_SECONDS)
-        while True:
-            self.due.wait(wait)
-            self.due.clear()
-            if self._closing:
-                return
-            wait = layout.UPLOAD_SECONDS
-            self._show_life()
-            try:
-                self._upload()
-            except Exception as error:  # The errors of a store need not be OSErrors.
-                if not self._warned:
-                    self._warned = True
-                    log.warning("The run's record could not be uploaded, and will be tried again: %s", error)
+    def _upload_with_time(self) -> None:
+        self._show_life()
+        self._upload()
 
     def _upload(self) -> None:
         while piece := bytes(self._data[:_PIECE_BYTES]):
-            system, path = storage.locate(storage.join(self._folder, self._part.name))
-            system.pipe_file(path, _HEADER + piece)
+            storage.write_bytes(storage.join(self._folder, self._part.name), _HEADER + piece)
             if len(piece) < _PIECE_BYTES:
                 return
             with self._lock:

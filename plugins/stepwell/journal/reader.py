@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stepwell.journal import format as layout
 from stepwell.journal.format import JournalError
 from stepwell.remote.position_text import pass_text
+from stepwell.storage import mounts, stand_ins
 from stepwell.storage.blocks import HEADER_BYTES, UNREADABLE, is_alive, is_locked, unpacker
+from stepwell.storage.uploads import UPLOAD_SECONDS
 
 OPEN_STATES = ("ready", "started", "processed")
 _STATES = frozenset((*OPEN_STATES, "completed", "failed", "suspended"))
@@ -99,10 +102,10 @@ class _Block:
 def read_journal(path: str | os.PathLike[str]) -> Contents:
     """Reads all that is whole in a journal. Raises `JournalError` if the file is none, or has a newer format."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = os.open(stand_ins.resolved(os.fspath(path)), os.O_RDONLY | os.O_NONBLOCK)
         try:
             size = layout.block_size(descriptor)
-            live = bool(is_locked(descriptor))
+            live = bool(is_locked(descriptor)) or _is_being_uploaded(os.fspath(path), descriptor)
             blocks, problems = _read_blocks(descriptor, size, live)
         finally:
             os.close(descriptor)
@@ -116,6 +119,11 @@ def read_journal(path: str | os.PathLike[str]) -> Contents:
     if live and runs and runs[-1].outcome in ("killed", "unknown") and _may_be_alive(runs[-1]):
         runs[-1].outcome = "running"
     return Contents(runs, problems)
+
+
+def _is_being_uploaded(path: str, descriptor: int) -> bool:
+    fresh = time.time() - os.fstat(descriptor).st_mtime < 4 * UPLOAD_SECONDS
+    return fresh and not mounts.surely_renames(os.path.dirname(path))
 
 
 def _read_blocks(descriptor: int, size: int, live: bool) -> tuple[list[_Block], list[str]]:

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import mmap
 import os
+import shutil
+import stat
 import struct
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,10 +21,14 @@ from typing import Any
 
 import msgpack
 
+from stepwell import storage
 from stepwell.journal import format as layout
 from stepwell.journal.format import CONTINUED, JournalError
 from stepwell.storage import blocks
 from stepwell.storage.blocks import HEADER_BYTES
+from stepwell.storage.uploads import Uploader
+
+log = logging.getLogger("stepwell")
 
 # msgpack's marks for an array of three, a double, nil and a 32-bit number.
 _ARRAY_OF_3 = 0x93
@@ -39,6 +47,14 @@ def template(signal: str, numbered: bool) -> Template:
     return rest.pack_into, head, 1 + rest.size
 
 
+def _copy_of(path: str) -> int:
+    """The descriptor of a temporary file that holds what `path` does."""
+    with tempfile.TemporaryFile() as copy:
+        with contextlib.suppress(FileNotFoundError), storage.reading(path) as file:
+            shutil.copyfileobj(file, copy)
+        return os.dup(copy.fileno())
+
+
 class Ring:
     """Appends records, and reuses the oldest block once the file has reached `max_bytes`."""
 
@@ -48,14 +64,19 @@ class Ring:
         self._map: Any = None
         self._at = self._room = self._part = 0
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        self._path = str(path)
+        self._uploader: Uploader | None = None
+        # A mount that can't rename can't map a file either, so the ring is kept on this machine, and uploaded.
+        in_place = storage.renames(str(path.parent))
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666) if in_place else _copy_of(self._path)
         try:
             self._lock()
-            if path.is_file() and os.fstat(self._file).st_size == 0:
+            if stat.S_ISREG(os.fstat(self._file).st_mode) and os.fstat(self._file).st_size == 0:
                 self._write(layout.HEADER, 0)
             self._block_bytes = layout.block_size(self._file)
             self._run = {**run, "number": self._take_stock(max_bytes) + 1}
             self._next_block()
+            self._uploader = None if in_place else Uploader(self._upload, "The journal")
         except BaseException:
             self.close()
             raise
@@ -94,10 +115,20 @@ class Ring:
     def close(self) -> None:
         if self._map is not None:
             self._map.close()
+        if (uploader := self._uploader) is not None:
+            self._uploader = None
+            uploader.stop()
+            try:
+                self._upload()
+            except OSError as error:
+                log.warning("The end of the journal could not be written to %r: %s.", self._path, error.strerror)
         with contextlib.suppress(OSError):
             blocks.unlock(self._file)
         with contextlib.suppress(OSError):
             os.close(self._file)
+
+    def _upload(self) -> None:
+        storage.write_bytes(self._path, os.pread(self._file, os.fstat(self._file).st_size, 0))
 
     def _lock(self) -> None:
         for _ in range(10):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from stepwell.loggers.folder import FolderLogger
@@ -14,8 +13,6 @@ from stepwell.storage import PathLike
 from stepwell.storage.retries import retried
 from stepwell_runtime.api import limits
 
-_FLUSH_SECONDS = 30.0
-
 
 class CSVLogger(FolderLogger):
     """Writes `metrics.csv` and `hparams.yaml` to `<save_dir>/<name>/version_<n>`.
@@ -23,7 +20,7 @@ class CSVLogger(FolderLogger):
     Args:
         version: a number, or a folder's name. By default, the next free number.
         prefix: put before each metric's name, with a hyphen.
-        flush_logs_every_n_steps: the most rows that wait in memory.
+        flush_logs_every_n_steps: the most rows that wait in memory. In a bucket, up to a tenth of the file's may.
     """
 
     NAME_METRICS_FILE = "metrics.csv"
@@ -41,7 +38,6 @@ class CSVLogger(FolderLogger):
         super().__init__(save_dir, name, version, prefix)
         self._most_waiting = limits.whole_number("flush_logs_every_n_steps", flush_logs_every_n_steps, 1)
         self._table: Table | None = None
-        self._saved_at = monotonic()
 
     @property
     def experiment(self) -> Any:
@@ -62,9 +58,8 @@ class CSVLogger(FolderLogger):
             return
         table = self.experiment
         table.log_metrics(self._prefixed(metrics), step)
-        if len(table.waiting) >= self._most_waiting or monotonic() - self._saved_at > _FLUSH_SECONDS:
+        if table.is_due(self._most_waiting):
             table.flush()
-            self._saved_at = monotonic()
 
     def _first_entry(self, folder: str) -> str:
         if self._table is not None:

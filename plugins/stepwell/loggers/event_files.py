@@ -50,6 +50,17 @@ def set_aside(folder: str, records: list[bytes]) -> None:
         storage.write(path(free), lambda file: file.writelines(records))
 
 
+def first_records(file: BinaryIO, enough_bytes: int) -> bytes:
+    """The whole records from here on, until there are enough. The last one may be on its way still."""
+    data = bytearray()
+    while len(data) < enough_bytes and len(head := file.read(_HEAD.size)) == _HEAD.size:
+        length = _HEAD.unpack(head)[0] + _TAIL
+        if len(rest := file.read(length)) < length:
+            break
+        data += head + rest
+    return bytes(data)
+
+
 def _scalars(records: Iterator[tuple[bytes, Any]]) -> list[tuple[int, bytes]]:
     return [(event.step, event.summary.SerializeToString()) for _, event in records]
 

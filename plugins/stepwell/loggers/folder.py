@@ -175,7 +175,7 @@ class FolderLogger(Logger):
                     self._remove_if_only(self._folder_of(version), self._spare_note)
             system, claim = locate(self._join(spare, self.NAME_HPARAMS_FILE))
             if system.cat_file(claim) == _NO_HPARAMS:
-                system.pipe_file(claim, self._spare_note)
+                storage.write_bytes(storage.normalize(self._join(spare, self.NAME_HPARAMS_FILE)), self._spare_note)
 
     def _remove_if_only(self, folder: str, *contents: bytes) -> bool:
         """Removes a version that has nothing but the file that claims it, with one of these contents."""

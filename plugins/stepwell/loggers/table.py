@@ -1,26 +1,31 @@
-"""metrics.csv: rows are appended, and the file is written anew only when it gains a column or loses rows."""
+"""metrics.csv: rows are appended, and the file is written anew only when it gains a column or loses rows.
+
+A bucket has no appending, so there each flush uploads all of it.
+"""
 
 from __future__ import annotations
 
 import csv
 import io
-import posixpath
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from functools import partial
 from itertools import chain, count, islice
+from time import monotonic
 from typing import IO, Any
 
 from stepwell import storage
 from stepwell.loggers.cells import as_text
-from stepwell.storage import locate, write_text
-from stepwell.storage.retries import retried
+from stepwell.storage import write_text
 
 Row = dict[str, str]
 #: The number of rows, and a checksum that tells them from another run's.
 Mark = tuple[int, int]
 START: Mark = (0, 0)
+
+_FLUSH_SECONDS = 30.0
+#: In a bucket, rows also wait this many times as long as the last upload took.
+_REST = 50
 
 
 class Table:
@@ -31,6 +36,11 @@ class Table:
         self.mark = self._written = START
         self._columns: list[str] = []
         self._size = 0
+        self._file = storage.normalize(path)
+        self._in_bucket = storage.is_bucket(storage.split(self._file)[0])
+        #: What the file in a bucket holds, once that is known.
+        self._contents: bytes | None = None
+        self._due_at = monotonic() + _FLUSH_SECONDS
         self._rewound_to: Mark | None = None
         #: The rows that aren't in the file yet.
         self.waiting: list[Row] = []
@@ -47,9 +57,19 @@ class Table:
         self.waiting.append(row)
         self.mark = _after(self.mark, [row])
 
+    def is_due(self, most_waiting: int) -> bool:
+        """Whether to flush. Uploads get rarer as the file grows, or their sum would grow with its square."""
+        enough = max(most_waiting, self._written[0] // 10) if self._in_bucket else most_waiting
+        return len(self.waiting) >= enough or monotonic() > self._due_at
+
     def flush(self) -> None:
-        system, inner = locate(self.path)
-        changed = _size(system, inner) != self._size  # Another run, a crash or a failed write has been at it.
+        began = monotonic()
+        self._flush()
+        took = monotonic() - began
+        self._due_at = began + took + max(_FLUSH_SECONDS, _REST * took if self._in_bucket else 0)
+
+    def _flush(self) -> None:
+        changed = storage.size(self._file) != self._size  # Another run, a crash or a failed write has been at it.
         if (changed or self.waiting) and self._may_write is not None and not self._may_write():
             self.waiting = []
             return
@@ -65,11 +85,20 @@ class Table:
         else:
             text = io.StringIO()
             csv.DictWriter(text, columns).writerows(self.waiting)
-            data = text.getvalue().encode(errors="backslashreplace")
-            with system.open(inner, "ab") as file:
+            self._append(text.getvalue().encode(errors="backslashreplace"))
+        self.waiting, self._written = [], self.mark
+
+    def _append(self, data: bytes) -> None:
+        if self._in_bucket:
+            self._upload((self._contents or _contents_of(self._file)) + data)
+        else:
+            with open(self._file, "ab") as file:
                 file.write(data)
             self._size += len(data)
-        self.waiting, self._written = [], self.mark
+
+    def _upload(self, contents: bytes) -> None:
+        storage.write_bytes(self._file, contents)
+        self._contents, self._size = contents, len(contents)
 
     def rewind(self, mark: Mark, earlier: str, under_way: bool = False) -> None:
         """Makes the table hold the rows up to `mark`: its own, or if it's empty those of the file `earlier`.
@@ -103,7 +132,7 @@ class Table:
         if _after(self._written, self.waiting[:extra]) == found:
             del self.waiting[:extra]
         self._written, self.mark = found, _after(found, self.waiting)
-        self._columns, self._size = reader.columns, _size(*locate(self.path))
+        self._columns, self._size, self._contents = reader.columns, storage.size(self._file), None
         if reader.foreign:
             self._keep_copy()
         if reader.torn or reader.foreign:
@@ -116,22 +145,27 @@ class Table:
                 writer.writeheader()
                 writer.writerows(rows)
 
-        write_text(self.path, fill)
-        self._columns, self._size = columns, _size(*locate(self.path))
+        if self._in_bucket:
+            fill(text := io.StringIO())
+            self._upload(text.getvalue().encode(errors="backslashreplace"))
+        else:
+            write_text(self._file, fill)
+            self._size = storage.size(self._file)
+        self._columns = columns
 
     def _keep_copy(self) -> None:
-        system, inner = locate(self.path)
-        free = next(number for number in count(1) if not storage.exists(storage.normalize(f"{self.path}.{number}.bak")))
+        free = next(number for number in count(1) if not storage.exists(f"{self._file}.{number}.bak"))
+        contents, latest = _contents_of(self._file), f"{self._file}.{free - 1}.bak"
         # Each rerun of a finished job takes the same last rows back, and logs them again.
-        if free == 1 or system.cat_file(inner) != system.cat_file(f"{inner}.{free - 1}.bak"):
-            system.cp_file(inner, f"{inner}.{free}.bak")
+        if free == 1 or storage.size(latest) != len(contents) or _contents_of(latest) != contents:
+            storage.write_bytes(f"{self._file}.{free}.bak", contents)
 
 
 class _Reader:
     """The whole rows of a file, read one by one. Reading also finds out what is wrong with it."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._path = storage.normalize(path)
         self.columns: list[str] = []
         #: Whether the last row was cut off, and whether the file isn't as this module writes it.
         self.torn = self.foreign = False
@@ -141,11 +175,10 @@ class _Reader:
             yield from islice(all_rows, rows)
 
     def __iter__(self) -> Iterator[Row]:
-        system, inner = locate(self._path)
-        if not _size(system, inner):
+        if not storage.size(self._path):
             return
-        with system.open(inner, "r", encoding="utf-8-sig", errors="replace", newline="") as file:
-            lines = self._whole(file)
+        with storage.reading(self._path) as file:
+            lines = self._whole(io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace", newline=""))
             first = next(lines, "")
             delimiter = next((each for each in ",;\t" if "step" in next(csv.reader([first], delimiter=each), [])), ",")
             rows = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
@@ -176,12 +209,8 @@ def first_row(path: str) -> str:
     return str(checksum) if rows else ""
 
 
-def _size(system: Any, path: str) -> int:
-    system.invalidate_cache(posixpath.dirname(path))
-    try:
-        return int(retried(system.unstrip_protocol(path), partial(system.size, path)))
-    except FileNotFoundError:
-        return 0
+def _contents_of(path: str) -> bytes:
+    return storage.read(path, lambda file: file.read())
 
 
 def _after(mark: Mark, rows: Iterable[Row]) -> Mark:

@@ -63,8 +63,13 @@ class TensorBoardLogger(FolderLogger):
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
+            from stepwell.loggers.event_uploads import UploadingWriter
+
             self.claim()
-            self._writer = SummaryWriter(self.log_dir, **self._options)
+            if storage.is_bucket(storage.normalize(self.log_dir)):
+                self._writer = UploadingWriter(self.log_dir, self._may_write, **self._options)
+            else:
+                self._writer = SummaryWriter(self.log_dir, **self._options)
         self._writer._get_file_writer()  # Opens it again, if `rewind` has closed it.
         return self._writer
 

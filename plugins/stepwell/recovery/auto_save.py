@@ -128,10 +128,11 @@ class AutoSave:
             return path
         # A torn save replaces the one before it, or a job that is restarted after each failure would fill the disk.
         if not header.get("torn") and storage.exists(path) and not self._is_in_our_past(path):
-            if storage.is_local(path) and os.path.isdir(path):  # Several ranks have saved here.
+            is_folder = storage.is_local(path) and os.path.isdir(path)  # Several ranks have saved here.
+            if is_folder and not storage.is_bucket(self.root_dir):
                 os.rename(path, numbered(path))
-            elif sharded.is_sharded(path):
-                path = numbered(path)  # An object store can't rename a folder.
+            elif is_folder or sharded.is_sharded(path):
+                path = numbered(path)  # A bucket can't rename a folder.
             else:
                 storage.duplicate(path, free := numbered(path))
                 self._set_aside = free

@@ -11,18 +11,19 @@ import tempfile
 import time
 import weakref
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from stepwell.storage.files import files_in, remove
+from stepwell.storage import mounts, stand_ins
+from stepwell.storage.files import files_in, folders_in, reading, remove, remove_folder
 from stepwell.storage.paths import is_local, locate
 
 _TEMPORARY = re.compile(r"\.stepwell-(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0-9a-f]+\.tmp")
 #: A temporary file of another machine is taken for abandoned once it hasn't changed for this long.
 _ABANDONED_SECONDS = 24 * 3600
 #: Stores in which an upload appears whole or not at all, and a rename would be a copy.
-_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "memory"}
 
 _being_written: set[str] = set()
 
@@ -31,10 +32,13 @@ def write(path: str, fill: Callable[[BinaryIO], object], allowed: Callable[[], b
     """Makes `path` hold what `fill` writes. If anything fails, or the process dies, what was there stays.
 
     It also stays, and the result is false, if `allowed` says no. That is asked when only the last step is left.
+    On a mount that can't rename, a kill can leave the beginning of a file whose name was new.
     """
     allowed = allowed or (lambda: True)
     if is_local(path):
-        return _write_locally(os.path.realpath(path), fill, allowed)
+        path = os.path.realpath(path)
+        writer = _write_locally if mounts.renames(os.path.dirname(path)) else _write_without_renaming
+        return writer(path, fill, allowed)
     system, inner = locate(path)
     # An fsspec file that is closed by an exception still commits what it has, so the upload is of a finished file.
     with tempfile.TemporaryDirectory() as staging:
@@ -61,19 +65,66 @@ def write(path: str, fill: Callable[[BinaryIO], object], allowed: Callable[[], b
         return written
 
 
-def duplicate(path: str, copy: str) -> None:
+def write_bytes(path: str, data: bytes) -> None:
+    write(path, lambda file: file.write(data))
+
+
+def copy(path: str, target: str) -> None:
+    with reading(path) as source:
+        write(target, lambda file: shutil.copyfileobj(source, file))
+
+
+@contextmanager
+def creating(path: str) -> Iterator[BinaryIO]:
+    """A new file that is written in place, from start to end. For those that count only once an index names them."""
+    if is_local(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        return
+    system, inner = locate(path)
+    if path.partition("://")[0] not in _OBJECT_STORES:
+        system.makedirs(inner.rpartition("/")[0], exist_ok=True)
+    with system.open(inner, "wb") as file:
+        yield file
+
+
+def move(path: str, target: str) -> None:
+    """Renames a local file or folder to a name that is free. Few mounts of buckets can do that for a folder."""
+    try:
+        os.rename(path, target)
+    except OSError:
+        if not (mounts.is_bucket(os.path.dirname(path)) and os.path.exists(path)):
+            raise
+        _copy_all(path, target)
+        if os.path.isdir(path):
+            remove_folder(path, with_contents=True)
+        else:
+            remove(path)
+
+
+def _copy_all(path: str, target: str) -> None:
+    if not os.path.isdir(path):
+        copy(path, target)
+        return
+    for each in (*folders_in(path), *files_in(path)):  # So an index comes after the pieces that it lists.
+        _copy_all(each, os.path.join(target, os.path.basename(each)))
+
+
+def duplicate(path: str, target: str) -> None:
     """Gives the file at `path` a second name, which must be free."""
     if not is_local(path):
         system, inner = locate(path)
-        system.cp_file(inner, locate(copy)[1])
+        system.cp_file(inner, locate(target)[1])
         return
     try:
-        os.link(path, copy)
+        os.link(path, target)
     except FileExistsError:
         raise
     except OSError:
-        with open(path, "rb") as source:
-            write(copy, lambda file: shutil.copyfileobj(source, file))
+        copy(path, target)
 
 
 class Spare:
@@ -88,7 +139,11 @@ class Spare:
 
     def put_back(self) -> None:
         """Makes the path hold that file again."""
-        if os.path.exists(self._spare):
+        if not os.path.exists(self._spare):
+            return
+        if mounts.is_bucket(os.path.dirname(self._path)):
+            copy(self._spare, self._path)
+        else:
             another = Spare(self._spare)
             os.replace(another._spare, self._path)
 
@@ -125,6 +180,13 @@ def _host() -> str:
 
 def _temporary_name() -> str:
     return f".stepwell-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.tmp"
+
+
+def _write_without_renaming(path: str, fill: Callable[[BinaryIO], object], allowed: Callable[[], bool]) -> bool:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with tempfile.TemporaryFile() as staged:
+        fill(staged)
+        return stand_ins.put(staged, path, allowed)
 
 
 def _write_locally(path: str, fill: Callable[[BinaryIO], object], allowed: Callable[[], bool]) -> bool:

@@ -12,6 +12,7 @@ from functools import partial
 from stat import S_ISDIR
 from typing import Any, BinaryIO, TypeVar
 
+from stepwell.storage import stand_ins
 from stepwell.storage.paths import is_local, is_web, join, locate
 from stepwell.storage.retries import retried, watched
 
@@ -34,7 +35,7 @@ def exists(path: str) -> bool:
 def _exists(path: str) -> bool:
     try:
         if is_local(path):
-            os.stat(path)
+            _at_contents(os.stat, path)
         else:
             system, inner = locate(path)
             system.info(inner)
@@ -43,6 +44,28 @@ def _exists(path: str) -> bool:
             return False
         raise
     return True
+
+
+def _at_contents(call: Callable[[str], _Result], path: str) -> _Result:
+    if (stand_in := stand_ins.resolved(path)) != path:
+        with suppress(FileNotFoundError):  # Its writer has just finished.
+            return call(stand_in)
+    return call(path)
+
+
+def size(path: str) -> int:
+    """0 if there is no such file."""
+
+    def ask() -> int:
+        if is_local(path):
+            return _at_contents(os.stat, path).st_size
+        system, inner = locate(path)
+        return int(system.size(inner))
+
+    try:
+        return retried(path, ask)
+    except FileNotFoundError:
+        return 0
 
 
 def files_in(folder: str) -> list[str]:
@@ -93,6 +116,7 @@ def shared_files_in(path: str) -> list[str]:
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
         if is_local(path):
+            stand_ins.remove(path)
             os.remove(path)
         else:
             system, inner = locate(path)
@@ -124,15 +148,18 @@ def read(path: str, use: Callable[[BinaryIO], _Result]) -> _Result:
 def reading(path: str) -> Iterator[BinaryIO]:
     """The file at `path`, or at an http(s) URL, open for reading and seeking."""
     if is_local(path):
-        with open(path, "rb") as file:
+        with _at_contents(lambda found: open(found, "rb"), path) as file:
             yield file
     elif is_web(path):
         with tempfile.TemporaryFile() as download:
             _download(path, download)
             yield download
     else:
+        from stepwell.storage.read_ahead import limit_read_ahead
+
         system, inner = locate(path)
         with system.open(inner, "rb") as file:
+            limit_read_ahead(file)
             yield file
 
 
@@ -141,6 +168,7 @@ def _entries(folder: str, folders: bool) -> list[str]:
         if is_local(folder):
             with os.scandir(folder) as entries:
                 names = [entry.name for entry in entries if entry.is_dir() == folders]
+            names = stand_ins.as_seen(folder, names)
         else:
             system, inner = locate(folder)
             listed = [each for each in system.ls(inner, detail=True) if (each["type"] == "directory") == folders]

@@ -101,7 +101,7 @@ class Replacement:
         path = self._path
         if storage.is_local(path) and (os.path.isfile(path) if self._by_folder else is_sharded(path)):
             stem, extension = os.path.splitext(path)
-            os.rename(path, aside := f"{stem}.replaced-{secrets.token_hex(4)}{extension}")
+            storage.move(path, aside := f"{stem}.replaced-{secrets.token_hex(4)}{extension}")
             self._aside = aside
 
     def finish(self) -> None:
@@ -112,19 +112,11 @@ class Replacement:
     def undo(self) -> None:
         if self._aside is not None:
             with suppress(OSError):
-                os.rename(self._aside, self._path)
+                storage.move(self._aside, self._path)
 
 
 def _pieces_in(path: str) -> list[str]:
     return [each for each in storage.folders_in(path) if _PIECES.fullmatch(storage.split(each)[1])]
-
-
-def bytes_at(path: str, start: int, length: int) -> bytes:
-    def read(file: BinaryIO) -> bytes:
-        file.seek(start)
-        return file.read(length)
-
-    return storage.read(path, read)
 
 
 class Pieces:
@@ -137,8 +129,8 @@ class Pieces:
     def shape(self, name: str) -> torch.Size:
         return torch.Size(self._tensors[name]["shape"])
 
-    def read(self, name: str, rows: slice | None = None) -> Tensor:
-        """The tensor `name`, or only those of its `rows`."""
+    def read(self, name: str, rows: slice | None = None, check_all: bool = False) -> Tensor:
+        """The tensor `name`, or only those of its `rows`. With `check_all`, the other rows' pieces are checked too."""
         entry = self._tensors[name]
         corner = [0] * len(entry["shape"])
         shape = list(entry["shape"])
@@ -150,19 +142,21 @@ class Pieces:
             high = list(map(min, _end(corner, shape), _end(piece["corner"], piece["shape"])))
             if rows is None or all(first < last for first, last in zip(low, high, strict=True)):
                 result[_box(low, high, corner)] = self._load(piece)[_box(low, high, piece["corner"])]
+            elif check_all:
+                self._bytes(piece)
         return result
-
-    def check(self, name: str) -> None:
-        for piece in self._tensors[name]["pieces"]:
-            self._bytes(piece)
 
     def _load(self, piece: dict[str, Any]) -> Tensor:
         loaded: Tensor = torch.load(io.BytesIO(self._bytes(piece)), map_location="cpu", weights_only=True)
         return loaded
 
     def _bytes(self, piece: dict[str, Any]) -> bytes:
+        def read(file: BinaryIO) -> bytes:
+            file.seek(piece["start"])
+            return file.read(piece["length"])
+
         try:
-            data = bytes_at(storage.join(self._folder, piece["file"]), piece["start"], piece["length"])
+            data = storage.read(storage.join(self._folder, piece["file"]), read)
         except FileNotFoundError:
             raise Damage(f"its file {piece['file']} is missing") from None
         if zlib.crc32(data) != piece["checksum"]:

@@ -122,7 +122,7 @@ def alone(root: str, settings: dict[str, str]) -> Iterator[None]:
     with ExitStack() as stack:
         # Where files can't be locked, as in an object store, a run goes on without.
         with suppress(OSError, ImportError):
-            if storage.is_local(path):
+            if storage.is_local(path) and storage.renames(os.path.dirname(path)):
                 import fcntl
 
                 os.makedirs(os.path.dirname(path), exist_ok=True)

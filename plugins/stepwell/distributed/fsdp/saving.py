@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import pickle
-import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Shard
 
@@ -22,6 +19,7 @@ from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.search import Loaded
 from stepwell.checkpoints.writers import Write
+from stepwell.distributed.fsdp.piece_writer import PieceWriter
 from stepwell.distributed.rank_checkpoints import RankWriters
 from stepwell_runtime.api import MisconfigurationException
 
@@ -75,11 +73,9 @@ class Shards(RankWriters):
 
     def _own_rows(self, pieces: sharded.Pieces, name: str, check_all: bool = False) -> Tensor:
         strategy, shape = self._strategy, pieces.shape(name)
-        if check_all:
-            pieces.check(name)
         each = math.ceil(shape[0] / strategy.world_size)
         first, last = (min(shape[0], each * rank) for rank in (strategy.global_rank, strategy.global_rank + 1))
-        rows, stride = pieces.read(name, slice(first, last)), torch.empty(shape, device="meta").stride()
+        rows, stride = pieces.read(name, slice(first, last), check_all), torch.empty(shape, device="meta").stride()
         return DTensor.from_local(rows, strategy.mesh, [Shard(0)], shape=shape, stride=stride)
 
     # Saving.
@@ -123,37 +119,16 @@ class Shards(RankWriters):
     def _write_pieces(self, tensors: dict[str, Tensor], folder: str) -> dict[str, Any]:
         """Has Distributed Checkpoint write `tensors`, and returns where their pieces lie."""
         assert self._strategy.group is not None
+        writer = PieceWriter(folder, self._strategy.global_rank)
         try:
-            metadata: Any = save(tensors, checkpoint_id=folder, process_group=self._strategy.group.control)
+            save(tensors, storage_writer=writer, process_group=self._strategy.group.control)
         except CheckpointException as error:
             rank, (cause, _) = min(error.failures.items())
             raise OSError(
                 f"The checkpoint {storage.split(folder)[0]} could not be written by rank {rank}: {cause}. "
                 "Earlier checkpoints are untouched."
             ) from error
-        locations, own = metadata.storage_data, f"__{self._strategy.global_rank}_"
-        if locations is None:  # torch 2.9 has them only in the file that it has just written.
-            locations = self._everywhere("finding the pieces", partial(_locations_in, folder) if self.leads else dict)[
-                0
-            ]
-
-        def own_checksums() -> dict[tuple[str, int], int]:
-            written = [each for each in locations.values() if each.relative_path.startswith(own)]
-            return {(each.relative_path, each.offset): _checksum(folder, each) for each in written}
-
-        checksums = {key: each for part in self._everywhere("checksums", own_checksums) for key, each in part.items()}
-
-        def piece(name: str, chunk: Any) -> dict[str, Any]:
-            location = locations[MetadataIndex(name, chunk.offsets)]
-            lies = {"file": location.relative_path, "start": location.offset, "length": location.length}
-            checksum = checksums[location.relative_path, location.offset]
-            return {**lies, "checksum": checksum, "corner": tuple(chunk.offsets), "shape": tuple(chunk.sizes)}
-
-        def listed(name: str, entry: Any) -> dict[str, Any]:
-            pieces = [piece(name, chunk) for chunk in entry.chunks]
-            return {"shape": tuple(entry.size), "dtype": entry.properties.dtype, "pieces": pieces}
-
-        return {name: listed(name, each) for name, each in metadata.state_dict_metadata.items()} if self.leads else {}
+        return writer.listing
 
     def _complete(self, index: dict[str, Any], path: str, replacement: sharded.Replacement) -> None:
         if not self.leads:
@@ -171,15 +146,6 @@ class Shards(RankWriters):
         self._lease.wrote(path)
         replacement.finish()
         sharded.remove_pieces(path, keep=listing["folder"])
-
-
-def _locations_in(folder: str) -> Any:
-    with storage.reading(storage.join(folder, ".metadata")) as file:
-        return pickle.load(file).storage_data
-
-
-def _checksum(folder: str, location: Any) -> int:
-    return zlib.crc32(sharded.bytes_at(storage.join(folder, location.relative_path), location.offset, location.length))
 
 
 def _set_apart(tensors: dict[str, Tensor], names: dict[Any, str], tensor: Any, name: str) -> Any:
