@@ -59,6 +59,19 @@ def test_a_backbone_that_was_unfrozen_and_added_to_the_optimizer_goes_on_trainin
     assert resume_exactly(Unfreezing, failure).endswith("auto_save.ckpt")
 
 
+class Freezing(Regressor):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.global_step == 3:
+            self.layer.bias.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    "failure", [(3, "backward.ready"), (3, "train_batch.completed"), (4, "validation_batch.ready")]
+)
+def test_a_layer_that_was_frozen_in_the_middle_of_an_epoch_stays_frozen(failure):
+    assert resume_exactly(Freezing, failure).endswith("auto_save.ckpt")
+
+
 def test_a_checkpoint_from_inside_a_validation_does_not_resume_in_evaluation_mode():
     trainer, module = quiet_trainer(num_sanity_val_steps=0), Regressor()
     trainer.on("validation_batch.ready", lambda _: trainer.save_checkpoint("inside.ckpt"), once=True)

@@ -24,7 +24,11 @@ class Switches:
         self._loaded: dict[str, bool] = {}
         self._due = False
         self._initial: dict[str, bool] = {}
-        self._settled: dict[str, bool] = {}
+        #: The flags' keys, owners and names, and their values when they were last noted.
+        self._keys: list[str] = []
+        self._owners: list[Any] = []
+        self._flags: list[str] = []
+        self._settled: list[bool] = []
         on = partial(runtime.on, order=Slot.UNFREEZE, durable=True, this_run=True)
         on("train.started", self._begin)
         on("train_epoch.started", self._settle)
@@ -36,8 +40,14 @@ class Switches:
 
     @fixed_name("Switches._settle")
     def _settle(self, event: Event) -> None:
+        slots = self._slots()
+        self._keys = list(slots)
+        self._owners, self._flags = [owner for owner, _ in slots.values()], [flag for _, flag in slots.values()]
+        self.note()
+
+    def note(self) -> None:
         """Notes the flags, at a moment when nothing is switched off just for a while."""
-        self._settled = self._read()
+        self._settled = list(map(getattr, self._owners, self._flags))
 
     def changed(self, position: Position) -> dict[str, bool]:
         if self._due:
@@ -45,7 +55,8 @@ class Switches:
         now = self._read()
         if not _between_batches(position):
             # A validation, an optimizer's turn or a hook may have switched something off, and would switch it on again.
-            now = {key: on or self._settled.get(key, False) for key, on in now.items()}
+            settled = dict(zip(self._keys, self._settled, strict=False))
+            now = {key: on or settled.get(key, False) for key, on in now.items()}
         return {key: on for key, on in now.items() if key in self._loaded or on != self._initial.get(key, on)}
 
     @fixed_name("Switches._begin")
