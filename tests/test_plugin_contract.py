@@ -15,6 +15,7 @@ import torch
 
 import stepwell as sw
 from stepwell import callbacks
+from stepwell.checkpoints import SaveTrainedOnly
 from stepwell.cli.train.run_plugins import KeepConfig, KeepPredictions, KeepRecord
 from stepwell.journal import Journal
 from stepwell.loggers import CSVLogger
@@ -57,6 +58,7 @@ def ordinary():
             callbacks.ModelCheckpoint("saves", monitor="val_loss", save_top_k=2),
             callbacks.LearningRateMonitor(),
             callbacks.LambdaCallback(on_train_end=ignore),
+            callbacks.Throughput(),
             Writer(),
         ],
     }
@@ -71,6 +73,7 @@ SETUPS = (
     lambda: {"callbacks": callbacks.EMAWeightAveraging(decay=0.5)},
     lambda: {"plugins": Journal("run.journal")},
     lambda: {"plugins": [KeepConfig("model: Model"), KeepRecord({}, {}, None), KeepPredictions(None)]},
+    lambda: {"plugins": SaveTrainedOnly()},
     lambda: {"heal": True},
     lambda: {"profiler": "advanced"},
     lambda: {"profiler": "pytorch"},
@@ -113,6 +116,8 @@ def built_in():
             continue  # They need Lightning's trainer, with which tests/lightning pickles and resumes them.
         if entry.name.split(".")[1] == "interop":
             continue  # They exist only mixed into Lightning's classes, which tests/interop pickles and resumes.
+        if entry.name == "stepwell.trainer.overloads":
+            continue  # Only type checkers read it.
         for name, each in inspect.getmembers(importlib.import_module(entry.name), inspect.isclass):
             if each.__module__ == entry.name and hasattr(each, "attach") and not name.startswith("_"):
                 found.add(each)

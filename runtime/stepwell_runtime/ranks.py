@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _Value = TypeVar("_Value")
 
@@ -35,6 +38,13 @@ class Ranks:
     def exchange(self, value: _Value, label: str) -> list[_Value]:
         """Every process's `value`, by rank. Processes that come with different labels get an error, not a hang."""
         return [value]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """`tensor`, added up in place over all processes. It waits for no device, and so checks nothing."""
+        if self.world_size > 1:
+            first, *others = self.exchange(tensor.cpu(), "a sum")
+            tensor.copy_(sum(others, first))
+        return tensor
 
     def call_meeting(self, standing: bool = False) -> None:
         """Has all processes hear "vote" and "voted" at one of the next batches, or if `standing` at every batch.

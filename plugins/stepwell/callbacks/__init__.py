@@ -5,6 +5,7 @@ from stepwell.callbacks.early_stopping import EarlyStopping
 from stepwell.callbacks.lambda_callback import LambdaCallback
 from stepwell.callbacks.lr_monitor import LearningRateMonitor
 from stepwell.callbacks.prediction_writer import BasePredictionWriter
+from stepwell.callbacks.throughput import Throughput
 from stepwell.callbacks.timer import Timer
 from stepwell.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 from stepwell.checkpoints.model_checkpoint.callback import ModelCheckpoint
@@ -22,6 +23,7 @@ __all__ = [
     "ModelCheckpoint",
     "ModelSummary",
     "ProgressBar",
+    "Throughput",
     "Timer",
     "WeightAveraging",
 ]

@@ -4,6 +4,7 @@ from stepwell.checkpoints.connector import Checkpoints
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.format.codec import storable
 from stepwell.checkpoints.format.files import CheckpointError, load_checkpoint, merge_checkpoint
+from stepwell.checkpoints.frozen import SaveTrainedOnly
 from stepwell.checkpoints.point import Point
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Checkpoints",
     "LoadEvent",
     "Point",
+    "SaveTrainedOnly",
     "SearchEvent",
     "load_checkpoint",
     "merge_checkpoint",

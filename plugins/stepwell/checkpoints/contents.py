@@ -15,6 +15,7 @@ from stepwell.checkpoints.format import lightning, sharded
 from stepwell.checkpoints.format.codec import storable
 from stepwell.checkpoints.format.files import CheckpointError
 from stepwell.checkpoints.format.pickled import unwrap
+from stepwell.checkpoints.frozen import left_out_weights
 from stepwell.checkpoints.live import Ties
 from stepwell.checkpoints.names import named_for, uncompiled
 from stepwell_runtime.api import LOOPS, LoaderPosition, Runtime, TrainerFn, overridden
@@ -130,6 +131,7 @@ def fitting_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) ->
     own = module.state_dict()
     saved = copy.copy(named_for(module, checkpoint["state_dict"]))
     saved.update({key: sharded.like(each, own.get(key)) for key, each in saved.items()})
+    saved.update(left_out_weights(own, checkpoint, path))
     if lazy := {key: each for key, each in own.items() if nn.parameter.is_lazy(each)}:
         # A layer that had no values yet was saved as an empty one, and would be given that shape.
         saved.update({key: each for key, each in lazy.items() if shape_of(saved.get(key)) == (0,)})

@@ -185,7 +185,8 @@ class Saving:
         checkpoint = contents.gather(runtime, weights_only)
         if self._loaded is not None and runtime.state.fn is TrainerFn.FITTING:
             # The state that is being resumed is not all in place yet.
-            checkpoint.update({key: value for key, value in self._loaded.checkpoint.items() if key in checkpoint})
+            loaded = self._loaded.checkpoint
+            checkpoint.update({key: loaded[key] for key in (*checkpoint, files.FROZEN) if key in loaded})
         checkpoint[files.HEADER] = {
             "format": files.FORMAT,
             "version": __version__,

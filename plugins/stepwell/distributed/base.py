@@ -150,6 +150,12 @@ class Distributed(OnDevice):
     def reduce(self, value: _Value, group: Any = None, reduce_op: Any = "mean") -> _Value:
         return value if self.group is None else collectives.reduce(self, value, group, reduce_op)
 
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._consensus is not None:
+            self._count_reduction()
+            torch.distributed.all_reduce(tensor)
+        return tensor
+
     def all_gather(self, value: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Every rank's tensors, stacked along a new first dimension."""
         if self.group is None:

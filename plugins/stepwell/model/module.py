@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepwell.checkpoints import contents
 from stepwell.checkpoints.format import files
+from stepwell.checkpoints.frozen import left_out_weights
 from stepwell.checkpoints.live import Ties
 from stepwell.checkpoints.names import named_for
 from stepwell.hooks.signature import fit_hook
@@ -82,6 +83,9 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
             with ties.for_hooks(checkpoint, [module]):
                 fit_hook(module, "on_load_checkpoint", ("checkpoint",)).call(checkpoint=checkpoint)
         weights = named_for(module, checkpoint["state_dict"])
+        devices = {each.device for each in weights.values() if isinstance(each, Tensor)}
+        if files.FROZEN in checkpoint:
+            weights.update(left_out_weights(module.state_dict(), checkpoint, str(checkpoint_path)))
         result = module.load_state_dict(weights, strict=module.strict_loading if strict is None else strict)
         if result is not None and (result.missing_keys or result.unexpected_keys):
             warnings.warn(
@@ -89,7 +93,6 @@ class Module(ModuleHooks, HasHyperparameters, LogMethods, core.Module):
                 f"Not used: {result.unexpected_keys}.",
                 stacklevel=2,
             )
-        devices = {each.device for each in weights.values() if isinstance(each, Tensor)}
         return module.to(devices.pop()) if len(devices) == 1 else module
 
     @property

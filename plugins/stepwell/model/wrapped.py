@@ -11,13 +11,14 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwell.metrics.sizes import batch_size
 from stepwell.model.module import Module
 from stepwell.model.optimizing import Optimizing
-from stepwell_runtime.api import MisconfigurationException
+from stepwell_runtime.api import MisconfigurationException, loss_weight_of
 
 _Step = Callable[[Any, Any], Any]
 
@@ -107,8 +108,11 @@ class Wrapped(Module):
 
     def _evaluate(self, prefix: str, batch: Any) -> Any:
         output = self.step(self.model, batch)
+        size, weight = batch_size(batch), loss_weight_of(output, torch.device("cpu"))
         for name, value in _numbers(output):
-            self.log(f"{prefix}_{name}", value, prog_bar=True, sync_dist=True, batch_size=batch_size(batch))
+            count = round(float(weight)) if name == "loss" and weight is not None else size
+            if count or not size:  # A mean over no tokens is nan.
+                self.log(f"{prefix}_{name}", value, prog_bar=True, sync_dist=True, batch_size=count)
         return output
 
     @classmethod

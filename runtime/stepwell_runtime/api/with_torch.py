@@ -43,5 +43,6 @@ from stepwell_runtime.modes import modes_kept, set_modes
 from stepwell_runtime.optim.gradients import with_real_gradient
 from stepwell_runtime.optim.optimization import Optimization
 from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto, clear_gradients
+from stepwell_runtime.optim.weighting import loss_weight_of
 from stepwell_runtime.signatures import never_compiled, overridden, placeholder, positional_names
 from stepwell_runtime.tensors import map_tensors

@@ -12,6 +12,8 @@ from stepwell_runtime.fsm.progress import OptimizationProgress
 from stepwell_runtime.loops.loop import Loop
 from stepwell_runtime.loops.result import read_loss
 from stepwell_runtime.optim.tracked import TORN_UPDATE, Veto, clear_gradients
+from stepwell_runtime.optim.weighting import KEY as LOSS_WEIGHT
+from stepwell_runtime.optim.weighting import weighted_mean
 from stepwell_runtime.parts import Parts
 from stepwell_runtime.visibility import internal
 
@@ -20,7 +22,7 @@ class OptimizerLoop(Loop):
     """One `advance` is one optimizer's turn: its closure, inside its step if the accumulation window ends here."""
 
     name = "optimizer_loop"
-    _SAVED = ("_outputs", "_output", "_skip_update")
+    _SAVED = ("_outputs", "_output", "_skip_update", "_weight")
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,7 +31,9 @@ class OptimizerLoop(Loop):
         self._outputs: list[dict[str, Any]] = []
         #: What this turn's `training_step` returned, the last time that it ran.
         self._output: Any = None
-        self._closure_ran = False
+        #: If the steps return "loss_weight", the weight of the window with this turn.
+        self._weight: Tensor | None = None
+        self._closure_ran = self._weightless = False
 
     @property
     def done(self) -> bool:
@@ -43,6 +47,7 @@ class OptimizerLoop(Loop):
         if afresh:
             counters.step.restart()
             counters.zero_grad.restart()
+            self._runtime.optimization.weighting.begin({})
 
     @property
     def _skip_update(self) -> bool:
@@ -145,7 +150,8 @@ class OptimizerLoop(Loop):
             backward.resume()
             return
         optimizer, index = fields.optimizer, fields.optimizer_idx
-        self._output, fields.skip_update = None, False
+        self._output = self._weight = None
+        fields.skip_update = self._weightless = False
         if optimization.closing_window:
             # Nobody hears of this step, but a strategy's wrappers still average the ranks' gradients.
             fields.outputs = forward.call_within_wrappers(_no_step, ())
@@ -155,8 +161,11 @@ class OptimizerLoop(Loop):
         else:
             fields.outputs = forward.begin(optimization.calls.training_step, fields.batch, fields.batch_idx, index)
             forward.finish()
-        attached, self._output = read_loss(fields.outputs, optimization.window)
-        fields.loss = loss = None if attached is None else self._output["loss"]
+        attached, output = read_loss(fields.outputs, optimization.window)
+        if optimization.weighting.active or (output is not None and LOSS_WEIGHT in output):
+            attached = self._weigh(attached, output)
+        self._output = output
+        fields.loss = loss = None if output is None else output["loss"]
         fields.outputs = None
         if optimizer is None:
             return
@@ -171,8 +180,23 @@ class OptimizerLoop(Loop):
             fields.loss = loss
         if within_window and not self._closure_ran:
             backward.commit()  # It has added to the gradients of earlier batches, which no repeat could undo.
+        optimization.partly_added = False
         if attached is not None:
             backward.finish()
+
+    def _weigh(self, attached: Tensor | None, output: dict[str, Any] | None) -> Tensor | None:
+        """The tensor to go backward from, as its share of a window whose steps return "loss_weight"."""
+        fields, weighting = self._runtime.fields, self._runtime.optimization.weighting
+        before = weighting.totals.get(fields.optimizer_idx) if self._weight is None else self._weight
+        if fields.optimizer is None or (weighed := weighting.weigh(output, before)) is None:
+            return attached
+        share, self._weight = weighed
+        if attached is None or output is None:
+            return None
+        self._weightless = getattr(output[LOSS_WEIGHT], "is_cpu", True) and not output[LOSS_WEIGHT]
+        output["loss"] = output["loss"].where(share > 0, 0)  # A mean over nothing is nan.
+        loss: Tensor = fields.outputs["loss"]
+        return loss * share.to(loss.dtype)
 
     def _compute_in_parts(self, parts: Parts) -> None:
         runtime = self._runtime
@@ -184,7 +208,7 @@ class OptimizerLoop(Loop):
             fields.updating = updating and index == len(parts.batches) - 1
             attached, output = self._forward()
             fields.outputs = fields.loss = None
-            if attached is not None and output is not None:
+            if attached is not None and output is not None and self._weight is None:
                 attached = attached * parts.weights[index]
                 fields.loss = output["loss"] = attached.detach()
             if fields.optimizer is not None and not (index or within_window):
@@ -201,7 +225,11 @@ class OptimizerLoop(Loop):
         finally:
             fields.updating = updating
         if losses := [output.pop("loss") for output in outputs if output is not None]:
-            self._output = {"loss": sum(losses[1:], losses[0]), **parts.join(outputs)}
+            whole = {"loss": sum(losses[1:], losses[0])}
+            if self._weight is not None:
+                weights = [output.pop(LOSS_WEIGHT) for output in outputs if output is not None]
+                whole = weighted_mean(losses, weights)
+            self._output = {**whole, **parts.join(outputs)}
         fields.loss = self._output["loss"] if losses else None
         if within_window and not self._closure_ran:
             machines["backward"].commit()
@@ -225,7 +253,8 @@ class OptimizerLoop(Loop):
         )
         fields.outputs = forward.begin(step, fields.batch, fields.batch_idx, fields.optimizer_idx)
         forward.finish()
-        return read_loss(fields.outputs, runtime.optimization.window)
+        attached, output = read_loss(fields.outputs, runtime.optimization.window)
+        return self._weigh(attached, output), output
 
     def _zero_grad(self) -> None:
         runtime = self._runtime
@@ -237,7 +266,10 @@ class OptimizerLoop(Loop):
 
     def _backward(self) -> None:
         fields, calls = self._runtime.fields, self._runtime.optimization.calls
-        if calls.own_backward:
+        if self._weightless:
+            self._weightless = False
+            self._runtime.optimization.weighting.without_gradient(fields.loss, self._backward)
+        elif calls.own_backward:
             calls.backward(fields.loss, fields.optimizer, fields.optimizer_idx)
         else:
             fields.loss.backward()
@@ -251,10 +283,12 @@ class OptimizerLoop(Loop):
             optimization.accumulating.discard(index)
             if not fields.skip_update:
                 optimization.stepped.append(index)
+        if self._weight is not None:
+            optimization.weighting.keep(index, None if fields.updating else self._weight)
         if self._output is not None:
             self._outputs.append(self._output)
         self.optim_progress.optimizer_position += 1
-        self._output = None
+        self._output = self._weight = None
 
 
 def _no_step() -> None:

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from stepwell_runtime.errors import MisconfigurationException
 from stepwell_runtime.optim import config, guards
 from stepwell_runtime.optim.tracked import TrackedOptimizer
+from stepwell_runtime.optim.weighting import Weighting
 from stepwell_runtime.signatures import overridden, positional_names, step_caller
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Optimization:
         self.accumulating: set[int] = set()
         #: The optimizers, by index, that have stepped in this batch.
         self.stepped: list[int] = []
+        self.weighting = Weighting(runtime)
         #: Set while a manual step only accumulates, so that several processes needn't share its gradients yet.
         self.local_gradients = False
         #: Set during the update of a window whose last batch was skipped, or never came.
@@ -58,6 +60,7 @@ class Optimization:
         module = self._runtime.module
         self.optimizers, self.schedulers, self.frequencies = config.read(module.configure_optimizers())
         self.accumulating.clear()
+        self.weighting.begin({})
         self._tracked.clear()
         for each in self.schedulers if module.automatic_optimization else ():
             if each.reduce_on_plateau and each.monitor is None:
@@ -143,10 +146,12 @@ class Optimization:
             self._step_hooks.pop().remove()
 
     def position(self) -> dict[str, Any]:
-        return {"accumulating": sorted(self.accumulating), "stepped": list(self.stepped)}
+        weights = {index: float(total) for index, total in self.weighting.totals.items()}
+        return {"accumulating": sorted(self.accumulating), "stepped": list(self.stepped), "weights": weights}
 
     def seek(self, position: dict[str, Any]) -> None:
         self.accumulating, self.stepped = set(position["accumulating"]), list(position["stepped"])
+        self.weighting.begin(dict(position.get("weights", {})))
         self.stepped_outside_a_batch = self.partly_added = False
 
     def __getstate__(self) -> dict[str, Any]:

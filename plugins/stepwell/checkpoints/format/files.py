@@ -25,6 +25,8 @@ HEADER = "stepwell"
 FORMAT = 1
 #: Where a checkpoint whose "state_dict" has the weights of a validation keeps those that training goes on from.
 TRAINED = "trained_state_dict"
+#: Where it has the type and the digest of each frozen weight that its "state_dict" goes without.
+FROZEN = "frozen_weights"
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _PICKLE_MAGIC = b"\x80"

@@ -48,6 +48,8 @@ def export(source: str, target: str, prefix: str, force: bool) -> Iterator[str]:
         raise MisconfigurationException(f"{target} can't be written: {error.strerror or error}.") from None
     yield f"Wrote {len(tensors):,} tensors to {target}."
     yield from (f"Left out {key}, which isn't a tensor." for key in chosen if key not in tensors)
+    if frozen := checkpoint.get(files.FROZEN):
+        yield f"The checkpoint holds only the weights that were trained, so {len(frozen):,} frozen ones are missing."
     if torn := checkpoint.get(files.HEADER, {}).get("torn"):
         yield f"The checkpoint is torn: it was saved when {torn}."
 

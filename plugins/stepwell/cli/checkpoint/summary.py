@@ -96,6 +96,7 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
         "position": path_text(found["position"]) or None,
         "ranks": f"{found['ranks']}, as {found['layout']}" if found["ranks"] else None,
         "weights": f"{found['tensors']:,} tensors, {found['values']:,} values",
+        "frozen": f"{found['frozen']:,} more tensors, which loading takes from the model" if found["frozen"] else None,
         "resume": resume,
         "left out": ", ".join(found["left_out"]) or None,
     }
@@ -130,6 +131,7 @@ def _described(loaded: search.Loaded) -> dict[str, Any]:
     return {
         "whole": True,
         "problems": problems,
+        "frozen": len(checkpoint.get(files.FROZEN, ())),
         "model": header.get("experiment", {}).get("class"),
         "written_by": f"Stepwell {header.get('version')}"
         if header

@@ -18,6 +18,10 @@ _NOT_CALLED = (
     "pass it on, as in optimizer.step(closure=optimizer_closure)."
 )
 _NO_LOSS = "`training_step` returned `None`, so that batch has no backward pass. If this was on purpose, ignore this."
+_NO_WEIGHTS = (
+    "`training_step` returned 'loss_weight', which Lightning ignores, so this trainer does too. For the gradient of "
+    "the weighted mean, use stepwell.Trainer."
+)
 _NO_LOSS_ON_A_RANK = (
     "Skipping the `training_step` by returning None in distributed training is not supported, since the other ranks "
     "would wait for this one's gradients. Return a loss of zero that depends on the weights."
@@ -182,6 +186,8 @@ class Automatic(OptimizerLoop):
         if result.closure_loss is None:
             self._package.module("loops.optimization.automatic").Closure.warning_cache.warn(_NO_LOSS)
             return None, None
+        if "loss_weight" in result.extra:
+            self._package.module("loops.optimization.automatic").Closure.warning_cache.warn(_NO_WEIGHTS)
         return result.closure_loss, result.asdict()
 
     def _zero_grad(self) -> None:
