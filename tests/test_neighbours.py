@@ -141,3 +141,33 @@ def test_the_notebook_runs_and_a_background_run_keeps_to_its_cell(monkeypatch, t
     (request,) = (each["parent_header"] for each in messages if each["content"].get("code") == starting.source)
     own = [each["content"] for each in messages if each["parent_header"] == request]
     assert re.findall(r"after (\d+) epochs", "".join(each.get("text", "") for each in own)) == ["100", "200"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_lora_on_a_stream_is_preempted_and_exports_the_adapter_of_an_unbroken_run():
+    from safetensors.torch import load_file
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    size = "--tokens=700 --context=24 --batch-size=2"
+    with start("lora", size) as process:
+        assert any(line.startswith("step 2:") for line in process.stdout)
+        process.send_signal(signal.SIGTERM)
+        preempted = process.stdout.read()
+    assert process.returncode != 0, preempted
+    assert os.path.getsize("runs/lora/.pl_auto_save.ckpt") < 5e6  # The model has 330 MB.
+    resumed, unbroken = output_of("lora", size), output_of("lora", f"{size} --root=runs/unbroken")
+    assert re.search(r"Continuing from .*step [2-7]\.", resumed) and "UserWarning" not in resumed
+    assert resumed.splitlines()[-1] == unbroken.splitlines()[-1]
+    assert 700 <= figure("# tokens in", resumed) < 700 + 4 * 24
+    assert_same_bits(*(load_file(f"runs/{root}/adapter/adapter_model.safetensors") for root in ("lora", "unbroken")))
+
+    lora = example("lora")
+    tokenizer = AutoTokenizer.from_pretrained(lora.NAME, pad_token="<|endoftext|>")
+    held_out = lora.collate(tokenizer, 24, lora.paragraphs()[1])
+    with torch.no_grad():
+        before, after = (
+            lora.step(AutoModelForCausalLM.from_pretrained(name), held_out)["loss"].item()
+            for name in (lora.NAME, "runs/lora/adapter")
+        )
+    assert after == pytest.approx(figure("loss #", resumed), abs=1e-3) and after < before
