@@ -3,8 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 INSTALL_FILES := setup.cfg setup.py pyproject.toml constraints.txt
 WORKERS ?= 2
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: demo bench test test-all test-libraries lint format
+.PHONY: demo bench test test-all test-gpu test-libraries lint format
 
 ## Trains on the digits. Interrupt it and run it again, and it continues.
 demo: .venv/.has-examples
@@ -21,6 +22,13 @@ test: .venv/.has-dev
 ## Runs the slow tests too.
 test-all: .venv/.has-all
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+## Runs the checks that need a GPU, and measures a step on it. It installs nothing, and fails without a GPU.
+test-gpu: export PYTHONPATH := $(CURDIR)/runtime:$(CURDIR)/plugins
+test-gpu: export CUBLAS_WORKSPACE_CONFIG := :4096:8
+test-gpu:
+	$(GPU_PYTHON) -m pytest --require-gpu -m gpu -ra $(shell grep -rlE --include='test_*.py' 'mark\.gpu|on_each_device' tests) $(ARGS)
+	$(GPU_PYTHON) benchmarks/bench.py gpu
 
 ## Runs libraries that are built on Lightning under `stepwell run`. Their pins get an environment of their own.
 test-libraries: .venv/libraries/.complete

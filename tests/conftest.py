@@ -23,6 +23,19 @@ def _own_sockets(monkeypatch):
         yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail without a CUDA device, instead of skipping")
+
+
+def pytest_configure(config):
+    if config.getoption("require_gpu") and not torch.cuda.is_available():
+        found = "sees no CUDA device" if torch.version.cuda or torch.version.hip else "was built without CUDA"
+        raise pytest.UsageError(
+            f"The GPU's checks need a GPU, and torch {torch.__version__} {found}. Run them on a machine that has one, "
+            "with a CUDA build of torch: make test-gpu GPU_PYTHON=/path/to/python"
+        )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

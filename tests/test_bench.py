@@ -19,3 +19,11 @@ def test_every_target_gets_a_verdict(tmp_path):
     judged = [line for line in done.stdout.splitlines() if line.endswith((": met", ": MISSED"))]
     assert len(judged) == (20 if sys.platform == "linux" else 18) + (not alone)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_row_for_a_gpu_does_the_same_work_as_its_hand_written_loop_on_any_device(tmp_path):
+    command = [sys.executable, BENCH, "gpu", "--device", "cpu", "--smoke", "--rounds", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert sum(line.endswith((": met", ": MISSED")) for line in done.stdout.splitlines()) == 4

@@ -105,6 +105,7 @@ def device_memory_is_given_back(kind):
         gc.collect()
         return torch.cuda.memory_allocated() if kind == "cuda" else len(sys.modules["tests.simulated_device"].allocated)
 
+    on(kind).fit(Logged())  # This also frees the workspace that cuBLAS may have kept for an earlier test.
     before, during = in_use(), []
     trainer, module = on(kind), Logged()
     trainer.on("train_epoch.completed", lambda event: during.append(in_use()))

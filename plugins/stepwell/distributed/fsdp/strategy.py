@@ -75,7 +75,7 @@ class FSDP(Distributed):
         runtime.inference_mode = False
 
     def _move(self, module: Any) -> None:
-        if self.world_size == 1:
+        if self.group is None:
             super()._move(module)
             return
         if self.root_device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
@@ -93,7 +93,7 @@ class FSDP(Distributed):
             Training(runtime, self, model, self._count_reduction)
 
     def _release(self, event: Event) -> None:
-        if self.world_size == 1:  # Shards stay on their device, where the next run needs them.
+        if self.group is None:  # Shards stay on their device, where the next run needs them.
             super()._release(event)
 
 
