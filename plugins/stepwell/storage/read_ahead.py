@@ -35,7 +35,7 @@ class GrowingReadAhead(BaseCache):  # type: ignore[misc]
 
 
 def limit_read_ahead(file: Any) -> None:
-    """Leaves alone a file that has no cache, or one that the user has chosen, as with `blockcache::`."""
+    """Leaves other caches alone: the user's choice, and gcsfs's, which adapts by itself and has tasks to end."""
     cache = getattr(file, "cache", None)
-    if isinstance(cache, BaseCache) and cache.name.startswith(("readahead", "adaptive")):
+    if isinstance(cache, BaseCache) and cache.name.startswith("readahead"):
         file.cache = GrowingReadAhead(cache.blocksize, cache.fetcher, cache.size)
