@@ -77,10 +77,6 @@ class Store:
     def enter(self, start: str) -> None:
         """Marks `start` as live until this process ends. A forked child doesn't inherit a lock of this kind."""
         unlocked = os.path.join(self.folder, f"{start}.new")
-        if not storage.renames(self.folder):
-            raise MisconfigurationException(
-                f"The state can't be kept in {self.folder}, whose mount can't rename files. Please {_ELSEWHERE}."
-            )
         try:
             while True:
                 os.makedirs(self.folder, 0o700, exist_ok=True)
