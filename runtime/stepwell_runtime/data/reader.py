@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from stepwell_runtime.data import hidden_state, lengths, workers
 from stepwell_runtime.data.digests import digest, first_digest
+from stepwell_runtime.data.hugging_face.tracker import tracker_for
 from stepwell_runtime.data.indices import IndexRecorder, LazyIndices
 from stepwell_runtime.data.initial_state import InitialState
 from stepwell_runtime.data.structure import is_stateful, length_of
@@ -39,6 +40,9 @@ class Failure:
 class LoaderReader:
     """Iterates the user's own loader object, again and again."""
 
+    #: False in a subclass that opens the loader in a way of its own.
+    _tracks_streams = True
+
     def __init__(self, loader: Any, generators: Generators, stage: str) -> None:
         self.loader = loader
         self.length = length_of(loader)
@@ -48,7 +52,9 @@ class LoaderReader:
         #: Whether batches past the length are of any use, and whether each batch must be one that can be fetched again.
         self.may_overrun = self.repeatable = False
         self._generators, self._stage = generators, stage
-        self._stateful = is_stateful(loader)
+        #: Keeps the place in a Hugging Face stream, for which the loader's own state is then of no use.
+        self._tracker = tracker_for(loader) if self._tracks_streams else None
+        self._stateful = is_stateful(loader) and self._tracker is None
         #: Whether the batches depend on the model. An earlier one then can't be made again to check a state.
         self.live = workers.is_live(loader)
         self._checks_state = self._stateful and not (self.live or getattr(loader, "state_is_complete", False))
@@ -160,7 +166,7 @@ class LoaderReader:
             workers.shut_down(self.loader)
         workers.forget_loaded_state(self.loader)
         self._opened_with = self._generators.read()
-        self._iterator = self._recorder.open(self.loader)
+        self._iterator = self._recorder.open(self.loader) if self._tracker is None else self._tracker.open()
         self._state = self._own_state() if self._checks_state and self.repeatable else None
         self._notes = {"length": self.length, "samples": self._samples(), "state": self._state}
 
@@ -255,7 +261,7 @@ class LoaderReader:
         # torchdata keeps a loaded state for the next `iter`, and persistent workers draw a seed only on their first.
         holds_state = self._resting_state is not None and isinstance(self.loader, DataLoader)
         if holds_state or (self._passes and self._reuses_workers and self.loader._iterator is None):
-            workers.end_iterator(self.loader, iter(self.loader))
+            workers.end_iterator(self.loader, iter(self.loader) if self._tracker is None else self._tracker.open())
         if self._resting_state is not None and new_epoch:
             self.set_stream_epoch(epoch if isinstance(epoch, int) else self._epoch)
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stepwell_runtime.data import hidden_state, workers
 from stepwell_runtime.data.digests import digest
+from stepwell_runtime.data.hugging_face.tracker import NOT_REPEATED, Tracker
 from stepwell_runtime.data.initial_state import InitialState
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.position import LoaderPosition
@@ -54,7 +55,7 @@ class ResumableLoader(LoaderReader):
             self.cycles,
             self._beginning,
             self._last,
-            self._notes,
+            self._notes if self._tracker is None else self._tracker.add_to(self._notes, self._iterator is not None),
         )
 
     def seek(self, position: LoaderPosition, within_pass: bool) -> str | None:
@@ -67,6 +68,8 @@ class ResumableLoader(LoaderReader):
             self.cycles = position.cycles
             return None
         self.drop_pass()
+        if self._tracker is not None:
+            position = self._tracker.adopt(position)
         self._beginning, notes, name = position.beginning, position.notes or {}, type(self.loader).__name__
         self._passes, self.cycles, self._resting_state = position.passes, position.cycles, position.resting_state
         if self.single_pass and position.state is None and self._taken - len(self._recent) > position.taken:
@@ -78,6 +81,8 @@ class ResumableLoader(LoaderReader):
             self._notes = notes if position.opened_with is None else {}
             return None
         samples = self._samples()
+        if self._tracker is not None and self._go_to_bookmarks(self._tracker, position):
+            return None
         if self._can_load(position) and self._workers_take_state(position):
             same = self._load(position)
             reason = f"the {name}'s state_dict doesn't lead back to its batches (add to it what it lacks, such as a "
@@ -86,6 +91,8 @@ class ResumableLoader(LoaderReader):
             same = self._replay(position)
             reason = f"the {name} didn't give the batch that it gave before, so its order rests on something unsaved "
             reason += "(give the loader state_dict and load_state_dict)"
+            if self._tracker is not None:
+                same, reason = self._tracker.has_arrived() and same, NOT_REPEATED
             failed = notes.get("failed", [])
             if [each for each in self._notes.get("failed", []) if each < position.taken] != failed:
                 self._notes = {**self._notes, "failed": failed}
@@ -102,6 +109,9 @@ class ResumableLoader(LoaderReader):
         """Why the batches from `position` on can't be the same as before, if so."""
         if self._stays:
             return None
+        if self._tracker is not None:
+            if (reason := self._tracker.obstacle(position)) or self._tracker.has_every_worker(position):
+                return reason
         if not position.passes:
             return None if self._initial is None else self._unsaved_order(position, self._initial.attributes)
         if self._reuses_workers and self._draws:
@@ -151,6 +161,14 @@ class ResumableLoader(LoaderReader):
         else:
             self._pass_over(position.taken)
         return position.beginning in (None, self._beginning, self._first_digest)
+
+    def _go_to_bookmarks(self, tracker: Tracker, position: LoaderPosition) -> bool:
+        self._generators.write(position.opened_with or {})
+        self._iterator = tracker.go_to(position)
+        if self._iterator is not None:
+            self._initial = self._initial or InitialState(self.loader)
+            self._opened_with, self._taken, self._notes = position.opened_with, position.taken, position.notes or {}
+        return self._iterator is not None
 
     def _can_load(self, position: LoaderPosition) -> bool:
         failed = (position.notes or {}).get("failed") if isinstance(self.loader, DataLoader) else None

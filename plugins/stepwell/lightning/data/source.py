@@ -13,6 +13,8 @@ from stepwell_runtime.api import END, Failure, Generators, LoaderPosition, Resum
 class Source(ResumableLoader):
     """Asks of the loader just what Lightning would, and when it would: nothing past its length, and no `set_epoch`."""
 
+    _tracks_streams = False
+
     def __init__(self, loader: Any, generators: Generators, stage: str) -> None:
         with generators.untouched():
             super().__init__(loader, generators, stage)
