@@ -10,6 +10,7 @@ import gpu
 import launched
 import processes
 import real
+import streams
 import tiny
 import torch
 
@@ -24,6 +25,7 @@ ROWS = {
     "examples": real.examples,
     "long": real.long_run,
     "checkpoints": real.checkpoints,
+    "streams": streams.resuming,
     "run": launched.tiny_module,
     "import": processes.importing,
     "memory": processes.memory,
