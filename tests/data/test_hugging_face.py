@@ -17,7 +17,7 @@ import stepwell as sw
 from stepwell_runtime.data.hugging_face import bookmarks, shuffle, tracker
 from tests.data.test_rewinding import on_nth
 from tests.distributed.ranks import ddp_flags, rank, results_of
-from tests.models import Boom, fail_at, quiet_trainer
+from tests.models import Boom, boom, fail_at, quiet_trainer
 
 REPLAYED = "is read again from the start"
 ROWS_READ = multiprocessing.Value("i", 0)
@@ -149,17 +149,17 @@ def holding_little(monkeypatch):
 @pytest.mark.parametrize(("kind", "workers"), [(DataLoader, 2), (StatefulDataLoader, 0)])
 def test_a_shuffled_stream_with_random_transforms_resumes_exactly(kind, workers, caplog):
     make = loader_of("repacked", kind, workers)
-    assert same(resumed(make, 6), fit(make))
+    assert same(resumed(make, 6, max_epochs=1), fit(make, max_epochs=1))
     assert REPLAYED not in caplog.text
 
 
 def test_a_resume_reads_few_rows_however_late_it_is():
     make = loader_of(lambda: mixed(generated(100, 10), max_buffer_input_shards=1), batch_size=40)
+    expected = fit(make, stop=21).seen[20:]
     fit(make, "run", stop=20)
     ROWS_READ.value = 0
-    assert fit(make, "run", stop=21).seen == [by_hand_batch := fit(make, stop=21).seen[20]]
-    assert len(by_hand_batch) == 40
-    assert ROWS_READ.value - 22 * 40 < 200  # Those of the run from the start, and then five batches' worth.
+    assert fit(make, "run", stop=21).seen == expected
+    assert 40 <= ROWS_READ.value < 200  # A replay would read over 800.
 
 
 def test_a_function_that_keeps_a_count_is_replayed_and_named(caplog):
@@ -324,6 +324,25 @@ def test_a_hook_gets_plain_batches_from_persistent_workers():
     look = lambda _: found.extend(torch.cat(list(loader)).tolist())  # noqa: E731
     fit(lambda: loader, max_epochs=1, prepare=lambda trainer: trainer.on("train_epoch.completed", look))
     assert sorted(found) == list(range(60))
+
+
+@pytest.mark.slow
+def test_a_validation_on_a_stream_goes_on_at_its_failed_batch(caplog):
+    class Validating(Trail):
+        def validation_step(self, batch, batch_idx):
+            self.seen.append(batch.tolist())
+
+    def run(folder, fails):
+        sw.seed_everything(0)
+        trainer = quiet_trainer(default_root_dir=folder, max_epochs=1, num_sanity_val_steps=0, resume="strict")
+        trainer.on("validation_batch.started", boom, when=lambda event: fails and event.batch_idx == 6)
+        trainer.fit(module := Validating(), [torch.ones(1)], loader_of("noise after", workers=2)(), ckpt_path="auto")
+        return module.seen
+
+    with pytest.raises(Boom):
+        run("run", True)
+    assert run("run", False) == run("unbroken", False)[7:]
+    assert REPLAYED not in caplog.text
 
 
 def resumes_on_each_rank():

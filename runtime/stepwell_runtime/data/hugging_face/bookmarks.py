@@ -28,7 +28,7 @@ class Bookmark(NamedTuple):
     #: The stream's state and the generators before the batch, packed, and the blobs that those refer to.
     state: bytes
     blobs: dict[str, bytes]
-    #: The number of examples in the batch, its digest, and a checksum of the generators after it.
+    #: The loader's batch size, the batch's digest, and a checksum of the generators after it.
     size: int
     digest: int
     generators: int

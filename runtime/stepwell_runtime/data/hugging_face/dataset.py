@@ -27,6 +27,7 @@ class BookmarkedStream(datasets.IterableDataset, IterableDataset[Any]):  # type:
     def __init__(self, loader: DataLoader[Any], start: Place | None) -> None:
         vars(self).update(vars(loader.dataset))  # The epoch is a tensor in shared memory, so it stays the same in both.
         self._stages, self._start = self._ex_iterable, start
+        self._state_dict: Any = copy.deepcopy(self._state_dict)
         self._starting_state_dict: Any = None
         self._collate, self._batch_size = loader.collate_fn, loader.batch_size
         #: The packed state before the batch that is being read, with its blobs, and the blobs of the last bookmark.
@@ -58,10 +59,9 @@ class BookmarkedStream(datasets.IterableDataset, IterableDataset[Any]):  # type:
             return first
         assert self._before is not None
         (state, blobs), self._before = self._before, None
-        size = 1 if self._batch_size is None else len(examples)
-        batch = self._collate(examples)
+        batch, checksums = self._collated(examples)
         unsent, self._sent = {key: b"" if key in self._sent else data for key, data in blobs.items()}, blobs
-        return Delivery(batch, self._worker, (state, unsent, size, *self._checksums(batch), self._obstacle()))
+        return Delivery(batch, self._worker, (state, unsent, self._batch_size or 1, *checksums, self._obstacle()))
 
     def state_dict(self) -> Any:
         """For torchdata, in the form that the stream itself would load."""
@@ -99,13 +99,16 @@ class BookmarkedStream(datasets.IterableDataset, IterableDataset[Any]):  # type:
             found = list(islice(examples, bookmark.size))
         finally:
             self._starting_state_dict = None
-        if len(found) < bookmark.size or self._reading.differs:
+        if not found or self._reading.differs:
             return False
-        batch = self._collate(found[0] if self._batch_size is None else found)
-        return self._checksums(batch) == (bookmark.digest, bookmark.generators)
+        _, checksums = self._collated(found[0] if self._batch_size is None else found)
+        return checksums == (bookmark.digest, bookmark.generators)
 
-    def _checksums(self, batch: Any) -> tuple[int, int]:
-        return digest(batch), zlib.crc32(pack(self._reading.generators.read()))
+    def _collated(self, examples: Any) -> tuple[Any, tuple[int, int]]:
+        # An example counts too, since a batch may be of a class that `digest` can't look into.
+        last = digest(examples if self._batch_size is None else examples[-1])
+        batch = self._collate(examples)
+        return batch, (digest([last, digest(batch)]), zlib.crc32(pack(self._reading.generators.read())))
 
     def _obstacle(self) -> str | None:
         if self._reading.obstacle is None and (name := self._variables.changed()):

@@ -145,7 +145,6 @@ class Tracker:
         attributes, stream = vars(self._loader), BookmarkedStream(self._loader, start)
         own = {name: attributes[name] for name in ("dataset", "collate_fn")}
         if not self._loader.num_workers:
-            stream._state_dict = own["dataset"].state_dict()
             own["dataset"]._state_dict = LiveState(stream)
         attributes.update(dataset=stream, collate_fn=stream.deliver)
         try:
