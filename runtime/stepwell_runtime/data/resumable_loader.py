@@ -109,9 +109,9 @@ class ResumableLoader(LoaderReader):
         """Why the batches from `position` on can't be the same as before, if so."""
         if self._stays:
             return None
-        if self._tracker is not None:
-            if (reason := self._tracker.obstacle(position)) or self._tracker.has_every_worker(position):
-                return reason
+        reason = None if self._tracker is None else self._tracker.obstacle(position)
+        if reason or (self._tracker is not None and self._tracker.has_every_worker(position)):
+            return reason
         if not position.passes:
             return None if self._initial is None else self._unsaved_order(position, self._initial.attributes)
         if self._reuses_workers and self._draws:

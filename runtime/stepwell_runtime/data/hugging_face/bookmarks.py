@@ -63,9 +63,8 @@ def pack(value: Any, blobs: dict[str, bytes] | None = None) -> bytes:
         code = _TENSOR if kind is torch.Tensor else _ARRAY if kind is numpy.ndarray else _SCALAR
         if code == _TENSOR and not each.requires_grad:
             each = each.numpy()
-        if isinstance(each, numpy.generic) or type(each) is numpy.ndarray:
-            if each.dtype.kind in "biufc":
-                return msgpack.ExtType(code, pack([each.dtype.str, list(each.shape), each.tobytes()]))
+        if (isinstance(each, numpy.generic) or type(each) is numpy.ndarray) and each.dtype.kind in "biufc":
+            return msgpack.ExtType(code, pack([each.dtype.str, list(each.shape), each.tobytes()]))
         raise TypeError(f"A {kind.__name__} isn't plain data.")
 
     return bytes(msgpack.packb(value, default=extension, strict_types=True))

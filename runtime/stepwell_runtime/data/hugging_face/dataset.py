@@ -25,9 +25,10 @@ class BookmarkedStream(datasets.IterableDataset, IterableDataset[Any]):  # type:
     """Gives the examples of the loader's stream, from `start` in its first pass. `deliver` is its `collate_fn`."""
 
     def __init__(self, loader: DataLoader[Any], start: Place | None) -> None:
-        vars(self).update(vars(loader.dataset))  # The epoch is a tensor in shared memory, so it stays the same in both.
-        self._stages, self._start = self._ex_iterable, start
-        self._state_dict: Any = copy.deepcopy(self._state_dict)
+        own: Any = self
+        vars(own).update(vars(loader.dataset))  # The epoch is a tensor in shared memory, so it stays the same in both.
+        self._stages, self._start = own._ex_iterable, start
+        self._state_dict: Any = copy.deepcopy(own._state_dict)
         self._starting_state_dict: Any = None
         self._collate, self._batch_size = loader.collate_fn, loader.batch_size
         #: The packed state before the batch that is being read, with its blobs, and the blobs of the last bookmark.
@@ -81,7 +82,9 @@ class BookmarkedStream(datasets.IterableDataset, IterableDataset[Any]):  # type:
         worker = get_worker_info()
         self._worker, self._before, self._sent = 0 if worker is None else worker.id, None, {}
         maps = [each for each in stages_of(self._stages) if isinstance(each, MappedExamplesIterable)]
-        self._variables = Variables([self._collate, *(part for each in maps for part in (each.function, each.fn_kwargs))])
+        self._variables = Variables(
+            [self._collate, *(part for each in maps for part in (each.function, each.fn_kwargs))]
+        )
         self._reading = Reading()
         for number, generator in enumerate(self._variables.generators):
             self._reading.generators.add(f"own.{number}", generator)

@@ -73,7 +73,9 @@ class Variables:
         for key in list(islice(values if named else range(len(values)), _ELEMENTS)):
             value = values[key]
             if isinstance(value, _CONTAINERS):
-                self._watch(key if named and isinstance(key, str) else name, partial(getitem, [value], 0), names, levels)
+                self._watch(
+                    key if named and isinstance(key, str) else name, partial(getitem, [value], 0), names, levels
+                )
             else:
                 self._visit(name, value, names, levels)
 

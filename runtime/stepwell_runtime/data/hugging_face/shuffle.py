@@ -157,7 +157,9 @@ class Shuffle(StandIn):
             state.update(mark=Blob(pack(mark)), given=0)
             yield buffer
 
-    def _fill(self, kind: _Kind, source: Iterator[Any], start: int, wanted: int, state: Any = None) -> tuple[Any, _Fill]:
+    def _fill(
+        self, kind: _Kind, source: Iterator[Any], start: int, wanted: int, state: Any = None
+    ) -> tuple[Any, _Fill]:
         reading, state = self._reading, state or self._upstream.state_dict()
         before = {} if self._threaded else reading.generators.read()
         pieces, count = [], 0
@@ -185,7 +187,9 @@ class Shuffle(StandIn):
                 state = None if fills else mark["upstream"]
                 rows, now = self._fill(kind, source, then.start, then.stop - then.start, state)
                 self._reading.differs |= now[:3] != then[:3]
-                pieces.append(kind.take(rows, ascending[(then.start <= ascending) & (ascending < then.stop)] - then.start))
+                pieces.append(
+                    kind.take(rows, ascending[(then.start <= ascending) & (ascending < then.stop)] - then.start)
+                )
                 fills.append(now)
         return _Buffer(kind.take(kind.join(pieces), np.searchsorted(ascending, numbers)), numbers, mark["due"], fills)
 

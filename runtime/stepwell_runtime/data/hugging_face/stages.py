@@ -83,7 +83,7 @@ class _Input(StandIn):
     """What a batched `map` reads. The map takes its state before each batch, and so gets the generators too."""
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.ex_iterable)
+        yield from self.ex_iterable
 
     def state_dict(self) -> Any:
         self._state_dict["mark"] = Blob(pack(self._reading.generators.read()))

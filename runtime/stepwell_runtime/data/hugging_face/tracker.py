@@ -60,7 +60,7 @@ class Tracker:
         place = self._receiver.place if within_pass and self._receiver is not None else None
         return {**notes, "stream": place, "stream_seeds": self._seeds}
 
-    def open(self, start: Place | None = None) -> Iterator[Any]:
+    def open(self, start: Place | None = None) -> Any:
         loader, self._receiver = self._loader, None
         if not _is_understood() or self._has_loaded_state():
             return iter(loader)
@@ -69,12 +69,12 @@ class Tracker:
         if workers.is_persistent(loader) and loader._iterator is not None:
             iterator: Any = iter(loader)
             if "_next_data" not in vars(iterator):  # Its workers were started before the run.
-                return iterator  # type: ignore[no-any-return]
+                return iterator
         else:
             iterator = self._new_iterator(start)
         # The iterator itself takes the bookmarks off, since a hook may use persistent workers between our passes.
         iterator._next_data = self._receiver = _Receiver(iterator, start, self._expected)
-        return iterator  # type: ignore[no-any-return]
+        return iterator
 
     def obstacle(self, position: LoaderPosition) -> str | None:
         if (position.notes or {}).get("stream_seeds", self._seeds) == self._seeds:
@@ -102,7 +102,8 @@ class Tracker:
             assert place is not None
             workers.shut_down(self._loader)
             self._loader.dataset._starting_state_dict = None
-            iterator, arrived = self.open(place), False
+            iterator: Iterator[Any] = self.open(place)
+            arrived = False
             reason = "its state doesn't lead back to the batch that it gave before"
             try:
                 arrived = all(next(iterator) is True for _ in range(len(place["bookmarks"]) + place["worker"] + 1))
@@ -139,7 +140,7 @@ class Tracker:
             return True
         return bool(getattr(loader, "next_iter_state", None) or (own and own.get("epoch") == loader.dataset.epoch))
 
-    def _new_iterator(self, start: Place | None) -> Iterator[Any]:
+    def _new_iterator(self, start: Place | None) -> Any:
         from stepwell_runtime.data.hugging_face.dataset import BookmarkedStream, LiveState
 
         attributes, stream = vars(self._loader), BookmarkedStream(self._loader, start)
