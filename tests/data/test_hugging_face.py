@@ -346,8 +346,9 @@ def test_a_validation_on_a_stream_goes_on_at_its_failed_batch(caplog):
 
 
 def resumes_on_each_rank():
-    make = loader_of(lambda: split_dataset_by_node(mixed(tables(size=120)), rank(), 2).map(noise), workers=2)
-    replays, flags = [], ddp_flags(watchdog=False)
+    stream = split_dataset_by_node(mixed(tables(size=120)), rank(), 2).map(noise)
+    make = loader_of(lambda: stream, workers=2, multiprocessing_context="fork")
+    replays, flags = [], ddp_flags(watchdog=False, max_epochs=1)
     tracker.log.addFilter(lambda record: replays.append(REPLAYED in str(record.msg)) or True)
     unbroken = fit(make, "unbroken", **flags)
     fit(make, "run", stop=7, **flags)
@@ -357,4 +358,4 @@ def resumes_on_each_rank():
 
 @pytest.mark.slow
 def test_each_rank_goes_back_to_its_own_place():
-    assert results_of(resumes_on_each_rank, 2) == [(True, True, False)] * 2
+    assert results_of(resumes_on_each_rank, 2, timeout=200) == [(True, True, False)] * 2
