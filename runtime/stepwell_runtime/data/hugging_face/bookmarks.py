@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import msgpack
 import torch
@@ -34,6 +34,13 @@ class Bookmark(NamedTuple):
     generators: int
     #: Why the state won't lead back, if that is known.
     obstacle: str | None
+
+
+class Place(TypedDict):
+    """Each worker's last bookmark, and the worker that gave the last batch. It is never edited."""
+
+    bookmarks: list[tuple[Any, ...] | None]
+    worker: int
 
 
 class Delivery(NamedTuple):

@@ -14,11 +14,11 @@ from datasets.iterable_dataset import BufferShuffledExamplesIterable, MappedExam
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from stepwell_runtime.data.digests import digest
-from stepwell_runtime.data.hugging_face.bookmarks import Bookmark, Delivery, pack, unpack
+from stepwell_runtime.data.hugging_face.bookmarks import Bookmark, Delivery, Place, pack, unpack
 from stepwell_runtime.data.hugging_face.functions import Variables
 from stepwell_runtime.data.hugging_face.shuffle import Shuffle, starts_threads
 from stepwell_runtime.data.hugging_face.stages import BatchedMap, Reading, without_stand_ins
-from stepwell_runtime.data.hugging_face.tracker import Place, inputs_of, stages_of
+from stepwell_runtime.data.hugging_face.tree import inputs_of, stages_of
 
 
 class BookmarkedStream(datasets.IterableDataset, IterableDataset[Any]):  # type: ignore[misc]

@@ -18,7 +18,7 @@ from datasets import iterable_dataset as theirs
 from stepwell_runtime.data.digests import digest
 from stepwell_runtime.data.hugging_face.bookmarks import Blob, pack, unpack
 from stepwell_runtime.data.hugging_face.stages import Reading, StandIn
-from stepwell_runtime.data.hugging_face.tracker import stages_of
+from stepwell_runtime.data.hugging_face.tree import stages_of
 from stepwell_runtime.resume.generators import same_state
 
 _MOST_BYTES = 2**22

@@ -7,13 +7,14 @@ import sys
 import weakref
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, TypedDict
+from typing import Any
 
 from torch.utils.data import DataLoader
 
 from stepwell_runtime.data import workers
 from stepwell_runtime.data.digests import digest
-from stepwell_runtime.data.hugging_face.bookmarks import Bookmark, Delivery, unpack
+from stepwell_runtime.data.hugging_face.bookmarks import Bookmark, Delivery, Place, unpack
+from stepwell_runtime.data.hugging_face.tree import stages_of
 from stepwell_runtime.data.position import LoaderPosition
 from stepwell_runtime.resume.generators import Generators
 
@@ -23,13 +24,6 @@ NOT_REPEATED = (
     "the Hugging Face stream didn't give the batches that it gave before (keep its data and its functions as they "
     "were, and draw random numbers only after its shuffle)"
 )
-
-
-class Place(TypedDict):
-    """Each worker's last bookmark, and the worker that gave the last batch. It is never edited."""
-
-    bookmarks: list[tuple[Any, ...] | None]
-    worker: int
 
 
 def tracker_for(loader: Any) -> Tracker | None:
@@ -187,14 +181,6 @@ class _Receiver:
         bookmarks[delivery.worker] = (state, {key: data or last[1][key] for key, data in blobs.items()}, *rest)
         self.place = {"bookmarks": bookmarks, "worker": delivery.worker}
         return delivery.batch
-
-
-def inputs_of(stage: Any) -> list[Any]:
-    return [stage.ex_iterable] if hasattr(stage, "ex_iterable") else list(getattr(stage, "ex_iterables", ()))
-
-
-def stages_of(stage: Any) -> list[Any]:
-    return [stage, *(each for source in inputs_of(stage) for each in stages_of(source))]
 
 
 def _place_in(position: LoaderPosition) -> Place | None:
