@@ -175,3 +175,45 @@ def test_ranks_share_the_data_and_end_their_epochs_together():
     assert [each["miscounted"][0] for each in ranks] == [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
     assert [each["growing"][1] for each in ranks] == [[0, 3], [1, 4], [2, 5]]
     assert [each["predicted"] for each in ranks] == [[0, 3, 6], [1, 4], [2, 5]]
+
+
+class Buckets:
+    """Counts its passes, and has nothing by which to tell whether it is divided."""
+
+    def __init__(self, batches):
+        self.batches, self.passes = batches, 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(self.batches)
+
+
+def predicted_from_own_divisions():
+    batches, own = [NUMBERS[at : at + 2] for at in range(0, 11, 2)], slice(rank(), None, 2)
+    loaders = {
+        "whole": DataLoader(NUMBERS, batch_sampler=(whole := Buckets(batches))),
+        "batch sampler": DataLoader(NUMBERS, batch_sampler=Buckets(batches[own])),
+        "seeded": SeededLoader(DataLoader(NUMBERS, batch_sampler=batches[own])),
+        "sampler": DataLoader(NUMBERS, 2, sampler=torch.utils.data.SubsetRandomSampler(NUMBERS[own])),
+        "another order": DataLoader(NUMBERS, 2, sampler=NUMBERS[rank() :] + NUMBERS[: rank()]),
+        "dataset": DataLoader(torch.utils.data.Subset(NUMBERS, NUMBERS[:10][own])),
+        "generator": DataLoader(NUMBERS, shuffle=True, generator=torch.Generator().manual_seed(rank())),
+    }
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        outputs = quiet_trainer(**ddp_flags()).predict(Noting(), list(loaders.values()))
+    said = [str(each.message) for each in heard if "use_distributed_sampler=False" in str(each.message)]
+    return dict(zip(loaders, map(numbers_of, outputs), strict=True)), said, whole.passes
+
+
+def test_data_that_the_user_has_divided_is_not_divided_again_in_silence():
+    (first, (order, dataset, generator), passes), (second, *_) = results_of(predicted_from_own_divisions, 2)
+    for name in ("whole", "batch sampler", "seeded", "sampler"):
+        assert sorted(first[name] + second[name]) == NUMBERS, name
+    assert "list has another order on each rank" in order
+    assert "loader 5 differs among the ranks in the indices of a Subset" in dataset
+    assert "loader 6 differs among the ranks in the seed" in generator
+    assert passes == 1

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +16,7 @@ from stepwell_runtime.api import (
     internal,
     lengths,
     own_generators,
+    sampling,
     whole_number,
     workers,
 )
@@ -38,18 +37,10 @@ def mix(*numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little") >> 1
 
 
-def seed_all(seed: int) -> None:
-    """Seeds the generators that loading draws from."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(seed % 2**32)
-
-
 @contextmanager
 def seeded(generators: Generators, seed: int) -> Iterator[None]:
     with generators.untouched():
-        seed_all(seed)
+        sampling.seed_all(seed)
         yield
 
 
@@ -64,6 +55,9 @@ class _Shuffled:
         self._size = size
         self._half = max(4, ((size - 1).bit_length() + 1) // 2)
         self._keys = [mix(seed, each) for each in range(_ROUNDS)]
+
+    def __len__(self) -> int:
+        return self._size
 
     def __getitem__(self, place: int) -> int:
         half, mask = self._half, (1 << self._half) - 1
@@ -116,6 +110,15 @@ class _Orders:
         count, indices_of = self._lookup(mix(self._seed, epoch))
         for index in self.places(count)[self.first :]:
             yield mix(self._seed, epoch, index), indices_of(index % count)
+
+    def order(self, epoch: int, by_sample: bool) -> Any:
+        """The batches of all ranks, or their samples."""
+        batches, seed = self._loader.batch_sampler, mix(self._seed, epoch)
+        if type(batches) is BatchSampler and (order := _plain_order(batches.sampler, seed)) is not None:
+            return order
+        count, indices_of = self._lookup(seed)
+        listed = list(map(indices_of, range(count)))
+        return [index for batch in listed for index in batch] if by_sample else listed
 
     def _lookup(self, seed: int) -> tuple[int, Callable[[int], Any]]:
         loader = self._loader
@@ -200,14 +203,33 @@ class SeededLoader:
         own._orders.share = rank, world_size, pad
         return own
 
+    @property
+    @internal
+    def share(self) -> tuple[int, int, bool]:
+        return self._orders.share
+
+    @internal
+    def order(self, by_sample: bool) -> Any:
+        """This epoch's batches of all ranks, or their samples."""
+        self._tell_samplers()
+        return self._orders.order(self._epoch, by_sample)
+
+    @internal
+    def around(self, loader: DataLoader[Any], *numbers: int) -> SeededLoader:
+        """One for another loader, whose seeds differ by epoch and by `numbers`."""
+        return SeededLoader(loader, mix(self.seed, self._epoch, *numbers))
+
+    def _tell_samplers(self) -> None:
+        for sampler in workers.samplers_of(self.loader):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self._epoch)
+
     def __iter__(self) -> Iterator[Any]:
         if self._index and not self._resuming:
             self._epoch, self._index = self._epoch + 1, 0
         self._resuming = False
         self._orders.epoch, self._orders.first = self._epoch, self._index
-        for sampler in workers.samplers_of(self.loader):
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(self._epoch)
+        self._tell_samplers()
         workers.end_iterator(self._inner, self._iterator)
         self._iterator = iter(self._inner)
         return _Counted(self, self._iterator)

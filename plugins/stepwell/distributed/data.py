@@ -10,17 +10,18 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, SequentialSampler
 
 from stepwell.data import SeededLoader
-from stepwell.data.seeded import mix, seed_all, seeded
+from stepwell.data.seeded import mix
+from stepwell.distributed.divided import compare_loaders, divides_itself, outline_of
 from stepwell.strategies import Strategy
 from stepwell_runtime.api import (
     Event,
     FetchEvent,
-    Generators,
     LoaderEvent,
     Order,
     Runtime,
     fixed_name,
     lengths,
+    sampling,
     workers,
 )
 
@@ -35,7 +36,7 @@ class Share(Sampler[Any]):
         self, whole: Any, count: Callable[[int], int], rank: int, world_size: int, seed: Callable[[], int]
     ) -> None:
         self.whole, self.epoch = whole, 0
-        self._count, self._rank, self._world_size, self._seed = count, rank, world_size, seed
+        self._count, self.share, self._seed = count, (rank, world_size), seed
         self.length_is_sure = workers.is_torchs(whole) or lengths.is_length_sure(whole)
         self._inner = [whole, *workers.samplers_of(whole)]
         self._own_seeds = [each.initial_seed() for each in workers.generators_of(whole)]
@@ -46,35 +47,32 @@ class Share(Sampler[Any]):
             if callable(getattr(each, "set_epoch", None)):
                 each.set_epoch(epoch)
 
+    @property
+    def order_seed(self) -> int:
+        return mix(self._seed(), self.epoch, *self._own_seeds)
+
     def __len__(self) -> int:
         return len(self._indices(len(self.whole)))
 
     def _indices(self, size: int) -> range:
-        return range(self._rank, self._count(size), self._world_size)
+        return range(self.share[0], self._count(size), self.share[1])
 
     def __iter__(self) -> Iterator[Any]:
         if type(self.whole) is SequentialSampler:
             size = len(self.whole)
             return (place % size for place in self._indices(size))
-        generators, seed = Generators(), mix(self._seed(), self.epoch, *self._own_seeds)
-        for number, generator in enumerate(own := workers.generators_of(self.whole)):
-            generators.add(str(number), generator)
-        with seeded(generators, seed):
-            for generator in own:
-                generator.manual_seed(seed)
-            items = lengths.listed(self.whole)
+        items = sampling.listed_with(self.order_seed, self.whole)
         return iter([items[place % len(items)] for place in self._indices(len(items))])
 
 
 def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callable[[], int]) -> Any:
     """This rank's share of a loader with indices. In training, shares are padded to one length."""
-    if isinstance(loader, SeededLoader):
-        return loader if _is_sharded(loader.loader) else loader.shard(rank, world_size, pad=training)
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or _is_sharded(loader):
+    if (whole := _to_divide(loader)) is None:
         return loader
+    if isinstance(loader, SeededLoader):
+        return loader.shard(rank, world_size, pad=training)
     batches: Any = loader.batch_sampler
-    by_sample = loader.batch_size is not None or type(batches) is BatchSampler
-    whole: Any = batches.sampler if by_sample else loader.sampler if batches is None else batches
+    by_sample = batches is not None and whole is not batches
     # In evaluation, the samples that one process would drop are left out, and no others.
     multiple = world_size if training else batches.batch_size if by_sample and batches.drop_last else 1
     count = partial(_rounded, multiple, training)
@@ -89,13 +87,23 @@ def shard(loader: Any, rank: int, world_size: int, training: bool, seed: Callabl
     return own
 
 
+def _to_divide(loader: Any) -> Any:
+    """The sampler of the samples, or else of the batches. `None` if there is none, or it is known to be a share."""
+    loader = workers.unwrapped(loader)
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or _is_sharded(loader):
+        return None
+    batches: Any = loader.batch_sampler
+    by_sample = loader.batch_size is not None or type(batches) is BatchSampler
+    return batches.sampler if by_sample else loader.sampler if batches is None else batches
+
+
 def _rounded(multiple: int, up: bool, count: int) -> int:
     return count + -count % multiple if up else count - count % multiple
 
 
 def _begin_worker(users: Callable[[int], None] | None, rank: int, worker: int) -> None:
     """Ranks that were seeded alike would otherwise augment their samples with the same random numbers."""
-    seed_all(mix(torch.initial_seed(), rank))
+    sampling.seed_all(mix(torch.initial_seed(), rank))
     if users is not None:
         users(worker)
 
@@ -111,19 +119,24 @@ class Sharding:
     def __init__(self, runtime: Runtime, strategy: Strategy, seed: Callable[[], int]) -> None:
         self._runtime, self._strategy, self._seed = runtime, strategy, seed
         self._streams: Any = None
+        self._outlines: dict[str, Any] = {}
         self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.REPORT)
         if getattr(runtime, "use_distributed_sampler", True):
             on("prepare_loader.ready", self._shard)
+            on("load_data.processed", self._compare_loaders)
         on("load_data.processed", self._even_out)
         on("train_epoch.ready", self._even_out)
         for signal in ("load_data.processed", "train_epoch.ready"):
             on(signal, self._take_part)
 
     def _shard(self, event: LoaderEvent) -> None:
-        strategy = self._strategy
-        event.loader = shard(
-            event.loader, strategy.global_rank, strategy.world_size, event.stage == "train", self._seed
-        )
+        strategy, loader, stage = self._strategy, event.loader, event.stage
+        if (whole := _to_divide(loader)) is not None and not divides_itself(whole, loader.dataset, stage, strategy):
+            self._outlines[f"{stage} loader {event.dataloader_idx}"] = outline_of(whole, loader.dataset)
+            event.loader = shard(loader, strategy.global_rank, strategy.world_size, stage == "train", self._seed)
+
+    def _compare_loaders(self, event: Event) -> None:
+        compare_loaders(self._outlines, self._strategy)
 
     @fixed_name("Sharding._even_out")
     def _even_out(self, event: Event) -> None:

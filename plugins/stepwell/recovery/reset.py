@@ -80,4 +80,4 @@ def _rewind_loaders(feeds: list[dict[str, Any]]) -> None:
     """Each loader begins a new pass, while the epoch's batches count on, so that `"auto"` sees the run advance."""
     for feed in feeds:
         beginnings = [tuple(LoaderPosition()) for _ in feed["places"]]
-        feed.update(places=beginnings, latest=beginnings, generators=[])
+        feed.update(places=beginnings, latest=beginnings, generators=[], division=None)

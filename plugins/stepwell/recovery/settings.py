@@ -50,7 +50,7 @@ def data_settings_of(runtime: Runtime) -> dict[str, str]:
         described: dict[str, list[Any]] = {
             "the {} batch size": [getattr(each, "batch_size", None) for each in loaders],
             "the length of the {} data": [length_of(getattr(each, "dataset", each)) for each in loaders],
-            f"the checksum of the {{}} split {_SPLIT_KEY}": list(map(_split_of, loaders)),
+            f"the checksum of the {{}} split {_SPLIT_KEY}": list(map(split_of, loaders)),
             "the number of {} batches": runtime.data.sizes(stage),
             "the {} sampler": [type(each.sampler).__name__ if hasattr(each, "sampler") else None for each in loaders],
             "the {} loader's num_workers": [getattr(each, "num_workers", None) for each in loaders],
@@ -77,15 +77,15 @@ def with_present_lengths(settings: dict[str, str], runtime: Runtime) -> dict[str
     return settings
 
 
-def _split_of(data: Any) -> int:
+def split_of(data: Any) -> int:
     """A checksum of the samples that were chosen from a larger dataset. They are often drawn anew in each `setup`."""
     if isinstance(data, ConcatDataset):
-        return zlib.crc32(repr(list(map(_split_of, data.datasets))).encode())
+        return zlib.crc32(repr(list(map(split_of, data.datasets))).encode())
     if isinstance(data, Subset):
         places = range(0, len(data.indices), max(1, len(data.indices) // _CHECKED_INDICES))
-        return zlib.crc32(" ".join(_text(data.indices[at]) for at in places).encode(), _split_of(data.dataset))
+        return zlib.crc32(" ".join(_text(data.indices[at]) for at in places).encode(), split_of(data.dataset))
     inner = getattr(data, "__dict__", {})
-    return _split_of(inner.get("dataset", inner.get("subset"))) if inner and inner.get("dataset") is not data else 0
+    return split_of(inner.get("dataset", inner.get("subset"))) if inner and inner.get("dataset") is not data else 0
 
 
 def _text(index: Any) -> str:

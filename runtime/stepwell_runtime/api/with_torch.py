@@ -30,7 +30,7 @@ from stepwell_runtime.runtime import LOOPS, Plugin, Runtime
 # isort: split
 # Helpers.
 from stepwell_runtime.bus.background import host_loop, running_loop
-from stepwell_runtime.data import lengths, workers
+from stepwell_runtime.data import hidden_state, lengths, sampling, workers
 from stepwell_runtime.data.digests import digest
 from stepwell_runtime.data.own_generators import own_generators
 from stepwell_runtime.data.position import LoaderPosition

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -18,6 +18,20 @@ _VALUES = 256
 def digest(batch: Any) -> int:
     """Looks at tensors, NumPy's values, numbers and text, in containers and dataclasses. Never waits for a device."""
     return zlib.crc32(repr(_some_values(batch, _LEVELS)).encode(errors="replace"))
+
+
+def digest_of_indices(indices: Any) -> int:
+    """The same for the same indices, in whatever lists or arrays they come."""
+    return digest(list(flattened(indices)))
+
+
+def flattened(indices: Any) -> Iterator[Any]:
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    if isinstance(indices, list | tuple | range):
+        for each in indices:
+            yield from flattened(each)
+    else:
+        yield indices
 
 
 def _some_values(value: Any, levels: int) -> Any:

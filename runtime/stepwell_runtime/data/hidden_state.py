@@ -15,8 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from stepwell_runtime.data import workers
-from stepwell_runtime.data.digests import digest
+from stepwell_runtime.data.digests import digest, flattened
 from stepwell_runtime.data.own_generators import is_foreign, own_generators
+from stepwell_runtime.data.sampling import listed_with
 from stepwell_runtime.data.structure import is_stateful, length_of
 from stepwell_runtime.resume.generators import Generators
 
@@ -50,6 +51,22 @@ def unrepeatable(loader: Any, saved: list[int] | None, generators: Generators) -
     return None
 
 
+def tried_indices(sampler: Any, dataset: Any) -> list[Any] | None:
+    """Those that a copy of `sampler` gives in a first epoch, with a fixed seed. `None` if that can't be tried."""
+    generators = Generators()
+    for path, generator in own_generators(sampler).items():
+        generators.add(path, generator)
+    try:
+        with generators.untouched():
+            tried: Any = sampler if isinstance(sampler, Sequence) else _copy_of(sampler, dataset)
+            for each in (tried, *workers.samplers_of(tried)):
+                if callable(getattr(each, "set_epoch", None)):
+                    each.set_epoch(0)
+            return list(flattened(listed_with(0, tried)))
+    except Exception:  # It can't be copied, or works only inside its loader.
+        return None
+
+
 def _deciders(loader: Any) -> list[tuple[Any, bool]]:
     """Each with whether it is a sampler. What the loader's own state covers is left out."""
     inner, stateful = workers.unwrapped(loader), is_stateful(loader)
@@ -64,9 +81,9 @@ def _deciders(loader: Any) -> list[tuple[Any, bool]]:
     return [(each, is_sampler) for each, is_sampler in found if not (saves_parts and is_stateful(each))]
 
 
-def _copy_of(decider: Any) -> Any:
+def _copy_of(decider: Any, *data: Any) -> Any:
     """A copy that shares the data, and the generators, which the caller puts back."""
-    shared = [each.generator for each in own_generators(decider).values()]
+    shared = [*data, *(each.generator for each in own_generators(decider).values())]
     for value in vars(decider).values():
         indexed = isinstance(value, Dataset) and not isinstance(value, IterableDataset)
         if indexed or isinstance(value, nn.Module) or is_foreign(value):

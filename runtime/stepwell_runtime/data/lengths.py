@@ -40,11 +40,11 @@ def read_on(rest: Iterator[tuple[Any, Any]], most: int, least: int) -> tuple[lis
     return batches, True
 
 
-def listed(sampler: Any) -> list[Any]:
+def listed(sampler: Any, iterator: Iterator[Any] | None = None) -> list[Any]:
     """All that a sampler gives. One that goes on to twice its length and more is endless, and is cut at its length."""
     length = len(sampler)
     most = 2 * length + max(OVERRUN.values())
-    items = list(islice(sampler, most))
+    items = list(islice(sampler if iterator is None else iterator, most))
     return items if len(items) < most else items[:length]
 
 

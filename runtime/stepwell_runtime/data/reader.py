@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stepwell_runtime.data import hidden_state, lengths, workers
-from stepwell_runtime.data.digests import digest, first_digest
+from stepwell_runtime.data.digests import digest, digest_of_indices, first_digest
 from stepwell_runtime.data.hugging_face.tracker import tracker_for
 from stepwell_runtime.data.indices import IndexRecorder, LazyIndices
 from stepwell_runtime.data.initial_state import InitialState
@@ -70,7 +70,7 @@ class LoaderReader:
         self._last: tuple[Any, GeneratorStates, int] | None = None
         #: As the pass began: its "length", its number of "samples", and the loader's "state". The generators with
         #: which it "overran" its length, and the numbers of the batches that "failed". Between passes, digests of the
-        #: samplers' "attributes". Never edited in position.
+        #: samplers' "attributes". The "head" is the number and a digest of the first batch's indices. Never edited.
         self._notes: dict[str, Any] = {}
         #: Batches that have been read and not yet taken, and those that an iterator may have to give again.
         self._waiting: deque[Fetched] = deque()
@@ -186,6 +186,8 @@ class LoaderReader:
             fetched = self._next(None if load else workers.indices_of(self._iterator))
         self._beginning = digest(fetched[0] if indices is None else indices)
         self._first_digest = None if load else first_digest(fetched[0] if indices is None else indices)
+        if fetched[1] is not None and self._stage in ("train", "validation"):
+            self._notes = {**self._notes, "head": (len(head := fetched[1]()), digest_of_indices(head))}
         return fetched
 
     def _take_waiting(self) -> Fetched:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,6 +26,15 @@ _Snapshot = tuple[GeneratorStates | None, int, list[tuple[Any, ...]]]
 Ask = Callable[[Failure, bool], tuple[Any, bool]]
 
 
+class _RestReader(ResumableLoader):
+    """Reads the rest of a pass that was divided anew, whose batches are numbered from `first`."""
+
+    first = 0
+
+    def is_through(self, pulled: int) -> bool:
+        return super().is_through(pulled - self.first)
+
+
 class BatchStream:
     """Gives a loop its batches. A list or dict of loaders gives a list or dict of batches, cycling the shorter.
 
@@ -39,6 +49,12 @@ class BatchStream:
         self.loader, self._stage = loader, stage
         self._generators, self._report_inexact = generators, report_inexact
         self._readers = [ResumableLoader(each, generators, stage) for each in flatten(loader)]
+        self.loaders = [reader.loader for reader in self._readers]
+        #: The fields of this pass's `Division`, and if it was divided anew, the reader of a copy of the loader.
+        self.division: dict[str, Any] | None = None
+        self._rest: _RestReader | None = None
+        #: A warning to give if the way back to the target turns out to have other batches.
+        self.doubt: str | None = None
         self._combined = self._readers[0].loader is not loader
         #: Whether the batches are made from the model.
         self.live = any(reader.live for reader in self._readers)
@@ -79,15 +95,13 @@ class BatchStream:
         self._saved_generators: deque[GeneratorStates | None] = deque()
 
     @property
-    def loaders(self) -> list[Any]:
-        return [reader.loader for reader in self._readers]
-
-    @property
     def length_is_sure(self) -> bool:
         return all(map(lengths.is_length_sure, self.loaders))
 
     def measure(self) -> None:
         """Reads the lengths again, since data may grow and shrink."""
+        if self._rest is not None:
+            return
         for reader in self._readers:
             reader.measure()
         found = [reader.length for reader in self._readers]
@@ -115,9 +129,14 @@ class BatchStream:
         for reader in self._readers:
             reader.set_stream_epoch(epoch)
 
-    def start(self, epoch: int, done: int, repeatable: bool) -> None:
-        """Begins a pass, of which `done` batches are behind. If `repeatable`, each can be fetched again exactly."""
-        self._repeatable, self._continuing = repeatable, done > 0
+    def start(self, epoch: int, done: int, repeatable: bool, divide: Callable[[], int]) -> int:
+        """Begins a pass, of which `done` batches are behind. If `repeatable`, each can be fetched again exactly.
+
+        Returns what `divide` does: `done`, or if the batches are no longer the same, as many of the new ones.
+        """
+        if self._rest is not None:
+            self.close()
+        self._repeatable, self.doubt = repeatable, None
         if self._stream_epoch != epoch:
             self.set_stream_epoch(epoch)
         for reader in self._readers:
@@ -127,10 +146,42 @@ class BatchStream:
         if self.target is None and done:
             self.target = self.position(False)
             self._restart()
+        done = divide()
+        self._continuing = done > 0 or self._rest is not None
+        if not self._continuing:
+            self.leave_rest()
         if self.target is None:
             self.end_pass()
         elif done and self.target["pulled"] != done:
             self.target = self._by_count(done)
+        return done
+
+    def enter_rest(self, loader: Any, division: dict[str, Any], target: dict[str, Any]) -> None:
+        """Reads `loader` from `target` on, in the place of the stream's own, until the pass ends."""
+        self._readers[0].shut_down()
+        self._rest = rest = _RestReader(loader, self._generators, self._stage)
+        rest.first, rest.repeatable = division["first"], self._repeatable
+        self._readers, self.division, self.target = [rest], division, {**target, "division": division}
+        self.length, self.limit = rest.first + len(loader), division["limit"]
+        self.size = max(self.size, self.limit)
+
+    def leave_rest(self) -> None:
+        """Forgets a position in a copy of the loader, which says nothing about the loader itself."""
+        if self.target is not None and _is_in_rest(self.target):
+            fresh = [tuple(LoaderPosition())] * len(self._readers)
+            self.target = {"pulled": 0, "generators": [], "places": fresh, "latest": fresh}
+        self._use_own_loader()
+
+    def _use_own_loader(self) -> None:
+        if self._rest is not None:
+            self._rest.shut_down()
+            self._rest = self.division = None
+            self._readers = [ResumableLoader(self.loaders[0], self._generators, self._stage)]
+
+    def voice_doubt(self) -> None:
+        doubt, self.doubt = self.doubt, None
+        if doubt is not None:
+            warnings.warn(doubt, stacklevel=1)
 
     def next(self, skipping: bool = False, skipping_next: bool = False, ask: Ask | None = None) -> tuple[Any, bool]:
         """The next batch, or `END`, and whether the loader has run out with it.
@@ -213,6 +264,7 @@ class BatchStream:
 
     def end_pass(self) -> None:
         """Ends the pass for good, whether or not the loader has run out."""
+        self.leave_rest()
         if self.target is not None:
             # The saved pass is over without a batch being fetched, so the loader was never opened here.
             positions = [_closed(LoaderPosition(*each)) for each in self.target["latest"]]
@@ -229,11 +281,13 @@ class BatchStream:
             self.target = {**self.target, "generators": []}
         for reader in self._readers:
             reader.shut_down()
+        self._use_own_loader()
         self._restart()
 
     def rewind(self, position: dict[str, Any]) -> None:
         """Like `close`, but a loader that hasn't moved since `position` keeps its iterator and its workers."""
-        if self._in_hand or len(position["places"]) != len(self._readers):  # A fetch may have broken the iterator.
+        # A fetch may have broken the iterator.
+        if self._in_hand or self._rest or _is_in_rest(position) or len(position["places"]) != len(self._readers):
             self.close()
             return
         for reader, each in zip(self._readers, position["places"], strict=True):
@@ -248,11 +302,12 @@ class BatchStream:
         latest = self._snapshot(True)
         _, pulled, positions = snapshots[0] if snapshots else latest
         generators = [snapshot[0] for snapshot in snapshots]
-        return {"pulled": pulled, "places": positions, "latest": latest[2], "generators": generators}
+        places = {"places": positions, "latest": latest[2]}
+        return {"pulled": pulled, **places, "generators": generators, "division": self.division}
 
     def obstacles(self) -> list[str]:
         """Why the batches from the target on can't be those of the unbroken run."""
-        positions = [] if self.target is None else self.target["places"]
+        positions = [] if self.target is None or _is_in_rest(self.target) else self.target["places"]
         found = [reader.obstacle(LoaderPosition(*each)) for reader, each in zip(self._readers, positions, strict=False)]
         return [reason for reason in found if reason is not None]
 
@@ -276,10 +331,10 @@ class BatchStream:
 
     def _by_count(self, done: int) -> dict[str, Any]:
         """A position for when only the number of batches is known."""
-        now = self._generators.read()
-        counts = [divmod(done, each.length) if each.length and self._combined else (0, done) for each in self._readers]
+        now, own = self._generators.read(), done - (0 if self._rest is None else self._rest.first)
+        counts = [divmod(done, each.length) if each.length and self._combined else (0, own) for each in self._readers]
         positions = [tuple(LoaderPosition(now, taken, cycles=cycles)) for cycles, taken in counts]
-        return {"pulled": done, "places": positions, "latest": positions, "generators": []}
+        return {"pulled": done, "places": positions, "latest": positions, "generators": [], "division": self.division}
 
     def _seek(self, position: dict[str, Any]) -> None:
         if len(position["places"]) != len(self._readers):
@@ -293,6 +348,7 @@ class BatchStream:
             for reader, each in zip(self._readers, positions, strict=True):
                 reader.repeats_draws = self.resuming and bool(position["generators"])
                 if reason := reader.seek(each, within_pass):
+                    self.voice_doubt()
                     self._report_inexact(reason)
         self._pulled, self._ended = position["pulled"] if within_pass else 0, False
         self._saved_generators = deque(position["generators"] if within_pass or not position["pulled"] else [])
@@ -341,6 +397,10 @@ class BatchStream:
         batches, indices = zip(*parts, strict=True)
         failure = next((batch for batch in batches if type(batch) is Failure), None)
         return failure or _arrange(self._layout, batches), partial(_arrange_indices, self._layout, indices)
+
+
+def _is_in_rest(position: dict[str, Any]) -> bool:
+    return (position.get("division") or {}).get("end") is not None
 
 
 def _closed(position: LoaderPosition) -> tuple[Any, ...]:

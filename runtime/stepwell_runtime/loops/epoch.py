@@ -97,6 +97,21 @@ class TrainingEpochLoop(LoaderLoop):
             now = runtime.clock.seconds()
             self._validated_time = now if self._validated_time is None else min(now, self._validated_time)
 
+    def _renumber(self, before: int, now: int) -> None:
+        super()._renumber(before, now)
+        runtime = self._runtime
+        for index, config in enumerate(runtime.optimization.schedulers):
+            if config.interval == "step" and self._stepped_at.pop(index, None) == before:
+                self._stepped_at[index] = now
+        if moved := sorted(
+            at for epoch, at in runtime.skips if epoch == runtime.current_epoch and at >= min(before, now)
+        ):
+            warnings.warn(
+                f"The rest of this epoch is divided into other batches than before, so the skipped batches {moved} "
+                "hold other samples than when they were skipped. If that isn't meant, call unskip_batch for them.",
+                stacklevel=1,
+            )
+
     def _run_batch(self, feed: BatchStream) -> None:
         runtime = self._runtime
         if not (runtime.skips and (runtime.current_epoch, runtime.fields.batch_idx) in runtime.skips):
@@ -113,15 +128,24 @@ class TrainingEpochLoop(LoaderLoop):
             runtime.fields.updating = self._ends_window(batch_idx + 1)
             if not self.batch_loop.restarting:
                 optimization.stepped.clear()
-            elif 0 < len(optimization.stepped) < len(runtime.optimizers) and self.feed.live:
-                reason = "an optimizer had changed the model that its batch was made from (save between batches)"
-                runtime.bus.signal("inexact").announce((reason,))
+            else:
+                self._take_up_turn()
             self._outputs = self.batch_loop.run(batch, batch_idx)
             self._optimized = True
         if optimization.schedulers:
             step_schedulers(runtime, "step", batch_idx + 1, self._stepped_at)
         self._optimized = False
         return self._outputs
+
+    def _take_up_turn(self) -> None:
+        runtime, machines = self._runtime, self._runtime.bus.machines
+        # A turn whose work was done ends as it began, even if the windows now end elsewhere.
+        step = machines["optimizer_step"]
+        if runtime.module.automatic_optimization and (step.work_was_done or machines["closure"].work_was_done):
+            runtime.fields.updating = step.interrupted_pass is not None
+        if 0 < len(runtime.optimization.stepped) < len(runtime.optimizers) and self.feed.live:
+            reason = "an optimizer had changed the model that its batch was made from (save between batches)"
+            runtime.bus.signal("inexact").announce((reason,))
 
     def _ends_window(self, count: int) -> bool:
         runtime = self._runtime
@@ -146,7 +170,8 @@ class TrainingEpochLoop(LoaderLoop):
     def _end_without_batch(self) -> None:
         """Makes the update that the last batch would have made, had it been known to be the last."""
         self._ended_without_batch = True
-        if (count := self.batch_progress.current.completed) % self._runtime.optimization.window:
+        count, optimization = self.batch_progress.current.completed, self._runtime.optimization
+        if count % optimization.window or optimization.accumulating:
             self._close_window(count - 1)
 
     # Skipping.

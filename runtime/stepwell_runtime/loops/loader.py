@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 from stepwell_runtime.bus.subscription import Order
+from stepwell_runtime.data.divider import Place, divide
 from stepwell_runtime.data.reader import END, Failure
 from stepwell_runtime.data.stream import BatchStream
 from stepwell_runtime.fsm.progress import BatchProgress
@@ -57,8 +59,25 @@ class LoaderLoop(Loop):
         runtime, machine = self._runtime, self._batch_machine
         feed = runtime.data.substitute(self.stage, self.dataloader_idx, self.machine.fields.loader)
         taken = machine.index if self._batch_is_wanted else self.batch_progress.current.completed
-        feed.start(runtime.current_epoch, taken, runtime.bus.resume_state.keeps_restore_points)
+        place, repeatable = self._place(taken), runtime.bus.resume_state.keeps_restore_points
+        index = feed.start(runtime.current_epoch, taken, repeatable, partial(divide, runtime, feed, self.stage, place))
         self._size = feed.limit
+        if index != taken:
+            self._renumber(taken + place.begun, index + place.begun)
+
+    def _place(self, taken: int) -> Place:
+        bus = self._runtime.bus
+        unit = None if bus.resume_state.target is None else bus.resume_state.target["unit"]
+        # A unit of this loop, or of one around it, lasts until something in the batch is committed.
+        repeats = unit is not None and unit.removesuffix(".advance") in (each.name for each in bus.open_machines)
+        repeats = repeats and not self._batch_over
+        begun = self._batch_machine.interrupted_pass is not None and self._batch_is_wanted and not repeats
+        return Place(taken, begun, self.batch_progress.is_last_batch and not repeats)
+
+    def _renumber(self, before: int, now: int) -> None:
+        """The samples of the `before` batches that are done or begun would fill `now` of the present ones."""
+        current = self.batch_progress.current
+        current.load_state_dict({state: count + now - before for state, count in current.state_dict().items()})
 
     def advance(self) -> None:
         if self._batch_over:
