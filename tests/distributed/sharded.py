@@ -1,6 +1,8 @@
 """What the tests of FSDP share."""
 
 import os
+import sys
+from functools import cache
 
 import pytest
 import torch
@@ -51,9 +53,27 @@ def world_size():
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+@cache
+def forbid_reading_whole_tensors():
+    """From torch 2.14 on, a DTensor's value is a collective, which hangs where only some ranks ask for it."""
+    from torch.distributed.tensor import DTensor
+
+    def guarded(name):
+        def read(self, *args):
+            caller = sys._getframe(1).f_globals["__name__"]
+            assert not caller.startswith("stepwell"), f"{caller} calls {name} on a DTensor"
+            return getattr(torch.Tensor, name)(self, *args)
+
+        return read
+
+    for name in ("__bool__", "__float__", "__int__", "item", "tolist"):
+        setattr(DTensor, name, guarded(name))
+
+
 def trainer_for_ranks(fsdp=None, **flags):
     """With FSDP on the ranks that were started, and without in the test's own process."""
     if world_size() > 1:
+        forbid_reading_whole_tensors()
         flags = {"strategy": FSDP(**{"shard": 1, **(fsdp or {})}), "devices": world_size(), **flags}
     return quiet_trainer(**{"accelerator": "cpu", "enable_checkpointing": False, "num_sanity_val_steps": 0, **flags})
 

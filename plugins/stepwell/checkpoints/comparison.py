@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.checkpoints.format.sharded import is_distributed
+
 #: Stands for the value that only the other state has.
 ABSENT: Any = object()
 
@@ -50,4 +52,6 @@ def _same_value(first: Any, second: Any) -> bool:
 
 
 def dense(tensor: Tensor) -> Tensor:
+    if is_distributed(tensor):  # Comparing whole ones is a collective, and ranks stop at their first difference.
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()

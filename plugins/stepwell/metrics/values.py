@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.checkpoints.format.sharded import is_distributed
+
 #: A float, or a tensor without dimensions that is still on its device, since reading it would wait for the device.
 Scalar = Any
 
@@ -16,6 +18,9 @@ Scalar = Any
 def scalar(key: str, value: Any) -> Scalar:
     """`value` without its graph, and safe from later changes in place."""
     if isinstance(value, Tensor):
+        if type(value) is not Tensor and is_distributed(value) and value.numel() == 1:
+            # Reading it is a collective, and later only the rank with the loggers would.
+            value = value.detach().full_tensor()  # type: ignore[attr-defined]
         if value.is_cpu and not value.ndim and type(number := value.item()) is float:
             return number
         if value.numel() == 1 and not value.is_complex():

@@ -7,7 +7,9 @@ from torch import Tensor
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """`tensor`, or if it's sparse, the elements that it holds."""
+    """`tensor`, or if it's sparse, the elements that it holds. Of a `DTensor`, those on this rank."""
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
     if tensor.layout is torch.strided:
         return tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
