@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import stepwell as sw
 from stepwell.distributed import DDP
@@ -78,6 +79,39 @@ class Sparse(Regressor):
         return self.layer(inputs + self.table((inputs[:, 0] > 0).long()))
 
 
+class Recomputing:
+    """Its middle layer is hidden from DDP's search, twice, and `idle` is truly unused."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer[1], self.idle = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, inputs):
+        hidden = self.layer[0](inputs)
+        for _ in range(2 if self.training else 0):
+            hidden = checkpoint(self.layer[1], hidden, use_reentrant=True)
+        return self.layer[2](hidden)
+
+    def configure_optimizers(self):
+        groups = [self.layer[:2].parameters(), [*self.layer[2].parameters(), *self.idle.parameters()]]
+        return [torch.optim.SGD(each, lr=0.1, momentum=0.9, weight_decay=0.1) for each in groups]
+
+
+class RecomputingInTurns(Recomputing, TwoOptimizers):
+    def forward(self, inputs):
+        return super().forward(inputs.requires_grad_())
+
+
+class RecomputingManually(Recomputing, Deep):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+
 CASES = {
     "plain": (Deep, {}),
     "accumulating and clipped": (Deep, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}),
@@ -85,6 +119,8 @@ CASES = {
     "two optimizers, accumulating": (TwoOptimizers, {"accumulate_grad_batches": 2}),
     "manual": (Manual, {}),
     "manual, with a backward pass that stays local": (Blocking, {}),
+    "reentrant checkpointing, two optimizers": (RecomputingInTurns, {"accumulate_grad_batches": 2}),
+    "reentrant checkpointing, manual": (RecomputingManually, {}),
     "all ranks skip": (AllSkip, {}),
     "a layer is unfrozen": (Thawing, {}),
     "sparse": (Sparse, {}),

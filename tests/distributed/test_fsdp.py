@@ -81,6 +81,15 @@ class Thawing(Stack):
             each.requires_grad_(self.global_step > 2)
 
 
+class LogsANorm(Stack):
+    def on_train_epoch_end(self):
+        self.log("norm", self.blocks[0].up.weight.norm())
+
+    def on_train_end(self):
+        weight = whole(self.state_dict())["blocks.0.up.weight"]
+        torch.testing.assert_close(self.trainer.callback_metrics["norm"], weight.norm())
+
+
 class Summarized(Stack):
     example_input_array = torch.ones(1, 4)
 
@@ -97,6 +106,9 @@ CASES = {
     "two optimizers": (TwoOptimizers, {}),
     "manual optimization": (Manual, {}),
     "skipped batches": (Skipping, {}),
+    "no comparing": (Stack, {"fsdp": {"compare_steps": False}, "accumulate_grad_batches": 3}),
+    "no comparing, manual": (Manual, {"fsdp": {"compare_steps": False}}),
+    "reading sharded values": (LogsANorm, {"terminate_on_nan": True}),
     "thawing": (Thawing, {}),
     "a summary's forward pass": (Summarized, {"enable_model_summary": True}),
     "float64": (Stack, {"precision": 64}),
@@ -225,7 +237,14 @@ def error_of(module):
         return str(error)
 
 
-QUICK = ("tied weights", "clipping by norm", "manual optimization", "loss scaling", ReturnsEarly)
+QUICK = (
+    "tied weights",
+    "reading sharded values",
+    "clipping by norm",
+    "manual optimization",
+    "loss scaling",
+    ReturnsEarly,
+)
 
 
 def on_two_ranks(quick):
@@ -301,6 +320,55 @@ def test_evaluation_sees_each_sample_once_however_the_ranks_differ():
         torch.testing.assert_close(found["called"], alone["called"])
 
 
+def waits_and_exchanges(kind, **fsdp):
+    """In the batch after the first: how often gathering waits for all computing, and the exchanges of objects."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    trainer, seen = trainer_for_ranks({"shard": nn.Linear, **fsdp}, max_steps=9, max_epochs=1), []
+
+    def noting(plain, note):
+        def noted(self, *args):
+            if trainer.fit_loop.batch_idx == 1 and trainer.machine("train_batch").is_open:
+                seen.append(note(self, *args))
+            return plain(self, *args)
+
+        return noted
+
+    with pytest.MonkeyPatch.context() as patch:
+        begins = noting(FSDPState._root_pre_forward, lambda state, *_: state._state_ctx.iter_forward_root is None)
+        patch.setattr(FSDPState, "_root_pre_forward", begins)
+        patch.setattr(FSDP, "exchange", noting(FSDP.exchange, lambda _, value, label: label))
+        trainer.on("optimizer_step.processed", lambda _: trainer.fit_loop.batch_idx == 1 and seen.append("update"))
+        trainer.fit(built(kind), samples(12, 2))
+    return ["wait" if each is True else each for each in seen if each]
+
+
+class SkipsLate(Stack):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        return None if batch_idx == 0 or (batch_idx, self.global_rank) == (2, 1) else loss
+
+
+def overlap():
+    found = [waits_and_exchanges(Stack), waits_and_exchanges(Manual, compare_steps=False)]
+    be_impatient()
+    for kind, message in {
+        SkipsLate: "None on rank 1, and the other ranks have gone on",
+        Branching: "different",
+    }.items():
+        trainer = trainer_for_ranks({"compare_steps": False}, max_epochs=1)
+        with pytest.raises(sw.DeadlockDetectedException, match=message):
+            trainer.fit(kind(), samples(12, 2))
+    return found
+
+
+def test_gathering_waits_for_computing_as_a_pass_begins_and_not_for_each_unit():
+    for automatic, manual in results_of(overlap, 2):
+        # Once for the root's weights and once for the first unit, of the six calls of units in a pass.
+        assert automatic == ["wait", "wait", "the end of training_step", "update"]
+        assert manual == 2 * ["wait", "wait", "update"]
+
+
 def chosen(module, rule):
     names = {layer: name for name, layer in module.named_modules()}
     return [names[each] for each in units.choose(module, units.checked(rule), lambda _: False)]
@@ -317,7 +385,15 @@ def test_units_are_large_blocks_or_what_the_user_names():
 
 
 @pytest.mark.parametrize(
-    "option", [{"shard": "Block"}, {"shard": -1}, {"shard": [int]}, {"reshard_after_forward": 2}, {"mp_policy": "bf16"}]
+    "option",
+    [
+        {"shard": "Block"},
+        {"shard": -1},
+        {"shard": [int]},
+        {"reshard_after_forward": 2},
+        {"mp_policy": "bf16"},
+        {"compare_steps": 0},
+    ],
 )
 def test_a_bad_option_is_refused(option):
     with pytest.raises(sw.MisconfigurationException, match=next(iter(option))):

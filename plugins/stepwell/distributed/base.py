@@ -21,6 +21,7 @@ from stepwell.distributed.sync.consensus import Consensus
 from stepwell.distributed.sync.exchange import exchange
 from stepwell.distributed.sync.failure_detector import FailureDetector
 from stepwell.distributed.sync.prepare_data import prepare_once
+from stepwell.distributed.sync.receipts import Receipts
 from stepwell.distributed.sync.rewinds import CapturedPoints, Rewinds
 from stepwell.orders import Slot
 from stepwell.strategies.choice import Choice
@@ -89,7 +90,7 @@ class Distributed(OnDevice):
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
         if self.world_size > 1:
-            self._captured = CapturedPoints(runtime)
+            self._captured, self._receipts = CapturedPoints(runtime), Receipts(runtime, self)
             runtime.bus.around("run", self._as_a_rank, order=Slot.AFTER_PLACE)
 
     def state_dict(self) -> dict[str, Any]:
@@ -175,6 +176,10 @@ class Distributed(OnDevice):
         assert self._consensus is not None
         self._consensus.reductions += 1
 
+    def _send_receipt(self) -> None:
+        self._count_reduction()
+        self._receipts.send()
+
     def _as_a_rank(self, event: RunEvent, work: Callable[[], Any]) -> Any:
         runtime = event.trainer
         self.group = group = self._join()
@@ -224,6 +229,7 @@ class Distributed(OnDevice):
         self.group = self._join()
         self.group.runs, self._detector = runs, FailureDetector(self._runtime, self.group)
         consensus.begin(self.group, self._detector)
+        self._receipts.start_over()
 
     def _begin(self, runtime: Runtime) -> None:
         runtime.on("teardown.ready", self._report, order=Slot.SYNC, durable=True, this_run=True)

@@ -20,6 +20,7 @@ from stepwell.checkpoints.format import files, parts
 from stepwell.checkpoints.format.codec import Decoder
 from stepwell.checkpoints.search import AUTO_SAVE, Loaded
 from stepwell.checkpoints.writers import Write, Writers
+from stepwell.distributed.own_tensors import own_names
 from stepwell.distributed.rank_point import RankPoint
 from stepwell.recovery import AutoSave, memory
 from stepwell.recovery.auto_save import PRUNED, numbered
@@ -103,7 +104,7 @@ class RankWriters(Writers):
             write(checkpoint, path)
             return
         strategy.barrier("saving a checkpoint")
-        if resumable:
+        if resumable or own_names(self._runtime.module):
             self._collect(checkpoint)
         problem = None
         try:
@@ -116,7 +117,11 @@ class RankWriters(Writers):
             raise problem or first_problem
 
     def part_of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        return parts.part_of(checkpoint, self._strategy.own_buffers())
+        runtime, names = self._runtime, self._strategy.own_buffers()
+        own = {id(each) for name, each in runtime.module.named_parameters() if name in names}
+        held = ([each for group in one.param_groups for each in group["params"]] for one in runtime.optimizers)
+        numbers = [[at for at, each in enumerate(parameters) if id(each) in own] for parameters in held]
+        return parts.part_of(checkpoint, names, numbers)
 
     def _collect(self, checkpoint: dict[str, Any]) -> None:
         group = self._strategy.group

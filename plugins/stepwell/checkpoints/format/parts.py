@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,19 +25,26 @@ RANKS = "ranks"
 _NAME = re.compile(rf"(?P<save>.+)(\.rank\d+\.part|{re.escape(storage.SHARED)})")
 #: For this long, the missing parts of another experiment's save may still be on their way.
 _UNDER_WAY_SECONDS = 3600
+_OWN_STATES = "own_optimizer_states"
 _OWN = ("position", "loops", "recovery", "plugins", "lr_schedulers", "datamodule")
 #: A callback with more values than this, such as averaged weights, is taken to be the same on all ranks.
 _LARGEST_OWN_STATE = 250_000
 
 
-def part_of(checkpoint: dict[str, Any], own_buffers: Collection[str]) -> dict[str, Any]:
+def part_of(
+    checkpoint: dict[str, Any], own_buffers: Collection[str], own_states: Sequence[Collection[int]] = ()
+) -> dict[str, Any]:
+    """`own_states` has, for each optimizer, the numbers of the parameters that are this rank's own."""
+    optimizers = checkpoint.get("optimizer_states", ())
+    states = [{at: each["state"].get(at) for at in own} for each, own in zip(optimizers, own_states, strict=False)]
     trained = {key: value for key, value in checkpoint.get(files.TRAINED, {}).items() if key in own_buffers}
     return {
         **({files.TRAINED: trained} if trained else {}),
+        **({_OWN_STATES: states} if any(states) else {}),
         **{key: checkpoint[key] for key in _OWN if key in checkpoint},
         "state_dict": {key: value for key, value in checkpoint["state_dict"].items() if key in own_buffers},
-        "callbacks": {key: state for key, state in checkpoint["callbacks"].items() if _is_small(state)},
-        "param_groups": [state["param_groups"] for state in checkpoint["optimizer_states"]],
+        "callbacks": {key: state for key, state in checkpoint.get("callbacks", {}).items() if _is_small(state)},
+        "param_groups": [state["param_groups"] for state in optimizers],
     }
 
 
@@ -49,12 +56,16 @@ def apply(checkpoint: dict[str, Any], part: dict[str, Any]) -> None:
     for key in part.keys() & {"callbacks", "plugins", "lr_schedulers", "datamodule"}:
         part[key] = live.share_weights(part[key], checkpoint.get(key), checkpoint["state_dict"], part["state_dict"])
     checkpoint.update({key: part[key] for key in _OWN if key in part})
-    for key in ("state_dict", "callbacks"):
+    for key in checkpoint.keys() & {"state_dict", "callbacks"}:
         checkpoint[key].update(part[key])
     if files.TRAINED in checkpoint:
         checkpoint[files.TRAINED].update({**part["state_dict"], **part.get(files.TRAINED, {})})
-    for state, groups in zip(checkpoint["optimizer_states"], part["param_groups"], strict=True):
+    optimizers = checkpoint.get("optimizer_states", ())
+    for state, groups in zip(optimizers, part["param_groups"], strict=True):
         state["param_groups"] = groups
+    for state, own in zip(optimizers, part.get(_OWN_STATES, ()), strict=False):
+        if own:
+            state["state"] = {at: each for at, each in {**state["state"], **own}.items() if each is not None}
 
 
 def position_of(checkpoint: dict[str, Any]) -> tuple[int, ...]:

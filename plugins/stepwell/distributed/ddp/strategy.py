@@ -10,7 +10,8 @@ from typing import Any
 from stepwell.distributed.base import Distributed
 from stepwell.distributed.ddp.wrapper import DDPWrapper
 from stepwell.distributed.launching.spawn import Spawner
-from stepwell_runtime.api import MisconfigurationException, Runtime
+from stepwell.distributed.own_tensors import own_names
+from stepwell_runtime.api import MisconfigurationException, Runtime, internal
 
 
 class DDP(Distributed):
@@ -51,10 +52,19 @@ class DDP(Distributed):
             self.only_waits = True
             Spawner(runtime, self, self.start_method)
 
+    @property
+    @internal
+    def shares_buffers(self) -> bool:
+        """Whether each step begins with rank 0's buffers. Newer torch has a second name for the option."""
+        newer = self.options.get("forward_sync_buffers")
+        return bool(self.options.get("broadcast_buffers") in (None, True) if newer is None else newer)
+
     def own_buffers(self) -> Collection[str]:
-        if self._runtime is None or self.options.get("broadcast_buffers", True):
+        if self._runtime is None:
             return ()
-        return {name for name, _ in self._runtime.module.named_buffers(remove_duplicate=False)}
+        module = self._runtime.module
+        buffers = () if self.shares_buffers else module.named_buffers(remove_duplicate=False)
+        return own_names(module) | {name for name, _ in buffers}
 
     def _subscribe(self, runtime: Runtime) -> None:
-        DDPWrapper(runtime, self, self._count_reduction)
+        DDPWrapper(runtime, self, self._count_reduction, self._send_receipt)

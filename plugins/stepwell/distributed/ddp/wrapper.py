@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -11,8 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from stepwell.distributed.sync.lockstep import broadcast, prepare, share_buffers, update_together
+from stepwell.distributed.ddp.reentrant import hides_parameters
+from stepwell.distributed.own_tensors import listed_for_torch, own_names
+from stepwell.distributed.sync import receipts
+from stepwell.distributed.sync.lockstep import broadcast, prepare, share_buffers, shared_buffers, update_together
 from stepwell.orders import Slot
+from stepwell.strategies import LossScaling
 from stepwell_runtime.api import (
     BackwardEvent,
     Event,
@@ -40,18 +45,29 @@ class _Step(nn.Module):
     def __call__(self, work: Callable[[], Any]) -> Any:
         return work()
 
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Any:
+        """Under the names by which DDP knows those to ignore."""
+        return self.module.named_buffers(*args, **kwargs)
+
 
 class DDPWrapper:
     """Lives for one run."""
 
-    def __init__(self, runtime: Runtime, strategy: DDP, count_reduction: Callable[[], None]) -> None:
-        self._runtime, self._strategy, self._count_reduction = runtime, strategy, count_reduction
+    def __init__(
+        self, runtime: Runtime, strategy: DDP, count_reduction: Callable[[], None], send_receipt: Callable[[], None]
+    ) -> None:
+        self._runtime, self._strategy = runtime, strategy
+        self._count_reduction, self._send_receipt = count_reduction, send_receipt
+        self._backend_blocks = receipts.backend_blocks()
         self._ddp: Any = None
+        #: Those that the ranks share.
         self._parameters: list[Tensor] = []
         self._trained: list[bool] = []
         #: What to go backward from in place of a loss, if this rank's step has returned none.
         self._stand_in: Tensor | None = None
         self._syncing = False
+        #: Whether DDP looks for unused parameters in each step's graph, and whether this step's would mislead it.
+        self._searching = self._averaging_afterwards = False
         self._group, self._rewinds = strategy.group, 0
         self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.PLACE)
         on("place.processed", self._prepare)
@@ -59,19 +75,26 @@ class DDPWrapper:
             on("configure_optimizers.completed", self._begin_training)
             on("going_back", self._go_back, order=Slot.AFTER_REPORT)
             on("teardown.started", self._unwrap)
-            if strategy.options.get("broadcast_buffers", True):
+            if strategy.shares_buffers:
                 on("validation.started", partial(share_buffers, strategy))
                 on("train.processed", partial(share_buffers, strategy))
 
     def _prepare(self, event: Event) -> None:
-        module = event.module
-        prepare(module, self._strategy)
-        broadcast([*module.parameters(), *module.buffers()])
+        module, options = event.module, self._strategy.options
+        prepare(module, self._strategy, own_names(module))
+        if options.get("init_sync", True):
+            with_buffers = self._strategy.shares_buffers or options.get("forward_sync_buffers") is not None
+            broadcast([*_shared_parameters(module), *(shared_buffers(module) if with_buffers else ())])
 
     def _begin_training(self, event: Event) -> None:
         runtime, self._step = self._runtime, _Step(event.module)
         update_together(runtime, self._strategy, Slot.AGREE)
-        self._parameters = list(event.module.parameters())
+        self._parameters = _shared_parameters(event.module)
+        self._warn_of_own_gradients()
+        searching = self._strategy.find_unused_parameters
+        if searching is None:
+            searching = len(runtime.optimizers) > 1 or not event.module.automatic_optimization
+        self._searching = searching
         self._wrap()
         around = partial(runtime.bus.around, order=Slot.CONVERT, this_run=True)
         self._on("train_epoch.started", self._look_for_new_layers, order=Order.REPORT)
@@ -79,9 +102,24 @@ class DDPWrapper:
         if event.module.automatic_optimization:
             around("forward", self._forward)
             self._on("closure.processed", self._finish_gradients, order=Slot.SYNC, name_only=True)
+            if searching:
+                around("backward", self._backward)
         else:
             around("forward", self._forward_manually)
             around("backward", self._backward_manually)
+
+    def _warn_of_own_gradients(self) -> None:
+        runtime = self._runtime
+        own = own_names(runtime.module)
+        trained = [name for name, each in runtime.module.named_parameters() if name in own and each.requires_grad]
+        by_norm = runtime.gradient_clip_val and runtime.gradient_clip_algorithm != "value"
+        if trained and (by_norm or runtime.find_plugin(LossScaling)) and self._strategy.is_global_zero:
+            warnings.warn(
+                f"Each rank has its own gradient of {trained[0]}, which DDP is told to ignore. Clipping by norm and "
+                "the loss scale of precision=16 go by all gradients, so the ranks' shared weights can drift apart. "
+                "Give gradient_clip_algorithm='value' and precision='bf16' or 32.",
+                stacklevel=1,
+            )
 
     # Wrapping.
 
@@ -91,15 +129,13 @@ class DDPWrapper:
         self._trained = list(map(_requires_grad, self._parameters))
         if not any(self._trained):
             return
-        searching = strategy.find_unused_parameters
-        if searching is None:
-            searching = len(runtime.optimizers) > 1 or not runtime.module.automatic_optimization
-        # Without device_ids, DDP leaves the batch alone.
-        runtime.model = self._ddp = DistributedDataParallel(
-            runtime.module, find_unused_parameters=searching, **strategy.options
-        )
+        with listed_for_torch(runtime.module):
+            # Without device_ids, DDP leaves the batch alone.
+            runtime.model = self._ddp = DistributedDataParallel(
+                runtime.module, find_unused_parameters=self._searching, **strategy.options
+            )
         self._ddp.training = runtime.module.training
-        if not (searching or strategy.options.get("static_graph")):
+        if not (self._searching or strategy.options.get("static_graph")):
             self._settle_buckets()
 
     def _settle_buckets(self) -> None:
@@ -127,7 +163,7 @@ class DDPWrapper:
 
     @fixed_name("Replicas._look_for_new_layers")
     def _look_for_new_layers(self, event: Event) -> None:
-        now: list[torch.Tensor] = list(event.module.parameters())
+        now = _shared_parameters(event.module)
         if list(map(id, now)) != list(map(id, self._parameters)):
             self._parameters = now
             self._wrap()
@@ -146,8 +182,12 @@ class DDPWrapper:
 
         def step() -> Any:
             del attributes["module"]
-            return work()
+            outputs = work()
+            if sync and self._searching and not ddp.static_graph and hides_parameters(outputs):
+                self._averaging_afterwards, attributes["require_backward_grad_sync"] = True, False
+            return outputs
 
+        self._averaging_afterwards = False
         before = ddp.require_backward_grad_sync
         attributes.update(module=self._step, require_backward_grad_sync=sync)
         try:
@@ -156,11 +196,11 @@ class DDPWrapper:
             attributes.pop("module", None)
             attributes["require_backward_grad_sync"] = before
 
-    def _zero(self) -> Tensor:
-        """A loss that gives every parameter a gradient of zero, the last parameter first."""
+    def _zero(self, parameters: list[Tensor] | None = None) -> Tensor:
+        """A loss that gives a gradient of zero to `parameters`, by default to all, the last parameter first."""
         sparse = {id(each.weight) for each in self._step.modules() if getattr(each, "sparse", None) is True}
         total = torch.zeros((), device=self._strategy.root_device)
-        for each in filter(_requires_grad, self._parameters):
+        for each in filter(_requires_grad, parameters or self._parameters):
             if id(each) in sparse:
                 each = nn.functional.embedding(each.new_zeros(1, dtype=torch.long), each, sparse=True)
             total = total + each.flatten()[:0].sum().real
@@ -182,6 +222,20 @@ class DDPWrapper:
         self._stand_in = self._zero() if outputs is None else None
         return outputs if self._stand_in is None else self._stand_in
 
+    def _backward(self, event: BackwardEvent, work: Callable[[], Any]) -> Any:
+        result = work()
+        if self._averaging_afterwards:
+            # DDP has noted which parameters got a gradient, as in an accumulation window. Any one sets it off.
+            having = [each for each in self._parameters if each.requires_grad and each.grad is not None]
+            with torch.enable_grad():
+                self._through_ddp(partial(self._zero, sorted(having, key=Tensor.numel)[:1]), True).backward()
+        return result
+
+    def _confirm_average(self) -> None:
+        # A communication hook may return before its collective has ended, or keep a failure to itself.
+        if not self._backend_blocks or self._ddp._comm_hooks:
+            self._send_receipt()
+
     @fixed_name("Replicas._finish_gradients")
     def _finish_gradients(self, event: Event) -> None:
         syncing, self._syncing = self._syncing, False
@@ -196,6 +250,7 @@ class DDPWrapper:
                     "Some parameters had no part in the loss, so DDP is still waiting for their gradients. Give "
                     "strategy='ddp_find_unused_parameters_true', or freeze them."
                 ) from error
+            self._confirm_average()
 
     def _skip_along(self, stand_in: Tensor, optimizer_idx: int) -> None:
         """Adds zeros to the others' gradients. If all ranks have skipped, there are none, as on one process."""
@@ -225,4 +280,11 @@ class DDPWrapper:
         self._count_reduction()
         self._ddp.require_forward_param_sync = False  # The graph still needs the buffers as they are.
         self._runtime.fields.loss = self._through_ddp(lambda: event.loss, True)
-        return work()
+        result = self._backward(event, work)
+        self._confirm_average()
+        return result
+
+
+def _shared_parameters(module: nn.Module) -> list[Tensor]:
+    own = own_names(module)
+    return [each for name, each in module.named_parameters() if name not in own]

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.distributed.tensor import DTensor
 
 from stepwell.distributed.fsdp import units
-from stepwell.distributed.sync.lockstep import broadcast, prepare
+from stepwell.distributed.sync.lockstep import broadcast, prepare, shared_buffers
 from stepwell_runtime.api import MisconfigurationException, map_tensors
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class ShardedModel:
         self._listen(loose)
         vars(module)[_KEPT_AS] = self
         module._witness = module._witness.to(self._device)
-        broadcast(module.buffers())
+        broadcast(shared_buffers(module))
         self.gather_root()  # FSDP takes the first unit that runs for the root.
 
     @classmethod
@@ -168,6 +168,16 @@ class ShardedModel:
             self._leave(ROOT)
         self._within_root(lambda: None)
 
+    def continue_forward(self) -> None:
+        """Has the units that follow count as one forward pass of the root, until a backward pass or an update.
+
+        On a GPU, whichever unit begins a pass makes its gathering wait for all computing so far, which may have been
+        an update. The others gather while the unit before them computes.
+        """
+        if torch._C._current_graph_task_id() == -1:  # Otherwise activation checkpointing is repeating a unit.
+            root = self.units[ROOT]
+            root._get_fsdp_state()._root_pre_forward(root, (None,), {})
+
     def ready_for_backward(self, loss: Tensor) -> Tensor:
         """`loss`, with the hook that has the root's gradients reduced even if no unit took part in it."""
         hooked: Tensor = self._within_root(loss.clone)
@@ -184,6 +194,7 @@ class ShardedModel:
         """Frees the gathered weights, which an update of the shards would leave stale."""
         for unit in self.units:
             unit.reshard()
+        self.units[ROOT]._get_fsdp_state()._state_ctx.iter_forward_root = None
 
     def settle(self) -> None:
         """Also forgets the order of past forward passes: the next backward pass would prefetch by it."""

@@ -24,6 +24,8 @@ class FSDP(Distributed):
             By default that is 100,000, unless `configure_model` has sharded some layers itself.
         reshard_after_forward: with `False`, a layer stays gathered from its forward pass to its backward pass.
         mp_policy: a `torch.distributed.fsdp.MixedPrecisionPolicy`, for the types that are gathered and reduced.
+        compare_steps: whether the ranks compare notes after each forward pass, so that some may skip a batch, and
+            a rank that has called other layers is named at once. With `False` a step has no such exchange.
         process_group_backend: by default "nccl" on CUDA devices, and "gloo" elsewhere.
         timeout: how long a collective may wait for a rank that is alive.
         link_timeout: for how many seconds another machine may be silent before it counts as gone.
@@ -37,6 +39,7 @@ class FSDP(Distributed):
         shard: Any = None,
         reshard_after_forward: bool = True,
         mp_policy: Any = None,
+        compare_steps: bool = True,
         process_group_backend: str | None = None,
         timeout: timedelta = timedelta(minutes=30),
         link_timeout: float = 12.0,
@@ -44,11 +47,14 @@ class FSDP(Distributed):
         super().__init__(process_group_backend=process_group_backend, timeout=timeout, link_timeout=link_timeout)
         if not isinstance(reshard_after_forward, bool):
             raise MisconfigurationException(f"{reshard_after_forward=} is not allowed. Give True or False.")
+        if not isinstance(compare_steps, bool):
+            raise MisconfigurationException(f"{compare_steps=} is not allowed. Give True or False.")
         if not (mp_policy is None or hasattr(mp_policy, "param_dtype")):
             raise MisconfigurationException(f"{mp_policy=} is not allowed. Give a MixedPrecisionPolicy, or None.")
         self.shard = units.checked(shard)
         self.reshard_after_forward = reshard_after_forward
         self.mp_policy = mp_policy
+        self.compare_steps = compare_steps
 
     @property
     def mesh(self) -> Any:
@@ -90,7 +96,7 @@ class FSDP(Distributed):
         model = ShardedModel.of(module, self)
         Evaluation(runtime, self, model)
         if runtime.state.fn is TrainerFn.FITTING:
-            Training(runtime, self, model, self._count_reduction)
+            Training(runtime, self, model, self._count_reduction, self._send_receipt)
 
     def _release(self, event: Event) -> None:
         if self.group is None:  # Shards stay on their device, where the next run needs them.

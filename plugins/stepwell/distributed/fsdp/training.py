@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from stepwell.distributed.fsdp.model import ShardedModel
+from stepwell.distributed.fsdp.model import ROOT, ShardedModel
+from stepwell.distributed.sync import receipts
 from stepwell.distributed.sync.lockstep import update_together
 from stepwell.orders import Slot
 from stepwell_runtime.api import (
@@ -27,14 +28,24 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("stepwell")
 
+_WAY = "units gathered"
+
 
 class Training:
     """Lives for one `fit`. Gradients are reduced on every batch, so that accumulating them needs only shards."""
 
-    def __init__(self, runtime: Runtime, strategy: FSDP, model: ShardedModel, count: Callable[[], None]) -> None:
-        self._runtime, self._strategy, self._model, self._count = runtime, strategy, model, count
-        #: The units that have been gathered since the ranks last compared, in order.
-        self._way: list[int] = []
+    def __init__(
+        self,
+        runtime: Runtime,
+        strategy: FSDP,
+        model: ShardedModel,
+        count: Callable[[], None],
+        send_receipt: Callable[[], None],
+    ) -> None:
+        self._runtime, self._strategy, self._model = runtime, strategy, model
+        self._count, self._send_receipt = count, send_receipt
+        #: A hash of the units that have been gathered since the ranks last compared, in order.
+        self._way = 0
         self._has_skipped = False
         model.on_enter = self._note
         self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.PLACE)
@@ -46,6 +57,9 @@ class Training:
         on("going_back", self._leave_the_step)
         on("going_back", self._reconnect, order=Slot.AFTER_REPORT)
         on("teardown.started", self._end)
+        if not strategy.compare_steps:
+            on("vote", self._vote)
+            on("voted", self._compare_ballots)
         runtime.bus.around("forward", self._step, order=Slot.CONVERT, this_run=True)
 
     def _begin(self, event: Event) -> None:
@@ -61,10 +75,14 @@ class Training:
             self._on("closure.processed", self._check_reduced)
         # Before clipping too, which is a collective that a veto turns off.
         update_together(runtime, self._strategy, Slot.BEFORE_DECIDE, Slot.AGREE)
+        if not receipts.backend_blocks():
+            self._on("closure.processed", self._before_update, order=Slot.AGREE)
 
     def _note(self, index: int) -> None:
-        self._way.append(index)
+        self._way = hash((self._way, index))
         self._count()
+        if self._model.holding and index != ROOT:
+            self._model.continue_forward()
 
     def _step(self, event: ForwardEvent, work: Callable[[], Any]) -> Any:
         if event.stage != "train":
@@ -76,7 +94,10 @@ class Training:
             outputs = work()
         finally:
             model.holding = False
-        if not event.module.automatic_optimization:
+        automatic = event.module.automatic_optimization
+        if not (self._strategy.compare_steps or (automatic and outputs is None)):
+            return outputs
+        if not automatic:
             self._compare("the end of training_step")
             return outputs
         if not (skipping := self._compare("the end of training_step", outputs is None)):
@@ -89,26 +110,33 @@ class Training:
 
     def _compare(self, where: str, skipping: bool = False) -> list[int]:
         """Makes sure that all ranks have gathered the same units, and returns those that skip the batch."""
-        strategy, way, self._way = self._strategy, hash(tuple(self._way)), []
+        strategy, way, self._way = self._strategy, self._way, 0
         try:
             said = strategy.exchange((way, skipping), where)
         except DeadlockDetectedException as error:
             if not skipping or strategy.group is None or strategy.group.broken:
                 raise
+            if not strategy.compare_steps:
+                raise DeadlockDetectedException(
+                    f"training_step returned None on rank {strategy.global_rank}, and the other ranks have gone on. "
+                    "Return None on all ranks, or leave out FSDP(compare_steps=False)."
+                ) from error
             raise DeadlockDetectedException(
                 f"training_step returned None on rank {strategy.global_rank} before it had called the layers that "
                 "the other ranks are gathering. Return None after the forward pass, or on all ranks."
             ) from error
-        if other := next((rank for rank, each in enumerate(said) if each[0] != said[0][0]), None):
-            raise DeadlockDetectedException(
-                f"Ranks 0 and {other} have called different layers, and so have gathered wrong weights. "
-                "Under FSDP, training must call the same sharded layers in the same order on all ranks."
-            )
+        _check_same([way for way, _ in said])
         return [rank for rank, (_, skips) in enumerate(said) if skips]
+
+    def _vote(self, event: Any) -> None:
+        event.ballot[_WAY], self._way = self._way, 0
+
+    def _compare_ballots(self, event: Any) -> None:
+        _check_same([each[_WAY] for each in event.ballots])
 
     @fixed_name("Training._before_backward")
     def _before_backward(self, event: BackwardEvent) -> None:
-        if not event.module.automatic_optimization:
+        if self._strategy.compare_steps and not event.module.automatic_optimization:
             self._compare("manual_backward")
         self._count()
         event.loss = self._model.ready_for_backward(event.loss)
@@ -120,6 +148,11 @@ class Training:
                 "Some gradients were never reduced. Call self.manual_backward(loss), not loss.backward()."
             )
 
+    @fixed_name("Training._before_update")
+    def _before_update(self, event: ClosureEvent) -> None:
+        if event.updating:
+            self._send_receipt()
+
     @fixed_name("Training._after_update")
     def _after_update(self, event: Event) -> None:
         self._model.reshard()
@@ -129,7 +162,7 @@ class Training:
         self._model.settle()
 
     def _leave_the_step(self, event: Event) -> None:
-        self._way = []
+        self._way = 0
         self._model.settle()
 
     def _reconnect(self, event: Event) -> None:
@@ -137,3 +170,11 @@ class Training:
 
     def _end(self, event: Event) -> None:
         self._model.on_enter = None
+
+
+def _check_same(ways: list[int]) -> None:
+    if other := next((rank for rank, each in enumerate(ways) if each != ways[0]), None):
+        raise DeadlockDetectedException(
+            f"Ranks 0 and {other} have called different layers, and so have gathered wrong weights. "
+            "Under FSDP, training must call the same sharded layers in the same order on all ranks."
+        )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import LBFGS
 
+from stepwell.distributed.own_tensors import own_names
 from stepwell.strategies import Strategy
 from stepwell_runtime.api import ClosureEvent, Event, MisconfigurationException, Runtime, fixed_name
 
@@ -19,7 +20,12 @@ from stepwell_runtime.api import ClosureEvent, Event, MisconfigurationException,
 def share_buffers(strategy: Strategy, event: Event) -> None:
     """Each rank has trained statistics of its own, and a sample's result must not depend on who gets it."""
     strategy.barrier(f"sharing the buffers at {event.name}")
-    broadcast(event.module.buffers())
+    broadcast(shared_buffers(event.module))
+
+
+def shared_buffers(module: nn.Module) -> list[Tensor]:
+    own = own_names(module)
+    return [each for name, each in module.named_buffers() if name not in own]
 
 
 def update_together(runtime: Runtime, strategy: Strategy, *orders: int) -> None:
@@ -40,8 +46,8 @@ def _share_veto(strategy: Strategy, event: ClosureEvent) -> None:
         event.skip_update = any(strategy.exchange(bool(event.skip_update), "before an update"))
 
 
-def prepare(module: Any, strategy: Strategy) -> None:
-    """Converts BatchNorm layers if asked to, and refuses a module that the ranks can't share."""
+def prepare(module: Any, strategy: Strategy, own: Collection[str] = ()) -> None:
+    """Converts BatchNorm layers if asked to, and refuses a module that the ranks can't share, apart from `own`."""
     if getattr(module.trainer, "sync_batchnorm", False):
         if strategy.root_device.type == "cpu":
             raise MisconfigurationException("sync_batchnorm=True needs GPUs, and this run is on the CPU. Leave it out.")
@@ -50,7 +56,8 @@ def prepare(module: Any, strategy: Strategy) -> None:
         raise MisconfigurationException(
             f"{lazy[0]} has no shape yet, so the ranks can't share it. Call the module on a batch in setup."
         )
-    shapes = strategy.exchange([tuple(each.shape) for each in module.parameters()], "comparing the modules")
+    shared = [tuple(each.shape) for name, each in module.named_parameters() if name not in own]
+    shapes = strategy.exchange(shared, "comparing the modules")
     if other := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None):
         raise MisconfigurationException(f"Ranks 0 and {other} have different parameters. Build the same module.")
 
