@@ -89,6 +89,7 @@ def seen_through(names, *stages):
     return {name: sorted(sample for part in parts for sample in part[name]) for name in names}
 
 
+@pytest.mark.slow
 def test_one_process_hands_over_to_two_and_those_back_to_one():
     names = ["shuffled", "seeded"]
     assert seen_through(names, (3, 1, 1), (2, 2, 2), (5, 1, None)) == dict.fromkeys(names, SAMPLES)
