@@ -30,6 +30,10 @@ class OnDevice(Strategy):
             runtime.bus.around("run", self._as_current_device, order=Order.PLACE)
 
     def _as_current_device(self, event: RunEvent, work: Callable[[], Any]) -> Any:
+        if self.world_size > 1:
+            # It stays, like the process group: NCCL's object collectives use the current device, also after the run.
+            torch.cuda.set_device(self.root_device)
+            return work()
         with torch.cuda.device(self.root_device):
             return work()
 

@@ -5,26 +5,27 @@ from __future__ import annotations
 import atexit
 import os
 import secrets
-import socket
-import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import wait
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from stepwell.distributed.launching import sockets
 from stepwell.distributed.launching.environment import Placement
-from stepwell.distributed.launching.launch import assemble
-from stepwell.distributed.launching.rendezvous import connect
+from stepwell.distributed.launching.joining import Joining
+from stepwell.distributed.launching.launch import assemble, check_children
+from stepwell.distributed.launching.store import Store, in_a_thread
 
 #: For waits that only a peer, or a failure, may end.
 FOREVER = timedelta(days=20)
 _UNUSED_TAG = 0x5E11
-_PROBES = 3
+_GIVE_UP_SECONDS = 1.0
 
 # torch's default group belongs to the process, so this does too.
 _current: Group | None = None
@@ -34,7 +35,9 @@ _generations = count()
 class Group:
     """Three groups of the same ranks: torch's default for tensors, `control` for objects, and the idle `lifeline`."""
 
-    def __init__(self, placement: Placement, backend: str, timeout: timedelta, link_timeout: float) -> None:
+    def __init__(
+        self, placement: Placement, store: Store, backend: str, timeout: timedelta, link_timeout: float
+    ) -> None:
         self.placement = placement
         self.rank = placement.rank
         self.size = placement.world_size
@@ -43,22 +46,44 @@ class Group:
         self.runs = 0
         self._pid = os.getpid()
         self._owns_default = not dist.is_initialized()
-        prefix = str(next(_generations))
-        with _watched_by_the_kernel(link_timeout):
-            # A connection serves one call at a time, so each thread has its own.
-            self.store, self.listeners_store, self.lifelines_store = (
-                _within(prefix, connect(placement, timeout)) for _ in range(3)
-            )
+        self._prefix = f"{placement.attempt}/{next(_generations)}"
+        # A connection serves one call at a time, so each thread has its own. This one has served the roll call.
+        self.lifelines_store, self._connections = store, [store]
+        store.use_prefix(self._prefix)
+        sockets.keep_alive(store.sockets, link_timeout)
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        groups = in_a_thread(partial(self._connect, backend, link_timeout, gpu))
+        try:
+            Joining(placement, store, link_timeout, check_children).watch(groups)
+        except BaseException:
+            self.leave_the_store()
+            if wait([groups], _GIVE_UP_SECONDS).done and self._owns_default and dist.is_initialized():
+                dist.destroy_process_group()
+            raise
+
+    def _connect(self, backend: str, link_timeout: float, gpu: int | None) -> None:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)  # Each thread has its own current device.
+        timeout = self.timeout
+        self.store, self.listeners_store = (Store(self.placement, timeout, self._prefix) for _ in range(2))
+        self._connections += [self.store, self.listeners_store]
+        sockets.keep_alive(self.store.sockets | self.listeners_store.sockets, link_timeout)
         if self._owns_default:
-            store = _within("groups", self.store)
+            store = dist.PrefixStore("groups", self.store.unbounded)  # type: ignore[attr-defined]
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         self.default: Any = dist.group.WORLD
         self._backend = dist.get_backend()
         self.control: Any = dist.new_group(backend="gloo", timeout=timeout)
-        with _watched_by_the_kernel(link_timeout):
+        with sockets.opened() as new:
             self.lifeline: Any = dist.new_group(backend="gloo", timeout=timeout)
+        sockets.keep_alive(new, link_timeout)
         proposed = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
         self.job_id: str = self.store.compare_set("job", "", proposed).decode()
+
+    def leave_the_store(self) -> None:
+        """Makes every call to the store fail at once, whether it has begun or not."""
+        for each in self._connections:
+            each.close()
 
     def abort(self) -> None:
         """Makes every collective of these groups fail, here and on the peers, whether it has begun or not."""
@@ -81,6 +106,8 @@ class Group:
         if os.getpid() == self._pid and dist.group.WORLD is self.default:
             for group in [None] if self._owns_default or was_broken else [self.lifeline, self.control]:
                 dist.destroy_process_group(group)
+        if os.getpid() == self._pid and was_broken:
+            self.leave_the_store()  # Or the store's server would hold two sets of connections when the ranks rejoin.
         self.default = self.control = self.lifeline = None
 
 
@@ -90,43 +117,7 @@ def join(placement: Placement, backend: str, timeout: timedelta, link_timeout: f
     if _current is not None and (_current.broken or dist.group.WORLD is not _current.default):
         _current.close()
     if _current is None:
-        _current = Group(assemble(placement, timeout), backend, timeout, link_timeout)
+        sockets.make_room(placement, backend)
+        _current = Group(*assemble(placement, timeout), backend, timeout, link_timeout)
         atexit.register(_current.close)
     return _current
-
-
-def _within(prefix: str, store: Any) -> Any:
-    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
-
-
-@contextmanager
-def _watched_by_the_kernel(seconds: float) -> Iterator[None]:
-    """The connections that are opened inside fail once their peer's machine has been silent for `seconds`.
-
-    Heartbeats sent from Python would also stop when a healthy rank holds the interpreter's lock, or is suspended.
-    """
-    before = _sockets()
-    yield
-    interval = max(1, round(seconds / (_PROBES + 1)))
-    options = {
-        "TCP_KEEPIDLE": interval,
-        "TCP_KEEPALIVE": interval,
-        "TCP_KEEPINTVL": interval,
-        "TCP_KEEPCNT": _PROBES,
-        "TCP_USER_TIMEOUT": round(seconds * 1000),
-    }
-    for descriptor, _ in _sockets() - before:
-        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
-            connection.getpeername()  # Not a listener, which would pass the options on to the other groups.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name in options.keys() & vars(socket).keys():
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), options[name])
-
-
-def _sockets() -> set[tuple[int, int]]:
-    found = set()
-    for name in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
-        with suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(int(name))).st_mode):
-                found.add((int(name), status.st_ino))
-    return found

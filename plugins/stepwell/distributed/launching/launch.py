@@ -18,6 +18,7 @@ import torch
 
 from stepwell.distributed.launching import environment, processes, rendezvous
 from stepwell.distributed.launching.environment import Launcher, Placement
+from stepwell.distributed.launching.store import Store
 from stepwell.remote.tie import describe_end
 from stepwell_runtime.api import DeadlockDetectedException, MisconfigurationException
 
@@ -31,7 +32,7 @@ _TELL_AFTER_SECONDS = 10.0
 _children: Children | None = None
 
 
-def assemble(placement: Placement, timeout: timedelta) -> Placement:
+def assemble(placement: Placement, timeout: timedelta) -> tuple[Placement, Store]:
     """Returns once all ranks are there, with what they need to form their groups."""
     global _children
     processes.follow()
@@ -43,19 +44,24 @@ def assemble(placement: Placement, timeout: timedelta) -> Placement:
         placement = replace(placement, port=rendezvous.serve(rendezvous.listen(placement), timeout))
     if first:
         _children = Children(placement, command)
-    roll_call = rendezvous.RollCall(placement, timeout, _children.check if _children else lambda: None)
+    # It is too late for OMP_NUM_THREADS here, and the script may set a number itself. A child has been through both.
+    threads = {f"threads/{placement.rank}": str(torch.get_num_threads())} if placement.local_rank == 1 else {}
+    roll_call = rendezvous.RollCall(placement, timeout, check_children)
     try:
-        placement = roll_call.hold()
+        placement = roll_call.hold(threads)
     except BaseException:
         if _children is not None:
             _children.kill()
         raise
-    # It is too late for OMP_NUM_THREADS here, and the script may set a number itself. A child has been through both.
-    if placement.local_rank == 1:
-        roll_call.store.set(f"threads/{placement.rank}", str(torch.get_num_threads()))
-    elif first:
+    if first:
         torch.set_num_threads(int(roll_call.store.get(f"threads/{placement.rank + 1}")))
-    return placement
+    return placement, roll_call.store
+
+
+def check_children() -> None:
+    """While the ranks join: raises if one that this process has started has ended."""
+    if _children is not None:
+        _children.check()
 
 
 def a_child_failed() -> bool:

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from stepwell.distributed.launching.environment import LOOPBACK, Placement
+from stepwell.distributed.launching.store import Store
 from stepwell_runtime.api import DeadlockDetectedException, MisconfigurationException
 
 log = logging.getLogger("stepwell")
@@ -63,10 +64,8 @@ def serve(listener: socket.socket, timeout: timedelta) -> int:
     return port
 
 
-def connect(placement: Placement, timeout: timedelta) -> Any:
-    """A new connection to the job's store."""
-    client = _stores.TCPStore(placement.address, placement.port, None, False, timeout)
-    return _stores.PrefixStore(f"stepwell/{placement.attempt}", client)
+def listed(ranks: list[int]) -> str:
+    return ", ".join(map(str, ranks[:_NAMED_IN_ERRORS])) + ", ..." * (len(ranks) > _NAMED_IN_ERRORS)
 
 
 class RollCall:
@@ -79,19 +78,21 @@ class RollCall:
         self._began = self._told = time.monotonic()
         self.store: Any = None
 
-    def hold(self) -> Placement:
-        """The placement, with the prefix that all ranks have agreed on."""
+    def hold(self, keys: dict[str, str]) -> Placement:
+        """The placement, with the prefix that all ranks have agreed on. By then each rank's `keys` are in the store."""
         placement = self._placement
         while not self._is_served():
             self._pause(f"the store at {placement.address}:{placement.port}")
-        self.store = connect(placement, self._timeout)
         try:
+            self.store = Store(placement, self._timeout)
+            for key, value in keys.items():
+                self.store.set(key, value)
             return replace(placement, attempt=self._answer() if placement.rank else self._call())
         except dist.DistError as error:
             self._check()
             raise DeadlockDetectedException(
                 f"Rank {placement.rank} lost the store at {placement.address}:{placement.port} before all ranks had "
-                "joined. Rank 0 has probably ended: see its output."
+                "joined. Rank 0 has probably ended, or is frozen: see its output."
             ) from error
 
     def _is_served(self) -> bool:
@@ -111,8 +112,7 @@ class RollCall:
             for rank in missing:
                 if store.check([f"word/{rank}"]):
                     store.set(f"prefix/{store.get(f'word/{rank}').decode()}", attempt)
-            named = ", ".join(map(str, missing[:_NAMED_IN_ERRORS])) + ", ..." * (len(missing) > _NAMED_IN_ERRORS)
-            self._pause(f"rank(s) {named} of {self._placement.world_size}")
+            self._pause(f"rank(s) {listed(missing)} of {self._placement.world_size}")
         store.set(f"{attempt}/complete", "")
         return attempt
 

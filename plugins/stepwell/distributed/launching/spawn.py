@@ -5,9 +5,11 @@ Each worker makes the whole run, so the caller's own subscribers hear nothing of
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
     from stepwell.distributed.base import Distributed
 
 _POLL_SECONDS = 0.05
+#: For the other workers, once one has reported. It leaves time to interrupt a step that is stuck.
+_LEAST_WAIT_SECONDS = 20.0
 #: The plugins that hear the caller's run too.
 _STEERING = frozenset({"Spawner", "Control", "Signals", "Inspector"})
 _WAY_OUT = "Define it at the top level of a module, or give strategy='ddp' or 'ddp_fork', which pickle nothing."
@@ -137,10 +141,7 @@ class Spawner:
                 "Give strategy='ddp_notebook'."
             )
         if self._method == "fork" and torch.cuda.is_initialized():
-            raise MisconfigurationException(
-                "CUDA has been used in this process, and a forked one couldn't use it again. Restart, and leave "
-                "the GPUs alone until the trainer runs, or give strategy='ddp' in a script."
-            )
+            raise MisconfigurationException(spawn_worker.SPOILED_FORK)
 
     def _pack(self, job: Job) -> bytes:
         try:
@@ -200,6 +201,7 @@ class Spawner:
         """Until each worker has reported or died."""
         runtime = self._runtime
         suspension = self._runtime.suspension if passed_on else None
+        end = math.inf
         while waiting := {each.pipe: each for each in self._workers if each.report is None}:
             if runtime.suspension is not suspension and (suspension := runtime.suspension) is not None:
                 self._tell_all("suspend", suspension.exception)
@@ -209,6 +211,18 @@ class Spawner:
                 self._hear(waiting[pipe])  # type: ignore[index]
             if not self._joined and any(each.report for each in self._workers):
                 return  # The others would wait for that one.
+            if any(each.report for each in self._workers):
+                # The others may still be saving, but one that is frozen would never report.
+                end = min(end, time.monotonic() + max(self._strategy.timeout.total_seconds(), _LEAST_WAIT_SECONDS))
+                if time.monotonic() > end:
+                    self._give_up_on_the_rest()
+
+    def _give_up_on_the_rest(self) -> None:
+        for worker in self._workers:
+            if worker.report is None:
+                worker.kill()
+                error = DeadlockDetectedException(f"Rank {worker.rank} didn't end with the others, and was killed.")
+                worker.report = Report(TrainerStatus.INTERRUPTED, exception=error, died=True)
 
     def _hear(self, worker: _Worker) -> None:
         try:

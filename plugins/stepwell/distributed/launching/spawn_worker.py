@@ -40,6 +40,11 @@ if TYPE_CHECKING:
 
 #: Whether this is a worker that is importing the caller's script.
 importing_main = False
+SPOILED_FORK = (
+    "CUDA has been used in this process, and a forked one couldn't use it again. Even torch.cuda.is_available() counts, "
+    "unless PYTORCH_NVML_BASED_CUDA_CHECK=1 is set; torch.cuda.device_count() doesn't. Restart, and leave the GPUs "
+    "alone until the trainer runs, or give strategy='ddp' in a script."
+)
 
 
 @dataclass
@@ -125,7 +130,14 @@ def forked(
         each.close()
     if placement.rank and listener >= 0:
         os.close(listener)
-    _Rank(pipe, placement, -1 if placement.rank else listener).serve(lambda: job)
+
+    def load() -> Job:
+        # The caller can't tell: is_available() starts CUDA's driver, and leaves is_initialized() false.
+        if job.runtime.ranks.root_device.type == "cuda" and torch.cuda._is_in_bad_fork():
+            raise MisconfigurationException(SPOILED_FORK)
+        return job
+
+    _Rank(pipe, placement, -1 if placement.rank else listener).serve(load)
 
 
 class _Rank:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
+
 from stepwell.distributed.launching.group import Group
 from stepwell.distributed.sync.exchange import exchange
 from stepwell.distributed.sync.failure_detector import PATIENCE_SECONDS, FailureDetector
@@ -85,7 +87,7 @@ class Consensus:
         return exchange(self._group, value, label, partial(self._while_waiting, label))
 
     def close(self, orderly: bool) -> None:
-        self._wakeup.close(None if orderly else PATIENCE_SECONDS)
+        self._wakeup.close(self._group.timeout.total_seconds() if orderly else PATIENCE_SECONDS)
 
     def break_off(self, reason: str) -> None:
         """Ends the collectives that wait for this rank, once the others have finished all that it has."""
@@ -95,8 +97,7 @@ class Consensus:
             number = self._wakeup.count
             self._wakeup.call(number)
             with self._lock:
-                while self.detector.note is None and (self._deciding or self._wakeup.count == number):
-                    self._decided.wait(_POLL_SECONDS)
+                self._await_replies(number)
         self.detector.break_off(reason)
 
     def _progress(self) -> list[int]:
@@ -156,14 +157,24 @@ class Consensus:
         if asking:
             self._wakeup.call(number)
         with self._lock:
-            while self._deciding or (asking and self._wakeup.count == number):
+            if not self._await_replies(number if asking else None):
                 self.detector.check()
-                self._decided.wait(_POLL_SECONDS)
             self._gates += 1
             meeting = meeting or self._gates in self._due
             self._due.discard(self._gates)
         if meeting:
             self.meet(event.name)
+
+    def _await_replies(self, number: int | None) -> bool:
+        """With the lock held: waits for an open call to end, and for that of `number`. False if a rank fails first."""
+        seconds, waits = self._group.timeout.total_seconds(), 0
+        while self._deciding or self._wakeup.count == number:
+            if self.detector.note is not None:
+                return False
+            if waits * _POLL_SECONDS > seconds:
+                raise dist.DistError(f"Timed out after {seconds:g} seconds, waiting for the other ranks to answer")
+            waits += not self._decided.wait(_POLL_SECONDS)
+        return True
 
     def _reply(self) -> list[Any]:
         with self._lock:

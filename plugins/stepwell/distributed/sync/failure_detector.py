@@ -8,10 +8,12 @@ reads the note, or writes one about its neighbour, and aborts too: so the news g
 from __future__ import annotations
 
 import json
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +21,8 @@ import torch
 import torch.distributed as dist
 
 from stepwell.distributed.launching.group import FOREVER, Group
+from stepwell.distributed.launching.rendezvous import listed
+from stepwell.distributed.launching.store import in_a_thread
 from stepwell_runtime.api import DeadlockDetectedException, Runtime
 
 #: How long a rank waits to see whether the others fail by themselves.
@@ -34,6 +38,7 @@ _LONGEST_NOTE = 2000
 #: Ignored by default, so one that comes late does no harm.
 _WAKE = getattr(signal, "SIGURG", None)
 _OF_A_CONNECTION = ("gloo", "nccl", "pair closure", "connection closed", "connection reset")
+_OF_A_TIMEOUT = re.compile(r"(?<!connection )timed out|operation timeout", re.IGNORECASE)
 
 
 class FailureDetector:
@@ -63,11 +68,12 @@ class FailureDetector:
         if self._reported:
             return
         self._reported, group = True, self._group
+        text = f"Rank {group.rank} failed with {_described(exception)}"
         if self.note is None and _is_of_a_connection(exception):
-            _wait_until(lambda: self.note is not None or group.store.check([self._key]), PATIENCE_SECONDS)
+            text = self._who_is_missing(bool(_OF_A_TIMEOUT.search(str(exception)))) or text
         elif self.note is None:
             _briefly(lambda: self._compare(exception))
-        self._settle(group.store, f"Rank {group.rank} failed with {_described(exception)}", gone=False)
+        self._settle(group.store, text, gone=False)
         _briefly(lambda: group.store.set(f"{self._key}/for good", ""))
 
     def break_off(self, reason: str) -> None:
@@ -103,7 +109,7 @@ class FailureDetector:
         self._leaving.set()
         if orderly:
             group.lifeline.send([torch.zeros(1)], (group.rank + 1) % group.size, 0).wait()
-        self._thread.join(None if orderly else 2 * PATIENCE_SECONDS)
+        self._thread.join(group.timeout.total_seconds() if orderly else 2 * PATIENCE_SECONDS)
         if self._hosts_handler is not None and _WAKE:
             signal.signal(_WAKE, self._hosts_handler)
 
@@ -119,6 +125,31 @@ class FailureDetector:
 
         _briefly(leave)
 
+    def _who_is_missing(self, timed_out: bool) -> str | None:
+        """Waits for a note on what broke a collective. If that was a timeout, no rank has one, and this is its text.
+
+        A timeout is raised on the ranks that did come. So they sign in, and it is the others that are named.
+        """
+        group, waiting, late = self._group, f"{self._key}/waiting", f"{self._key}/timed out"
+        store, waited = group.store, f"the strategy's timeout of {group.timeout.total_seconds():g} seconds"
+
+        def sign_in() -> bool:
+            store.append(waiting, f"{group.rank} ")
+            if timed_out:
+                store.set(late, "")
+            return _wait_until(lambda: self.note is not None or store.check([self._key]), PATIENCE_SECONDS)
+
+        noted = _briefly(sign_in)
+        came = _briefly(lambda: store.check([late]) and store.get(waiting).split()) if noted is False else None
+        if not came:
+            return f"Rank {group.rank} has waited for the others for {waited}" if timed_out else None
+        if missing := sorted(set(range(group.size)) - set(map(int, came))):
+            return (
+                f"Rank(s) {listed(missing)} kept the others waiting for {waited}, being frozen, stuck or slow. "
+                "If they are only slow, give the strategy a longer timeout"
+            )
+        return f"All ranks have waited for each other for {waited}, so their collectives probably don't match"
+
     def _compare(self, exception: BaseException) -> None:
         group, key = self._group, f"{self._key}/{type(exception).__name__}"
         group.store.compare_set(self._key, "", _note(f"Rank {group.rank} failed with {_described(exception)}", False))
@@ -132,7 +163,8 @@ class FailureDetector:
             if first is None:
                 # Whatever this rank has seen, it can't tell the others. If rank 0 serves the store, that is why.
                 where = "the launcher's store" if self._group.placement.launchers_store else "rank 0"
-                first = _note(f"{text}; and {where} is gone or can't be reached", True)
+                first = _note(f"{text}; and {where} is gone, is frozen or can't be reached", True)
+                self._group.leave_the_store()
             self.note = self.note or json.loads(first)
         self._group.abort()
 
@@ -188,17 +220,7 @@ def _wait_until(condition: Callable[[], Any], seconds: float) -> bool:
 
 def _briefly(call: Callable[[], Any]) -> Any:
     """The result of a call to the store, or `None` if it fails or, across a dead link, doesn't return."""
-    results = []
-
-    def attempt() -> None:
-        with suppress(RuntimeError):
-            results.append(call())
-
-    thread = threading.Thread(target=attempt, name="stepwell-store", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        attempt()  # It may take the store's whole timeout, but otherwise no rank would get to save.
-    else:
-        thread.join(PATIENCE_SECONDS + 1)
-    return next(iter(results), None)
+    outcome = in_a_thread(call)
+    with suppress(RuntimeError):
+        return outcome.result() if wait([outcome], PATIENCE_SECONDS + 1).done else None
+    return None

@@ -34,7 +34,7 @@ class Wakeup:
         """Makes the call with this number, unless another rank has."""
         _settle(self._group.store, f"{self._prefix}/{number}", "reply")
 
-    def close(self, seconds: float | None = None) -> None:
+    def close(self, seconds: float) -> None:
         """Ends the threads of all ranks, also those that wait for a reply which won't come."""
         store = self._group.store
         number = self.count
@@ -45,7 +45,7 @@ class Wakeup:
         self._thread.join(seconds)
 
     def _listen(self) -> None:
-        store = self._group.listeners_store
+        store = self._group.listeners_store.unbounded
         group = self._group
 
         def read(key: str) -> bytes:
