@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs a one-node Slurm on loopback, and has it preempt and requeue a job of two tasks. The job must end with the bits
-# of one that was left alone. Needs root, `make test` to have made .venv, and
+# Runs a one-node Slurm on loopback. A job of two tasks with loader workers is preempted, warned of its time limit and
+# started from interactive shells, and an array's tasks are warned together. Each must end with the bits of a job that
+# was left alone. Needs root, `make test` to have made .venv, and
 #     apt-get install --no-install-recommends slurmctld slurmd slurm-client munge
 # All configuration and state is in a temporary folder: a Slurm that is installed on the machine isn't touched.
 set -euo pipefail
@@ -33,7 +34,12 @@ await() {
     done
 }
 is_idle() { [ "$(sinfo -h -p low -o %T 2>/dev/null)" = idle ]; }
-has_completed() { [ "$(squeue -h -t all -j "$1" -o %T)" = COMPLETED ]; }
+has_completed() {
+    local states
+    states=$(squeue -h -t all -j "$1" -o %T | sort -u)
+    [[ $states != *FAILED* ]] || { echo "Job $1 has failed." >&2; exit 1; }
+    [ "$states" = COMPLETED ]
+}
 
 cd "$work"
 chmod 755 .
@@ -63,6 +69,7 @@ SelectTypeParameters=CR_CPU
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 SlurmdParameters=config_overrides
+LaunchParameters=use_interactive_step
 # A requeued job waits for its credential to expire, which takes two minutes by default.
 AuthInfo=socket=$work/munge.socket,cred_expire=10
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
@@ -82,10 +89,12 @@ slurmd -D >slurmd.log 2>&1 &
 daemons+=($!)
 await 30 "the node" is_idle
 
+train="$python $root/tests/distributed/job.py --workers 2"
+
 # submit FOLDER [ARGUMENT...]
 submit() {
     sbatch --parsable --ntasks=2 --requeue --open-mode=append --output="$work/$1.log" \
-        --wrap "srun $python $root/tests/distributed/job.py $work/$*"
+        --wrap "srun $train $work/$*"
 }
 
 unbroken=$(submit unbroken)
@@ -110,3 +119,38 @@ for job in preempted warned; do
     for rank in 0 1; do cmp "unbroken/bits.$rank" "$job/bits.$rank"; done
 done
 echo "Preempted, and warned of its time limit: both were requeued, and ended with the bits of the unbroken job."
+
+# array FOLDER [ARGUMENT...]: two tasks that share the folder, and differ only in their seed.
+array() {
+    sbatch --parsable --array=1-2 --requeue --open-mode=append --output="$work/$1.%a.log" \
+        --wrap "srun $train --seed \$SLURM_ARRAY_TASK_ID $work/$*"
+}
+
+await 300 "the unbroken array" has_completed "$(array unbroken-array)"
+warned=$(array warned-array --dawdle-at 7)
+await 300 "both tasks to reach their step" test -e warned-array/dawdling.1 -a -e warned-array/dawdling.2
+scancel --signal=USR1 "$warned"
+await 300 "the array that requeues itself" has_completed "$warned"
+ls warned-array/hpc_ckpt_{1,2}.ckpt
+for task in 1 2; do
+    grep 'Continuing from' "warned-array.$task.log"
+    cmp {unbroken,warned}-array/bits.0.$task
+done
+if cmp -s warned-array/bits.0.{1,2}; then echo "One task has continued the other's run." >&2; exit 1; fi
+echo "The tasks of an array saved at the same moment, and each continued its own run."
+
+# typed FOLDER SHELL COMMAND: types COMMAND into the shell that SHELL opens at a terminal.
+typed() {
+    echo "printenv SLURM_PTY_PORT && $3 $work/$1; exit" >"$1.keys"
+    # The keyboard stays open, since its end would hang up the terminal.
+    SHELL=/bin/bash timeout 300 script --quiet --return --command "$2" /dev/null >"$1.log" \
+        < <(cat "$1.keys"; until [ -e "$1.over" ] || [ ! -d "$work" ]; do sleep 0.5; done) && code=0 || code=$?
+    touch "$1.over"
+    [ "$code" = 0 ]
+    for rank in 0 1; do cmp "unbroken/bits.$rank" "$1/bits.$rank"; done
+}
+
+typed salloc "salloc --ntasks=2" "srun $train"
+typed nested "srun --ntasks=2 --pty bash" "srun --overlap $train"
+typed shell "srun --ntasks=2 --pty bash" "$train --devices 2"
+echo "Inside salloc and srun --pty, srun's tasks and the trainer's own ranks ended with the same bits."

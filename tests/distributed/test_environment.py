@@ -2,10 +2,12 @@
 
 import os
 import socket
+import subprocess
 import sys
 from datetime import timedelta
 
 import pytest
+import torch
 
 import stepwell as sw
 from stepwell.distributed import DDP
@@ -22,6 +24,7 @@ TORCHRUN = {
     "MASTER_ADDR": "127.0.0.1",
     "MASTER_PORT": 1,
 }
+PODS = {"RANK": 2, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}
 BATCH_SCRIPT = {"SLURM_JOB_ID": 77, "SLURM_NTASKS": 6, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODEID": 0}
 SRUN = {
     **BATCH_SCRIPT,
@@ -40,7 +43,7 @@ def under(monkeypatch):
     def build(variables, **flags):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        return quiet_trainer(accelerator="cpu", **flags)
+        return quiet_trainer(**{"accelerator": "cpu", **flags})
 
     return build
 
@@ -56,8 +59,68 @@ def test_flags_that_are_left_out_come_from_the_launcher(under, variables, flags)
     assert sw.rank_zero_only(lambda: "ran")() is None
 
 
-def test_a_trainer_that_asks_for_one_process_stays_alone(under):
+def test_a_trainer_that_asks_for_one_process_stays_alone(under, caplog):
     assert place(under(TORCHRUN)) == place(under(SRUN, devices=1)) == (0, 0, 0, 1, 1)
+    assert caplog.text.count("was started as one of 6, and this trainer runs alone on the CPU") == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus", "flags", "expected"),
+    [
+        (SRUN, 1, {}, (5, 2, 1, 3, 2, 0)),
+        ({**SRUN, "RANK": 5, "WORLD_SIZE": 6}, 3, {}, (5, 2, 1, 3, 2, 2)),
+        ({**TORCHRUN, "LOCAL_RANK": 0, "GROUP_RANK": 5, "LOCAL_WORLD_SIZE": 1}, 1, {}, (5, 0, 5, 1, 6, 0)),
+        (PODS, 1, {}, (2, 0, 2, 1, 3, 0)),
+        (PODS, 8, {}, (16, 0, 2, 8, 3, 0)),
+        ({**PODS, "PET_NPROC_PER_NODE": "auto"}, 8, {"devices": [6, 7], "num_nodes": 3}, (4, 0, 2, 2, 3, 6)),
+        ({**PODS, "WORLD_SIZE": 12, "PET_NPROC_PER_NODE": 4}, 8, {}, (8, 0, 2, 4, 3, 0)),
+        (SRUN, 1, {"devices": 1}, (0, 0, 0, 1, 1, 0)),
+        (SRUN, 1, {"strategy": "single"}, (0, 0, 0, 1, 1, 0)),
+        (PODS, 2, {"accelerator": "cuda:1"}, (0, 0, 0, 1, 1, 1)),
+    ],
+)
+def test_a_trainer_with_gpus_follows_its_launcher_unless_it_asks_for_one(
+    under, monkeypatch, variables, gpus, flags, expected
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    trainer = under(variables, **{"accelerator": "auto", **flags})
+    assert (*place(trainer), trainer.strategy.root_device.index) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    ("terminal", "is_the_script", "tasks"), [(True, False, 1), (True, True, 6), (False, False, 6), (False, True, 6)]
+)
+def test_only_a_shell_at_a_terminal_is_taken_for_one_task(under, monkeypatch, terminal, is_the_script, tasks):
+    ours, theirs = os.openpty()
+    # The first terminal that the leader of a session opens becomes its own.
+    script = f"exec <{os.ttyname(theirs) if terminal else os.devnull}; echo; exec sleep 60"
+    with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE, start_new_session=True) as task:
+        try:
+            task.stdout.readline()
+            if is_the_script:
+                monkeypatch.setattr(os, "getpgrp", lambda: task.pid)
+            variables = {**SRUN, **BATCH_SCRIPT, "SLURM_PTY_PORT": 1, "SLURM_TASK_PID": task.pid}
+            assert under(variables, strategy="ddp").world_size == tasks
+        finally:
+            task.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+@pytest.mark.slow
+def test_pods_start_their_own_ranks_and_train_as_one_job(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {**PODS, "WORLD_SIZE": 4, "PET_NPROC_PER_NODE": 2, "MASTER_PORT": free.getsockname()[1]}
+    environment = {**os.environ, **{name: str(value) for name, value in job.items()}}
+    command = [sys.executable, os.path.join(os.path.dirname(__file__), "job.py"), str(tmp_path)]
+    pods = [subprocess.Popen(command, env={**environment, "RANK": pod}) for pod in "01"]
+    try:
+        assert [pod.wait(180) for pod in pods] == [0, 0]
+    finally:
+        for pod in pods:
+            pod.kill()
+    assert len({(tmp_path / f"bits.{rank}").read_text() for rank in range(4)}) == 1
 
 
 @pytest.mark.parametrize(
@@ -69,6 +132,7 @@ def test_a_trainer_that_asks_for_one_process_stays_alone(under):
         ({**TORCHRUN, "RANK": 6}, {"devices": 3}, "RANK is 6, and WORLD_SIZE is 6"),
         ({**TORCHRUN, "MASTER_ADDR": ""}, {"devices": 3}, "without MASTER_ADDR"),
         ({**TORCHRUN, "MASTER_PORT": "any"}, {"devices": 3}, "MASTER_PORT is 'any'"),
+        (PODS, {"devices": 2, "num_nodes": 1}, "once on each of 3 machines.*num_nodes=1"),
         (SRUN, {"devices": 3, "num_nodes": 4}, "srun has started 6"),
         ({**SRUN, "SLURM_STEP_TASKS_PER_NODE": "4,2"}, {"strategy": "ddp"}, "unevenly"),
         ({"NODE_RANK": 2, "MASTER_ADDR": "127.0.0.1"}, {"num_nodes": 2}, "NODE_RANK is 2, and num_nodes is 2"),
@@ -84,7 +148,6 @@ def test_flags_and_variables_that_contradict_are_refused(under, variables, flags
     [
         BATCH_SCRIPT,
         {**SRUN, **BATCH_SCRIPT, "SLURM_STEP_ID": 4294967290},
-        {**SRUN, **BATCH_SCRIPT, "SLURM_PTY_PORT": 1},
         {**SRUN, **BATCH_SCRIPT, "SLURM_STEP_NUM_TASKS": 1},
     ],
 )

@@ -71,13 +71,14 @@ def of_the_others(victim, function, size, *args):
         return [each for at, each in enumerate(ranks.results()) if at != victim]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "how", "own_store", "message"),
     [
-        pytest.param(0, "frozen", True, "rank 0 is gone, is frozen or can't be reached", marks=pytest.mark.slow),
-        pytest.param(0, "frozen before a stop", True, "rank 0 is gone, is frozen", marks=pytest.mark.slow),
-        pytest.param(0, "frozen", False, "Rank(s) 0 kept the others waiting", marks=pytest.mark.slow),
-        pytest.param(2, "frozen before a stop", False, "Rank(s) 2 kept the others waiting", marks=pytest.mark.slow),
+        (0, "frozen", True, "rank 0 is gone, is frozen or can't be reached"),
+        (0, "frozen before a stop", True, "rank 0 is gone, is frozen"),
+        (0, "frozen", False, "Rank(s) 0 kept the others waiting"),
+        (2, "frozen before a stop", False, "Rank(s) 2 kept the others waiting"),
         (1, "stuck", True, "Rank(s) 1 kept the others waiting for the strategy's timeout of 3 seconds"),
     ],
 )
@@ -93,12 +94,13 @@ def one_dies_while_joining(victim, before, port):
     quiet_trainer(**ddp_flags(strategy=DDP(link_timeout=2))).fit(Regressor(), loader(24))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "before", "own_store", "message"),
     [
-        pytest.param(1, "init_process_group", False, "Rank 1 has been silent for 2 seconds", marks=pytest.mark.slow),
-        pytest.param(2, "new_group", False, "Rank 2 has been silent for 2 seconds", marks=pytest.mark.slow),
-        pytest.param(0, "new_group", True, "Rank 0, or the launcher", marks=pytest.mark.slow),
+        (1, "init_process_group", False, "Rank 1 has been silent for 2 seconds"),
+        (2, "new_group", False, "Rank 2 has been silent for 2 seconds"),
+        (0, "new_group", True, "Rank 0, or the launcher"),
     ],
 )
 def test_a_rank_that_is_killed_while_joining_is_named(victim, before, own_store, message):

@@ -12,6 +12,9 @@ import pytest
 import torch
 
 import stepwell as sw
+from stepwell import storage
+from stepwell.checkpoints.claims import Claims
+from stepwell.checkpoints.format import files
 from stepwell.recovery import Signals, deadline
 from tests.models import Regressor, boom, quiet_trainer
 from tests.recovery.runs import Setup, differences
@@ -148,7 +151,7 @@ def test_a_repeated_sigterm_does_not_cut_the_batch_short():
     assert (caught.value.code, saved_step()) == (143, 3)
 
 
-def test_sigterm_goes_to_the_hosts_handler_after_the_save():
+def test_sigterm_goes_to_the_hosts_handler_after_the_save(caplog):
     seen = []
 
     def host(number, frame):
@@ -157,6 +160,15 @@ def test_sigterm_goes_to_the_hosts_handler_after_the_save():
     signal.signal(signal.SIGTERM, host)
     signalled(signal.SIGTERM).fit(Regressor())
     assert (seen, signal.getsignal(signal.SIGTERM)) == ([(signal.SIGTERM, 3)], host)
+    assert "SIGTERM has ended this run unfinished, at step 3" in caplog.text
+
+
+def test_under_submitit_sigterm_saves_and_exits():
+    environment = pytest.importorskip("submitit.core.job_environment")
+    signal.signal(signal.SIGTERM, environment.SignalHandler(None, None, None).bypass)
+    with pytest.raises(SystemExit) as caught:
+        signalled(signal.SIGTERM).fit(Regressor())
+    assert (caught.value.code, saved_step()) == (143, 3)
 
 
 @pytest.mark.parametrize("at", ["train.processed", "teardown.processed", "run.processed"])
@@ -195,3 +207,51 @@ def test_a_requeue_that_fails_is_an_error_that_keeps_the_checkpoint(slurm):
     with pytest.raises(RuntimeError, match="Job 77 could not be requeued: Requested operation"):
         signalled(signal.SIGUSR1).fit(Regressor())
     assert sw.load_checkpoint("hpc_ckpt_1.ckpt")["global_step"] == 3
+
+
+@pytest.mark.parametrize("root", [".", "memory://array"])
+@pytest.mark.parametrize(("number", "name"), [(signal.SIGUSR1, "hpc_ckpt_"), (signal.SIGTERM, ".pl_auto_save")])
+def test_jobs_that_save_at_the_same_moment_keep_a_file_each(slurm, monkeypatch, tmp_path, root, number, name):
+    root, write = f"{root}/{tmp_path.name}", files.write
+
+    def run(job, step):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with pytest.raises(SystemExit):
+            signalled(number, step=step, default_root_dir=root, auto_save=number == signal.SIGTERM).fit(Regressor())
+
+    def let_another_job_come_first(*args, **kwargs):
+        monkeypatch.setattr(files, "write", write)
+        run("78", 4)
+        return write(*args, **kwargs)
+
+    monkeypatch.setattr(files, "write", let_another_job_come_first)
+    run("77", 2)
+    found = {storage.split(path)[1]: path for path in storage.files_in(storage.normalize(root))}
+    assert sorted(sw.load_checkpoint(found[each])["global_step"] for each in found if each.startswith(name)) == [3, 5]
+    assert not [each for each in found if each.startswith(".claim")]
+
+
+@pytest.mark.parametrize(
+    ("job", "age", "grants"), [("77", 0, [True, True]), ("78", 0, [False, False]), ("78", 4000, [False, True])]
+)
+def test_the_claim_of_a_killed_job_passes_to_its_requeue_or_expires(monkeypatch, job, age, grants):
+    path, now = os.path.abspath("hpc_ckpt_1.ckpt"), time.time()
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    assert Claims().take(path)
+    monkeypatch.setenv("SLURM_JOB_ID", job)
+    monkeypatch.setattr(time, "time", lambda: now + age)
+    assert [Claims().take(path) for _ in grants] == grants
+
+
+@pytest.mark.parametrize(("task", "seed", "continues"), [("0", 1, True), ("1", 0, True), ("1", 1, False)])
+def test_another_task_of_an_array_with_another_seed_is_another_experiment(monkeypatch, task, seed, continues):
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
+    torch.manual_seed(0)
+    with pytest.raises(SystemExit):
+        signalled(signal.SIGTERM).fit(Regressor())
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", task)
+    torch.manual_seed(seed)
+    trainer = quiet_trainer()
+    trainer.fit(Regressor(), ckpt_path="auto")
+    assert (trainer.ckpt_path is not None) == continues

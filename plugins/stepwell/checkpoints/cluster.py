@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from itertools import count
 
 from stepwell import storage
 from stepwell.checkpoints.format import sharded
@@ -26,8 +28,8 @@ def highest_number(folder: str) -> int | None:
     return next(map(number_of, paths_in(folder)), None)
 
 
-def next_path(folder: str) -> str:
-    return storage.join(folder, f"hpc_ckpt_{(highest_number(folder) or 0) + 1}.ckpt")
+def next_paths(folder: str) -> Iterator[str]:
+    return (storage.join(folder, f"hpc_ckpt_{number}.ckpt") for number in count((highest_number(folder) or 0) + 1))
 
 
 def slurm_job() -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -44,6 +45,7 @@ class Experiment:
             for name, digest in _objects_of(owner).items()
         }
         self._seed = seed if (seed := torch.initial_seed()) < _LARGEST_CHOSEN_SEED else None
+        self._array_task = os.environ.get("SLURM_ARRAY_TASK_ID")
         self._samples = None if given is None else training_data.samples_of(flatten(given))
         self._options: str | None = None
 
@@ -60,6 +62,7 @@ class Experiment:
             "objects": self._objects,
             "data": {"samples": [self._samples, samples], "options": [self._options, options]},
             "seed": self._seed,
+            "array_task": self._array_task,
         }
 
     def continue_from(self, header: Header) -> None:
@@ -72,6 +75,10 @@ class Experiment:
         # Lazy layers get their shapes in training, and this module may be one that has them already.
         if own not in (theirs, {**theirs, "shapes": header.get("shapes")}):
             return [key for key in {**own, **theirs} if theirs.get(key) != own.get(key)]
+        # Neither is enough alone: a seed may come from the clock, and tasks may take turns at one long run.
+        pairs = (self._array_task, header.get("array_task")), (self._seed, header.get("seed"))
+        if all(None not in pair and pair[0] != pair[1] for pair in pairs):
+            return ["array task", "seed"]
         theirs, own = header.get("objects", self._objects), self._objects  # Older files have none.
         return [f"hyperparameter {name}" for name in {**own, **theirs} if theirs.get(name) != own.get(name)]
 

@@ -14,6 +14,7 @@ from typing import Any
 from stepwell import storage
 from stepwell.checkpoints import cluster, contents, search
 from stepwell.checkpoints.attempts import attempt
+from stepwell.checkpoints.claims import Claims
 from stepwell.checkpoints.experiment import Experiment, shapes_of
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.lease import KEY as WRITER
@@ -153,8 +154,11 @@ class Saving:
 
         if logger and self.writers.leads:
             logger.save()
-        path = cluster.next_path(storage.normalize(folder))
-        self.save(path, amend=amend, together=slurm_job is not None)
+        paths, together = cluster.next_paths(storage.normalize(folder)), slurm_job is not None
+        with Claims() as claims:
+            path = claims.first_free(paths) if self.writers.leads else next(paths)
+            path = self._runtime.ranks.broadcast(path) if together else path
+            self.save(path, amend=amend, together=together)
         return path
 
     def max_ckpt_version_in_folder(self, folder: _Path) -> int | None:

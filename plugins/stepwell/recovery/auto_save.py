@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from stepwell import storage
 from stepwell.checkpoints import CheckpointError, Checkpoints
+from stepwell.checkpoints.claims import Claims
 from stepwell.checkpoints.format import files, sharded
 from stepwell.checkpoints.search import AUTO_SAVE, TORN_AUTO_SAVE
 from stepwell.orders import Slot
@@ -26,10 +27,10 @@ _Result = TypeVar("_Result")
 PRUNED = "TrialPruned"
 
 
-def numbered(path: str) -> str:
+def numbered(path: str, claims: Claims | None = None) -> str:
     """The first free name under which the auto-save at `path` can be kept."""
     names = (f"{path.removesuffix('.ckpt')}.{number}.ckpt" for number in count(1))
-    return next(each for each in names if not storage.exists(each))
+    return claims.first_free(names) if claims else next(each for each in names if not storage.exists(each))
 
 
 class AutoSave:
@@ -117,24 +118,28 @@ class AutoSave:
             raise
 
     def _write_whole(self) -> None:
-        self._connector.save(storage.join(self.root_dir, AUTO_SAVE), amend=self._choose_path, together=True)
+        with Claims() as claims:
+            amend = partial(self._choose_path, claims)
+            self._connector.save(storage.join(self.root_dir, AUTO_SAVE), amend=amend, together=True)
 
-    def _choose_path(self, checkpoint: dict[str, Any]) -> str:
+    def _choose_path(self, claims: Claims, checkpoint: dict[str, Any]) -> str:
         header = checkpoint[files.HEADER]
         if name := memory.non_finite_in(self._runtime.module, checkpoint):
             header["torn"] = f"{name} held nan or inf"
         path = storage.join(self.root_dir, TORN_AUTO_SAVE if header.get("torn") else AUTO_SAVE)
         if not self._connector.writers.leads:
             return path
+        if not header.get("torn") and not claims.take(path):
+            path = numbered(path, claims)
         # A torn save replaces the one before it, or a job that is restarted after each failure would fill the disk.
         if not header.get("torn") and storage.exists(path) and not self._is_in_our_past(path):
             is_folder = storage.is_local(path) and os.path.isdir(path)  # Several ranks have saved here.
             if is_folder and not storage.is_bucket(self.root_dir):
-                os.rename(path, numbered(path))
+                os.rename(path, numbered(path, claims))
             elif is_folder or sharded.is_sharded(path):
-                path = numbered(path)  # A bucket can't rename a folder.
+                path = numbered(path, claims)  # A bucket can't rename a folder.
             else:
-                storage.duplicate(path, free := numbered(path))
+                storage.duplicate(path, free := numbered(path, claims))
                 self._set_aside = free
         if header.get("torn"):
             log.warning(

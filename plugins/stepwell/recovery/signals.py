@@ -164,7 +164,10 @@ class Signals:
 
     @property
     def _goes_to_host(self) -> bool:
-        return self._received == signal.SIGTERM and callable(self._hosts.get(signal.SIGTERM))
+        host: Any = self._hosts.get(signal.SIGTERM)
+        # submitit's handler only logs, and submitit records a function that returns as a job that has succeeded.
+        only_logs = str(getattr(host, "__module__", "")).startswith("submitit.") and host.__name__ == "bypass"
+        return self._received == signal.SIGTERM and callable(host) and not only_logs
 
     def _begin_teardown(self, event: Event) -> None:
         self._tearing_down = True
@@ -212,6 +215,12 @@ class Signals:
                 event.reraise = False
         if host is not None:
             host(signal.SIGTERM, None)
+            if event.state == "suspended" or not event.reraise:
+                log.warning(
+                    "SIGTERM has ended this run unfinished, at step %d. The script goes on, since its own handler of "
+                    "that signal has returned. To end the script instead, have the handler call sys.exit.",
+                    self._runtime.global_step,
+                )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_deadline": None, "_shield": None}

@@ -146,7 +146,7 @@ def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
     # Imported late, here and below, so that a run on one device doesn't pay for what it never uses.
     from stepwell.distributed import DDP, FSDP
     from stepwell.distributed.launching.environment import find_launcher
-    from stepwell.distributed.launching.launch import is_interactive
+    from stepwell.distributed.launching.processes import is_interactive
 
     if choice.name == "fsdp":
         return FSDP().on(choice)
@@ -157,6 +157,11 @@ def strategy(flags: DeviceFlags, plugins: list[Any]) -> Strategy:
 
 def _choice(flags: DeviceFlags) -> Choice:
     choice = choose(flags.accelerator, flags.devices, flags.strategy, flags.num_nodes or 1)
+    named = str(flags.accelerator).partition(":")[2] or flags.devices != "auto" or flags.strategy != "auto"
+    if choice.name == "single" and not named and os.environ.keys() & {"WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}:
+        from stepwell.distributed.launching.environment import follow_launcher
+
+        choice = follow_launcher(choice)
     if choice.name == "single":
         return choice
     from stepwell.distributed.launching.environment import fit_to_launcher

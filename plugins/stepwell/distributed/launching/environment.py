@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,9 +11,13 @@ from stepwell.distributed.launching import slurm
 from stepwell.strategies.choice import Choice, choose, count_devices
 from stepwell_runtime.api import MisconfigurationException
 
+log = logging.getLogger("stepwell")
+
 LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 29500  # torchrun's
 _SRUN = "srun"
+#: Only a launcher that starts every rank sets any of these.
+_OF_A_PROCESS = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 
 
 @dataclass(frozen=True)
@@ -69,19 +74,71 @@ def find_launcher() -> Launcher | None:
     given = os.environ
     if own_launch:
         return own_launch[0]
-    if "RANK" in given and "WORLD_SIZE" in given:
+    if _has_rank() and not given.keys().isdisjoint(_OF_A_PROCESS):
         name = "torchrun" if "TORCHELASTIC_RUN_ID" in given else "The launcher"
-        unsaid = None if "LOCAL_RANK" in given else 1
-        per_node = _number("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in given else unsaid
+        per_node = _number("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in given else None
         # One process alone may be meant to start the others, as a batch script's is.
         return Launcher(name, size, per_node) if (size := _number("WORLD_SIZE")) > 1 or name == "torchrun" else None
-    return Launcher(_SRUN, slurm.tasks(), slurm.tasks_per_node()) if slurm.tasks() > 1 else None
+    if slurm.tasks() > 1 and not (_has_rank() and _number("WORLD_SIZE") != slurm.tasks()):
+        return Launcher(_SRUN, slurm.tasks(), slurm.tasks_per_node())
+    return None
+
+
+def count_pods() -> int:
+    """On how many machines Kubeflow, or a service like it, has started this script once. 1 without such a launcher.
+
+    It sets RANK to the machine's number, and no LOCAL_RANK. Its WORLD_SIZE counts the machines too, unless the job
+    names a number of processes for each.
+    """
+    if not _has_rank() or not os.environ.keys().isdisjoint(_OF_A_PROCESS) or slurm.tasks() == _number("WORLD_SIZE"):
+        return 1
+    return max(_number("WORLD_SIZE") // (_per_pod() or 1), 1)
+
+
+def _has_rank() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _per_pod() -> int | None:
+    """A PyTorchJob's nprocPerNode, if it is a number."""
+    text = os.environ.get("PET_NPROC_PER_NODE", "")
+    return int(text) if text.isdecimal() and _has_rank() else None
+
+
+def follow_launcher(choice: Choice) -> Choice:
+    """What one device comes to when neither a strategy nor devices were asked for: a rank, if there is a launcher."""
+    launcher = find_launcher()
+    if (size := launcher.world_size if launcher else count_pods()) == 1:
+        return choice
+    if (kind := choice.devices[0].type) not in ("cpu", "mps"):
+        return replace(choice, name="ddp")
+    log.warning(
+        "This script was started as one of %d, and this trainer runs alone on the %s, as a rank 0. Give "
+        "strategy='ddp' for them to train together, or devices=1 if they are meant to be separate.",
+        *(size, kind.upper()),
+    )
+    return choice
+
+
+def _fit_to_pods(choice: Choice, devices_given: bool, nodes_given: bool) -> Choice:
+    if (pods := count_pods()) == 1:
+        return choice
+    if nodes_given and choice.num_nodes != pods:
+        raise MisconfigurationException(
+            f"RANK and WORLD_SIZE are set without LOCAL_RANK, so this script was started once on each of {pods} "
+            f"machines, and the flags ask for num_nodes={choice.num_nodes}. Leave num_nodes out, or if those "
+            "variables count processes, set LOCAL_RANK too."
+        )
+    count = None if devices_given else _per_pod()
+    return Choice(choice.name, choose(choice.devices[0].type, count).devices if count else choice.devices, pods)
 
 
 def fit_to_launcher(choice: Choice, devices_given: bool, nodes_given: bool) -> Choice:
     """`choice`, with the launcher's numbers for the flags that were left out. Refuses flags that contradict it."""
-    launcher = None if choice.name == "single" else find_launcher()
-    if launcher is None or (choice.name == "ddp_spawn" and 1 in (launcher.world_size, choice.world_size)):
+    launcher = find_launcher()
+    if launcher is None:
+        return _fit_to_pods(choice, devices_given, nodes_given)
+    if choice.name == "ddp_spawn" and 1 in (launcher.world_size, choice.world_size):
         return choice
     if choice.name == "ddp_spawn":
         raise MisconfigurationException(
@@ -149,9 +206,10 @@ def _as_first_of_its_machine(choice: Choice) -> Placement | None:
     size = choice.world_size
     if choice.num_nodes == 1:
         return Placement(0, 0, 0, size, LOOPBACK, 0, starts=per_node)
-    if "NODE_RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
+    name = "RANK" if count_pods() > 1 else "NODE_RANK"
+    if name == "NODE_RANK" and not os.environ.keys() >= {name, "MASTER_ADDR"}:
         return None
-    node = _below("NODE_RANK", choice.num_nodes, "num_nodes")
+    node = _below(name, choice.num_nodes, "num_nodes")
     port = _number("MASTER_PORT", _USUAL_PORT)
     return Placement(node * per_node, 0, node, size, _text("MASTER_ADDR"), port, starts=per_node)
 

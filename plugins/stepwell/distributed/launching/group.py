@@ -51,7 +51,7 @@ class Group:
         self.lifelines_store, self._connections = store, [store]
         store.use_prefix(self._prefix)
         sockets.keep_alive(store.sockets, link_timeout)
-        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         groups = in_a_thread(partial(self._connect, backend, link_timeout, gpu))
         try:
             Joining(placement, store, link_timeout, check_children).watch(groups)

@@ -69,12 +69,6 @@ def a_child_failed() -> bool:
     return _children is not None and any(child.returncode for child in _children._processes.values())
 
 
-def is_interactive() -> bool:
-    """Whether the code comes from a prompt or a notebook, so that there is no script to run again."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return shell is not None or hasattr(sys, "ps1") or sys.argv[:1] in ([], [""], ["-"])
-
-
 class Children:
     """This machine's other ranks."""
 
@@ -143,7 +137,7 @@ def _exit_with(code: int) -> None:
 
 def _command() -> list[str]:
     """The command that started this process, with the interpreter's options."""
-    if is_interactive():
+    if processes.is_interactive():
         where = "an interactive session, which has none"
         instead = "ddp_notebook"
     elif "PYTEST_CURRENT_TEST" in os.environ and "_pytest" in sys.modules:

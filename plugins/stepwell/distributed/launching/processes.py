@@ -1,4 +1,4 @@
-"""Child processes that can't outlive their parent."""
+"""How this process was started, and child processes that can't outlive it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ from stepwell.remote.tie import PR_SET_PDEATHSIG, tied
 
 #: Names the parent where the kernel can't be asked to, so that the child watches it by itself.
 _PARENT = "STEPWELL_PARENT_PID"
+
+
+def is_interactive() -> bool:
+    """Whether the code comes from a prompt or a notebook, so that there is no script to run again."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell is not None or hasattr(sys, "ps1") or sys.argv[:1] in ([], [""], ["-"])
 
 
 def start(command: Sequence[str], variables: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from stepwell.distributed.launching.processes import is_interactive
 from stepwell_runtime.api import MisconfigurationException
 
 #: Slurm numbers the batch script and the interactive shell from here up.
@@ -16,9 +17,25 @@ _PORTS = range(15000, 30000)
 def tasks() -> int:
     """How many copies of this script `srun` has started. 1 in a batch script, in a shell, and outside Slurm."""
     step, count = _number("SLURM_STEP_ID"), _number("SLURM_STEP_NUM_TASKS")
-    if step is None or step >= _FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in os.environ:
+    if step is None or step >= _FIRST_SPECIAL_STEP or _is_typed_in():
         return 1
     return count or 1
+
+
+def _is_typed_in() -> bool:
+    """Whether the task is a shell or a prompt, as with `srun -n4 --pty bash`, so that the others don't run this script.
+
+    SLURM_PTY_PORT alone doesn't say so: every step that is started from such a shell inherits it. But only the first
+    task of `--pty` has a terminal, and a shell at a terminal gives each command a process group of its own.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID"):
+        return False
+    try:
+        with open(f"/proc/{_number('SLURM_TASK_PID')}/stat") as file:
+            group, _, terminal = map(int, file.read().rpartition(")")[2].split()[2:5])
+    except OSError:  # A container may hide the task's process.
+        return os.isatty(0)
+    return terminal != 0 and (group != os.getpgrp() or is_interactive())
 
 
 def tasks_per_node() -> int:

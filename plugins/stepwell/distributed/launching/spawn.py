@@ -21,7 +21,7 @@ import torch
 from stepwell.control.relay import Receiver, Relayed
 from stepwell.distributed.launching import environment, processes, rendezvous, spawn_outcome, spawn_worker
 from stepwell.distributed.launching.environment import Placement
-from stepwell.distributed.launching.launch import is_interactive
+from stepwell.distributed.launching.processes import is_interactive
 from stepwell.distributed.launching.spawn_worker import Job, Report
 from stepwell.loggers.lookup import loggers_of
 from stepwell.orders import Slot

@@ -41,9 +41,9 @@ if TYPE_CHECKING:
 #: Whether this is a worker that is importing the caller's script.
 importing_main = False
 SPOILED_FORK = (
-    "CUDA has been used in this process, and a forked one couldn't use it again. Even torch.cuda.is_available() counts, "
-    "unless PYTORCH_NVML_BASED_CUDA_CHECK=1 is set; torch.cuda.device_count() doesn't. Restart, and leave the GPUs "
-    "alone until the trainer runs, or give strategy='ddp' in a script."
+    "CUDA has been used in this process, and a forked one couldn't use it again. Even torch.cuda.is_available() "
+    "counts, unless PYTORCH_NVML_BASED_CUDA_CHECK=1 is set; torch.cuda.device_count() doesn't. Restart, and leave the "
+    "GPUs alone until the trainer runs, or give strategy='ddp' in a script."
 )
 
 
@@ -133,7 +133,7 @@ def forked(
 
     def load() -> Job:
         # The caller can't tell: is_available() starts CUDA's driver, and leaves is_initialized() false.
-        if job.runtime.ranks.root_device.type == "cuda" and torch.cuda._is_in_bad_fork():
+        if cast("Distributed", job.runtime.ranks).root_device.type == "cuda" and torch.cuda._is_in_bad_fork():
             raise MisconfigurationException(SPOILED_FORK)
         return job
 
