@@ -34,7 +34,10 @@ class Slot(IntEnum):
     BEFORE_PLACE = Order.PLACE - 1, "Metrics open a pass or a batch, before any hook can log"
     AFTER_PLACE = Order.PLACE + 1, "The ranks join, and share their log version"
     BEFORE_USER = Order.USER - 1, "Outputs and weights are noted, before a hook can change them"
-    AFTER_USER = Order.USER + 1, "`check_resume` notes where the run is"
+    AFTER_USER = (
+        Order.USER + 1,
+        "Frozen layers are noted, and `check_resume` notes where the run is",
+    )
     BEFORE_DECIDE = Order.DECIDE - 1, "Metrics close a pass or a batch, so that decisions can read them"
     AFTER_REPORT = Order.REPORT + 1, "Callbacks are released, and averaged weights go into a checkpoint"
     SCORED_WEIGHTS = Order.REPORT + 2, "The weights that a validation scored go into a checkpoint"

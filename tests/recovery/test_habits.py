@@ -60,9 +60,18 @@ def test_a_backbone_that_was_unfrozen_and_added_to_the_optimizer_goes_on_trainin
 
 
 class Freezing(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout()
+
+    def forward(self, inputs):
+        return self.layer(self.dropout(inputs))
+
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if self.global_step == 3:
             self.layer.bias.requires_grad_(False)
+        if self.global_step == 4:
+            self.dropout.eval()
 
 
 @pytest.mark.parametrize(

@@ -155,11 +155,9 @@ class RestorePoints:
         runtime = self._runtime
         unit, self._schedulers = event.unit, None  # A step that is cut before they are kept has changed nothing.
         if unit == "train_epoch.advance":
-            self._switches.note()
             if runtime.optimization.window > 1 and not runtime.optimization.accumulating:
                 self._keep_window(runtime.position())
         elif unit == "validation":
-            self._switches.note()
             self._validation = self._far(runtime.position())
         elif self._has_epochs and not runtime.bus.machines["train_epoch"].is_open:
             self.buffers = Buffers(runtime.module)  # Layers may have come or gone.

@@ -33,6 +33,8 @@ class Switches:
         on("train.started", self._begin)
         on("train_epoch.started", self._settle)
         on("train_epoch.completed", self._settle)
+        for signal in ("train_batch.completed", "validation.completed"):
+            on(signal, self._note, order=Slot.AFTER_USER, name_only=True)
 
     def load(self, switches: dict[str, bool]) -> None:
         """Sets the flags when training starts: these as given, and the others as they first were."""
@@ -43,9 +45,9 @@ class Switches:
         slots = self._slots()
         self._keys = list(slots)
         self._owners, self._flags = [owner for owner, _ in slots.values()], [flag for _, flag in slots.values()]
-        self.note()
+        self._note(event)
 
-    def note(self) -> None:
+    def _note(self, event: Event) -> None:
         """Notes the flags, at a moment when nothing is switched off just for a while."""
         self._settled = list(map(getattr, self._owners, self._flags))
 
