@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<code>.*?)^(?P=indent)```$", re.DOTALL | re.MULTILINE)
 
 
@@ -22,7 +22,7 @@ def read(page):
 
 
 def each(pages):
-    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def python_blocks(text):
@@ -67,13 +67,13 @@ def test_the_relative_links_lead_somewhere(page):
 
 
 def test_the_contents_list_every_page():
-    listed = set(re.findall(r"\]\((\w+\.md)", read(ROOT / "docs" / "index.md")))
-    assert listed | {"index.md"} == {page.name for page in (ROOT / "docs").glob("*.md")}
+    listed = set(re.findall(r"\]\(([\w/]+\.md)", read(ROOT / "docs" / "index.md")))
+    assert listed | {"index.md"} == {page.relative_to(ROOT / "docs").as_posix() for page in PAGES[2:]}
 
 
 def test_the_pages_that_the_source_names_exist():
     sources = [path for folder in ("runtime", "plugins", "examples") for path in (ROOT / folder).rglob("*.py")]
-    named = {name for path in sources for name in re.findall(r"docs/\w+\.md", read(path))}
+    named = {name for path in sources for name in re.findall(r"docs/[\w/]+\.md", read(path))}
     assert named
     assert [name for name in named if not (ROOT / name).exists()] == []
 
