@@ -2,7 +2,9 @@
 
 import multiprocessing
 import random
+import shutil
 import tempfile
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -150,6 +152,15 @@ def holding_little(monkeypatch):
 def test_a_shuffled_stream_with_random_transforms_resumes_exactly(kind, workers, caplog):
     make = loader_of("repacked", kind, workers)
     assert same(resumed(make, 6, max_epochs=1), fit(make, max_epochs=1))
+    assert REPLAYED not in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*the version of torch")
+def test_a_bookmark_of_format_1_leads_back_without_a_replay(caplog):
+    """The file was saved after six batches. It must never be written again."""
+    make, path = loader_of("repacked"), shutil.copy(Path(__file__).with_name("format_1_stream.ckpt"), ".")
+    quiet_trainer(max_epochs=1, enable_checkpointing=False).fit(module := Trail(), make(), ckpt_path=path)
+    assert module.seen == fit(make, max_epochs=1).seen[6:] != []
     assert REPLAYED not in caplog.text
 
 

@@ -27,6 +27,8 @@ log = logging.getLogger("stepwell")
 #: The key of the attempt in a checkpoint's header, and the folder of the announcements.
 KEY = "writer"
 FOLDER = ".stepwell_writers"
+#: That of an announcement. A reader heeds one of any format that has an attempt's keys, since it may be a rival's.
+FORMAT = 1
 _IN_THE_ROOT = (".pl_auto_save", "hpc_ckpt_")
 #: How many times as long as a look has taken `held_lately` goes without another.
 _REST = 300
@@ -209,7 +211,7 @@ class Lease:
         own["number"] = max([own["number"], *(each["number"] + 1 for each in earlier.values())])
         if resumed or earlier:
             path = storage.join(storage.join(self._root, FOLDER), f"{own['run']}-{secrets.token_hex(4)}.json")
-            storage.write(path, lambda file: file.write(json.dumps(own).encode()))
+            storage.write(path, lambda file: file.write(json.dumps({"format": FORMAT, **own}).encode()))
             self._announcement = path
             for each in earlier:
                 storage.remove(each)
