@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -103,7 +104,7 @@ def test_an_epoch_that_was_already_divided_anew_gives_each_remaining_sample_once
     """The file was saved after two batches of 4, a resume, and one batch of 3."""
     fit(unbroken := Plain(), batch_size=4, max_epochs=1)
     fit(resumed := Plain(), shutil.copy(FIXTURES / "divided.ckpt", "."), batch_size, max_epochs=1)
-    assert sum(resumed.seen, []) == sum(unbroken.seen, [])[11:]
+    assert list(chain(*resumed.seen)) == list(chain(*unbroken.seen))[11:]
 
 
 def with_a_saver():
