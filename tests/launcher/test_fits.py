@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -181,6 +182,17 @@ class Endless(IterableDataset):
     def __iter__(self):
         while True:
             yield torch.randn(4), torch.randn(2)
+
+
+def test_an_object_that_only_claims_to_be_a_module_is_passed_over(started, monkeypatch):
+    class Library:  # As cffi puts into sys.modules.
+        __slots__ = ()
+        __class__ = type(os)
+
+    monkeypatch.setitem(sys.modules, "library.lib", Library())
+    with started():
+        quiet_trainer(max_epochs=1).fit(Collecting())
+    assert trained == [0, 1, 2, 3]
 
 
 def test_an_endless_stream_goes_on(started):

@@ -45,8 +45,10 @@ def imported(began: float) -> dict[str, str]:
     installed = tuple(os.path.join(each, "") for each in paths)
     found = {}
     for name, module in list(sys.modules.items()):
+        if not issubclass(type(module), type(sys)):  # Some objects there only claim to be modules, as cffi's do.
+            continue
         # Not `getattr`, which would have a lazy module imported.
-        path = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, type(sys)) else None
+        path = object.__getattribute__(module, "__dict__").get("__file__")
         if not isinstance(path, str) or path.startswith(installed) or not os.path.isabs(path):
             continue
         if "site-packages" in path or name.partition(".")[0] in ("stepwell", "stepwell_runtime", "torch"):
