@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from multiprocessing import context, forkserver, resource_tracker
+from multiprocessing import context, forkserver, resource_tracker, util
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -53,6 +53,7 @@ class _Worker(BaseProcess):
 
     def start(self) -> None:
         self._orders, orders = multiprocessing.Pipe()
+        util.register_after_fork(orders, Connection.close)  # A forked worker would hold both ends.
         with self._orders:
             self._launch()
         # Not this class's `terminate`, which multiprocessing passes by when the interpreter exits.
