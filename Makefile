@@ -3,6 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 INSTALL_FILES := setup.cfg setup.py pyproject.toml constraints.txt
 WORKERS ?= 2
+# The tests start hundreds of processes, each of which would compile all of Stepwell again.
+unexport PYTHONDONTWRITEBYTECODE
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 .PHONY: demo bench test test-all test-gpu test-libraries lint format

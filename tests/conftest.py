@@ -1,3 +1,4 @@
+import gc
 import signal
 import tempfile
 
@@ -34,6 +35,11 @@ def pytest_configure(config):
             f"The GPU's checks need a GPU, and torch {torch.__version__} {found}. Run them on a machine that has one, "
             "with a CUDA build of torch: make test-gpu GPU_PYTHON=/path/to/python"
         )
+
+
+def pytest_collection_finish(session):
+    # Each full collection would otherwise walk all of torch, Lightning and the rest, which takes half a second.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
