@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from array import array
+from itertools import islice
 from typing import Any
 from zlib import crc32
 
@@ -61,7 +62,7 @@ def _of_state(state: Any) -> int:
 
 
 def _of_tensor(tensor: Tensor) -> int:
-    return crc32(ctypes.string_at(tensor.data_ptr(), min(tensor.nbytes, _FIRST_BYTES)))
+    return crc32((ctypes.c_char * min(tensor.nbytes, _FIRST_BYTES)).from_address(tensor.data_ptr()))
 
 
 def _of_samples(event: BatchEvent) -> int:
@@ -75,10 +76,9 @@ def _of_samples(event: BatchEvent) -> int:
 
 def _of_leaves(tree: Any, most: int | None) -> int:
     """A stream has no indices, so its first values stand for them."""
+    flat = type(tree) in (list, tuple) and set(map(type, tree)) == {Tensor}
     checksum = 0
-    for count, leaf in enumerate(tree_iter(dict(tree) if hasattr(tree, "keys") else tree)):
-        if count == most:
-            break
+    for leaf in islice(tree if flat else tree_iter(dict(tree) if hasattr(tree, "keys") else tree), most):
         if type(leaf) is Tensor:
             if leaf.is_cpu and not (leaf.is_sparse or leaf.is_nested) and _is_dense(leaf):
                 checksum = crc32(_of_tensor(leaf).to_bytes(4, "little"), checksum)

@@ -85,7 +85,8 @@ class Bus:
                 self.table_in_use.add_model(machine)
             for subscription in self._handlers:
                 self._connect(subscription, list(signals.values()))
-            self._resolve_wrappers()
+            if self._wrappers:
+                self._resolve_wrappers()
         return machine
 
     def declare(self, name: str, event_type: type[Event]) -> Signal:

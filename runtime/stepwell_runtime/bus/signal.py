@@ -67,16 +67,15 @@ class Signal(blinker.NamedSignal):
     def resolve(self) -> None:
         """Sorts the receivers into `listeners`. One that was connected directly is given a subscription."""
         known, receivers = self._subscriptions, dict(self.receivers)
-        found = {key: known.get(key) or self._subscription_for(receiver) for key, receiver in receivers.items()}
-        self._subscriptions = dict(sorted(found.items(), key=lambda item: (item[1].order, item[1].serial)))
-        direct = any(found[key] is not receiver for key, receiver in receivers.items())
-        connected = self._connected_to(self._senders()) if direct else []
-        self.listeners = tuple(
-            self.bus.listener(each)
-            for key, each in self._subscriptions.items()
-            if each is receivers[key] or _alive(receivers[key]) in connected
-        )
-        name_only = all(each.name_only and call is each.handler for each, call in self.listeners)
+        found = [(known.get(key) or self._subscription_for(each), key) for key, each in receivers.items()]
+        found.sort(key=lambda pair: (pair[0].order, pair[0].serial))
+        self._subscriptions = {key: each for each, key in found}
+        listeners, name_only = [], True
+        for each, key in found:
+            if each is receivers[key] or _alive(receivers[key]) in self._connected_to(self._senders()):
+                listeners.append(listener := self.bus.listener(each))
+                name_only = name_only and each.name_only and listener[1] is each.handler
+        self.listeners = tuple(listeners)
         self.name_only = self.listeners if name_only else ()
         if self.machine in self.bus.machines:
             self.bus.machines[self.machine].refresh()

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepwell_runtime.errors import MisconfigurationException, warn_without_raising
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from stepwell_runtime.bus.events import Event
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PLUMBING = tuple(os.path.dirname(file) + os.sep for file in (__file__, asyncio.__file__, concurrent.__file__))
 
 
@@ -145,12 +147,25 @@ def name_of(function: Callable[..., Any]) -> str:
     return name if isinstance(name, str) else type(function).__name__
 
 
+def _plain_parameters(function: Any) -> int | None:
+    """How many a plain function or method takes, if all are positional. `inspect` takes 30 times as long to say."""
+    bound = type(function) is MethodType
+    plain = function.__func__ if bound else function
+    if type(plain) is not FunctionType or plain.__code__.co_kwonlyargcount or plain.__code__.co_flags & _NOT_PLAIN:
+        return None
+    return plain.__code__.co_argcount - bound if vars(plain).keys() <= {"fixed_name"} else None
+
+
 def is_async(function: Any) -> bool:
+    if _plain_parameters(function) is not None:
+        return False
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def check_callable(function: Any, role: str, *parameters: str, awaited: bool = False) -> None:
     """Refuses now a function that would fail when it is called with `parameters`, hours into a run."""
+    if _plain_parameters(function) == len(parameters):
+        return
     wanted = f"({', '.join(parameters)})"
     if not callable(function):
         raise MisconfigurationException(f"The {role} {function!r} isn't callable. Give a function of {wanted}.")

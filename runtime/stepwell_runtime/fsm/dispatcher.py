@@ -42,11 +42,12 @@ class Dispatcher:
     @internal
     def refresh(self) -> None:
         """Takes over the signals' listeners, so that a move which nobody hears needn't look at its signal."""
-        listeners = [self._signals[state].listeners for state in COUNTED]
-        self._on_ready, self._on_started, self._on_processed, self._on_completed = listeners
+        signals = self._signals
+        self._on_ready, self._on_started = signals["ready"].listeners, signals["started"].listeners
+        self._on_processed, self._on_completed = signals["processed"].listeners, signals["completed"].listeners
         self._table = table = self.bus.table_in_use
         self._start_is_heard = bool(self._on_ready or self._on_started or self.wrappers or table is not None)
-        self._end_is_heard = bool(self._on_processed or table is not None)
+        self._end_is_heard = bool(self._on_processed or self._on_completed or table is not None)
 
     @internal
     def release(self) -> None:

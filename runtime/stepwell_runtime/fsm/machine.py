@@ -68,22 +68,13 @@ class Machine(Dispatcher):
 
     def finish(self, between: Callable[[], None] | None = None) -> None:
         """Moves to `processed`, calls `between`, and moves to `completed`."""
-        try:
-            if self._end_is_heard or between:
-                self._process_with_listeners(between)
-            else:
-                self.state = _FINISH[self.state]
-                self._odometer.worked += 1
-            self.since = perf_counter()
-            if self._on_completed:
-                self._send(self._signals["completed"], self._on_completed)
-        except BaseException as exception:
-            self.leave(exception)
-            raise
-        if self._open[-1] is self:
-            self._open.pop()
-        else:  # A handler has begun a pass of its own machine, which outlasts this one.
-            self._open.remove(self)
+        if self._end_is_heard or between:
+            self._finish_with_listeners(between)
+            return
+        self.state = _FINISH[self.state]
+        self._odometer.worked += 1
+        self.since = perf_counter()
+        self._open.remove(self)
 
     def run(self, work: Callable[..., Any], *args: Any) -> Any:
         """One whole pass around `work(*args)`, whose result it returns."""
@@ -114,16 +105,30 @@ class Machine(Dispatcher):
         finally:
             self._resumed = False
 
-    def _process_with_listeners(self, between: Callable[[], None] | None) -> None:
-        self._move("process")
-        self._odometer.worked += 1
-        self._odometer.uncompleted += 1
-        if self._on_processed:
-            self._send(self._signals["processed"], self._on_processed)
-        if between is not None:
-            between()
-        self._odometer.uncompleted -= 1
-        self._move("complete")
+    def _finish_with_listeners(self, between: Callable[[], None] | None) -> None:
+        odometer = self._odometer
+        try:
+            if self._on_processed or between or self._table is not None:
+                self._move("process")
+                odometer.worked += 1
+                odometer.uncompleted += 1
+                if self._on_processed:
+                    self._send(self._signals["processed"], self._on_processed)
+                if between is not None:
+                    between()
+                odometer.uncompleted -= 1
+                self._move("complete")
+            else:
+                self.state = _FINISH[self.state]
+                odometer.worked += 1
+                self.since = perf_counter()
+            if self._on_completed:
+                self._send(self._signals["completed"], self._on_completed)
+        except BaseException as exception:
+            self.leave(exception)
+            raise
+        # Not always the last: a handler may have begun a pass of its own machine, which outlasts this one.
+        self._open.remove(self)
 
     def _move(self, move: str) -> None:
         if self._table is None:

@@ -54,7 +54,7 @@ class TrainingEpochLoop(LoaderLoop):
 
     @property
     def done(self) -> bool:
-        return self.ended or self.stop_granted() or self._at_max_steps()
+        return self.ended or self.stop_granted() or (self.max_steps is not None and self._at_max_steps())
 
     def _at_max_steps(self) -> bool:
         # A manual step may count several times, and `fast_dev_run` promises a number of batches.

@@ -249,7 +249,8 @@ class Loop(ABC):
         """A chance to tell the children what their names depend on."""
 
     def _children(self) -> dict[str, Loop]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Loop)}
+        # Not isinstance, which is slow for an abstract class.
+        return {name: value for name, value in vars(self).items() if Loop in type(value).__mro__}
 
     def walk(self) -> Iterator[tuple[str, Loop]]:
         """This loop and all below it, each with its path: "", "epoch_loop.", "epoch_loop.val_loop." and so on."""

@@ -1,7 +1,8 @@
 """The memory in which Python and NumPy keep a Mersenne Twister, so as to see cheaply that nothing was drawn.
 
-Copying a state through the official getter takes 11 µs, and comparing its memory 0.2. The memory is never written, and
-no saved state comes from it. Its layout isn't promised, so a view is given out only if it agrees with the getter.
+Copying a state through the official getter takes 11 µs. Each draw moves the position or renews all 624 words, and so
+does a new seed, so a view shows only the position and the words beside it. The memory is never written, and no saved
+state comes from it. Its layout isn't promised, so a view is given out only if all of it agrees with the getter.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 
 #: 624 words and a position.
 _TWISTER = struct.Struct("=625I")
+_VIEW = ctypes.c_char * 64
 
 
 def of_python(generator: random.Random) -> Any:
@@ -22,15 +24,16 @@ def of_python(generator: random.Random) -> Any:
     if sys.implementation.name != "cpython" or size < _TWISTER.size:
         return None
     *words, position = generator.getstate()[1]
-    return _checked(id(generator) + object.__basicsize__, position, *words)
+    return _checked(id(generator) + object.__basicsize__, (position, *words), 0)
 
 
 def of_numpy(bits: Any) -> Any:
     """The same for a `numpy.random.MT19937`."""
     state = bits.state["state"]
-    return _checked(bits.ctypes.state_address, *state["key"].tolist(), state["pos"])
+    expected = *state["key"].tolist(), state["pos"]
+    return _checked(bits.ctypes.state_address, expected, _TWISTER.size - ctypes.sizeof(_VIEW))
 
 
-def _checked(address: int, *expected: int) -> Any:
-    view = (ctypes.c_char * _TWISTER.size).from_address(address)
-    return view if view.raw == _TWISTER.pack(*expected) else None
+def _checked(address: int, expected: tuple[int, ...], offset: int) -> Any:
+    agrees = ctypes.string_at(address, _TWISTER.size) == _TWISTER.pack(*expected)
+    return _VIEW.from_address(address + offset) if agrees else None

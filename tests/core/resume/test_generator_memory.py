@@ -16,6 +16,18 @@ def test_a_view_changes_with_each_draw():
         assert view.raw != before
 
 
+def test_a_view_changes_after_whole_rounds_of_draws_and_with_each_seed():
+    python, legacy = random.Random(1), np.random.RandomState(1)
+    views = generator_memory.of_python(python), generator_memory.of_numpy(legacy._bit_generator)
+    seen = []
+    for seed in range(2, 22):
+        python.seed(seed), legacy.seed([seed])
+        for _ in range(3):
+            seen += [view.raw for view in views]
+            python.getrandbits(32 * 624), legacy.bytes(4 * 624)  # The position comes back to where it was.
+    assert len(set(seen)) == len(seen)
+
+
 def test_memory_that_disagrees_with_the_getter_is_not_used():
     class Elsewhere(random.Random):
         def getstate(self):
