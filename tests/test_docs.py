@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import runpy
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -96,3 +97,14 @@ def test_the_generated_parts_are_current(page):
 def test_the_reference_has_every_exported_name(package):
     names = set(importlib.import_module(f"stepwell{package}").__all__) - {"__version__"}
     assert names <= set(re.findall(r"^### (\w+)$", read(ROOT / "docs" / "api.md"), re.MULTILINE))
+
+
+@pytest.mark.slow
+def test_the_script_of_the_distributed_guide_prints_what_the_guide_says(tmp_path):
+    # Its ranks run the script again, so it can't run inside pytest like the other blocks.
+    text = read(ROOT / "docs" / "distributed.md")
+    [script] = [block["code"] for block in FENCED.finditer(text) if block["language"] == "py"]
+    (tmp_path / "train.py").write_text(script, encoding="utf-8")
+    ended = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0, ended.stderr
+    assert f"prints `{ended.stdout.splitlines()[-1]}`" in text
