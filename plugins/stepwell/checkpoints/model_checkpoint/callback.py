@@ -23,7 +23,7 @@ from stepwell_runtime.api import STEP_ENDS, Event, Order, Runtime, fixed_name
 class ModelCheckpoint(CheckpointRewinding):
     """Saves after each validation or epoch, and keeps the latest file or the `save_top_k` best by `monitor`.
 
-    docs/checkpoints.md describes the arguments.
+    docs/checkpoints.md and docs/reference/checkpoints.md describe the arguments.
     """
 
     #: One that keeps only the latest file, and was given no interval, never goes longer than this without saving.
