@@ -92,9 +92,10 @@ def test_ctrl_c_finishes_the_batch_saves_and_raises():
             heard.append("end")
 
     trainer = signalled(signal.SIGINT, callbacks=Listener())
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as raised:
         trainer.fit(Regressor())
     assert (saved_step(), trainer.interrupted, heard) == (3, True, [KeyboardInterrupt] * 2)
+    assert "_send_to_all" not in [entry.name for entry in raised.traceback]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 

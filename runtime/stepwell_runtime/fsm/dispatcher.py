@@ -95,10 +95,11 @@ class Dispatcher:
             return []
         if isinstance(exception, Suspension) and exception.exception is not None:
             # Subscribers hear of what the call will raise, and as the exception being handled.
+            frames = exception.exception.__traceback__
             try:
                 raise exception.exception from None
             except BaseException as raised:
-                return self._send_to_all(signal, raised)
+                return self._send_to_all(signal, raised.with_traceback(frames))
         bus, errors = self.bus, []
         event = signal.new_event(self.fields, signal.read_fields(self.fields), self._resumed)
         event.exception = None if isinstance(exception, Suspension) else exception
