@@ -7,7 +7,7 @@ WORKERS ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: demo bench test test-all test-gpu test-libraries lint format
+.PHONY: demo bench test test-all test-gpu test-oldest test-newest test-libraries lint format
 
 ## Trains on the digits. Interrupt it and run it again, and it continues.
 demo: .venv/.has-examples
@@ -31,6 +31,15 @@ test-gpu: export CUBLAS_WORKSPACE_CONFIG := :4096:8
 test-gpu:
 	$(GPU_PYTHON) -m pytest --require-gpu -m gpu -ra $(shell grep -rlE --include='test_*.py' 'mark\.gpu|on_each_device' tests) $(ARGS)
 	$(GPU_PYTHON) benchmarks/bench.py gpu
+
+## Runs the quick tests on the oldest and on the newest torch, each in an environment of its own.
+## For the oldest Python too: make test-oldest PYTHON=python3.10
+test-oldest: TORCH := torch==2.6.*
+test-newest: TORCH := torch
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venv/$*
+	.venv/$*/bin/python -m pip install --disable-pip-version-check --upgrade "$(TORCH)" --editable ".[dev]"
+	OMP_NUM_THREADS=1 .venv/$*/bin/python -m pytest -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
 
 ## Runs libraries that are built on Lightning under `stepwell run`. Their pins get an environment of their own.
 test-libraries: .venv/libraries/.complete
