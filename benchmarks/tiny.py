@@ -1,7 +1,7 @@
 """The rows on a tiny step: `Linear(32, 2)` with SGD on a list of batches of 8.
 
-Every contender calls the same `Work`, which reads the clock at each step. So set-up and teardown are outside the
-ratios, and are printed beside them. All that happens between two steps is inside.
+A ratio is that of the whole call, from building the trainer to the return of `fit`. Every contender calls the same
+`Work`, which reads the clock at each step, so the ratio of the steps alone is printed beside it.
 """
 
 import gc
@@ -27,8 +27,7 @@ class Work:
         torch.manual_seed(0)
         self.layer = torch.nn.Linear(32, 2)
         self.optimizer = torch.optim.SGD(self.layer.parameters(), lr=0.01)
-        count = WARM_UP + steps + 1
-        self.batches = list(zip(torch.randn(count, 8, 32), torch.randn(count, 8, 2), strict=True))
+        self.batches = list(zip(torch.randn(steps, 8, 32), torch.randn(steps, 8, 2), strict=True))
         self.moments: list[float] = []
 
     def loss(self, batch):
@@ -164,8 +163,8 @@ def validate_lightning(work, folder):
 
 
 class Turn(NamedTuple):
-    step: float
-    around: float
+    whole: float
+    steps: float
     outcome: torch.Tensor
 
 
@@ -176,19 +175,18 @@ def turn(contender: Callable, steps: int) -> Turn:
         began = time.perf_counter()
         mean = contender(work, folder)
         whole = time.perf_counter() - began
-    first, last = work.moments[0], work.moments[-1]
     outcome = work.layer.weight.detach() if mean is None else torch.tensor(mean)
-    return Turn((last - work.moments[WARM_UP]) / steps, whole - (last - first), outcome)
+    return Turn(whole, work.moments[-1] - work.moments[0], outcome)
 
 
 def compare(title: str, contenders: dict[str, Callable], limits: dict[str, float], steps: int, rounds: int) -> None:
     for contender in contenders.values():
-        turn(contender, 1)
+        turn(contender, WARM_UP)
     turns = take_turns({name: partial(turn, each, steps) for name, each in contenders.items()}, rounds)
-    times = {name: [each.step for each in found] for name, found in turns.items()}
+    times = {name: [each.whole for each in found] for name, found in turns.items()}
     hand, *others = contenders
-    heading(f"{title}: {rounds} rounds of {steps} steps, set-up outside the ratio")
-    line(hand, f"{statistics.median(times[hand]) * 1e6:.1f} µs a step")
+    heading(f"{title}: {rounds} rounds of {steps} steps, set-up included")
+    line(hand, f"{statistics.median(times[hand]) / steps * 1e6:.1f} µs a step")
     for name in others:
         found, expected = turns[name][-1].outcome, turns[hand][-1].outcome
         if not (torch.equal(found, expected) if found.ndim else torch.allclose(found, expected, rtol=1e-4)):
@@ -196,10 +194,11 @@ def compare(title: str, contenders: dict[str, Callable], limits: dict[str, float
         found = ratio(times[name], times[hand])
         targets = [at_most(found, limits[name])] if name in limits else []
         if name == "Stepwell Runtime" and "Ignite" in times:
-            against = ratio(times[name], times["Ignite"]).median
-            targets.append((f"faster than Ignite ({against:.3f}×)", against < 1))
-        around = statistics.median(each.around for each in turns[name])
-        line(name, f"{found.text(digits=2)}, set-up {around * 1e3:.0f} ms", *targets)
+            wins = sum(ours < theirs for ours, theirs in zip(times[name], times["Ignite"], strict=True))
+            targets.append((f"faster than Ignite in every round ({wins} of {rounds})", wins == rounds))
+        alone = ratio(*([each.steps for each in turns[who]] for who in (name, hand))).median
+        around = statistics.median(each.whole - each.steps for each in turns[name])
+        line(name, f"{found.text(digits=2)}; steps alone {alone:.2f}×, set-up {around * 1e3:.0f} ms", *targets)
 
 
 def training(options) -> None:
@@ -215,8 +214,8 @@ def training(options) -> None:
             "Lightning, barebones": partial(train_lightning, bare=True),
             "Lightning, defaults, one self.log": partial(train_lightning, bare=False),
         }
-    limits = {"Stepwell Runtime": 1.15, "Stepwell Trainer, one self.log": 1.5}
-    compare("Tiny training step", contenders, limits, 5 if options.smoke else 200, options.rounds or 28)
+    limits = {"Stepwell Runtime": 1.15, "Stepwell Trainer, one self.log": 1.45}
+    compare("Tiny training step", contenders, limits, 5 if options.smoke else 2000, options.rounds or 14)
 
 
 def validation(options) -> None:
@@ -224,7 +223,7 @@ def validation(options) -> None:
     if not options.alone:
         contenders |= {"Ignite, one Average": validate_ignite, "Lightning, defaults, one self.log": validate_lightning}
     limits = {"Stepwell Trainer, one self.log": 1.5}
-    compare("Tiny validation step", contenders, limits, 5 if options.smoke else 500, options.rounds or 28)
+    compare("Tiny validation step", contenders, limits, 5 if options.smoke else 2000, options.rounds or 12)
 
 
 class Idle(sw.Module):

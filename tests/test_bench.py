@@ -22,6 +22,14 @@ def test_every_target_gets_a_verdict(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_bytecodes_of_a_step_are_counted_by_part():
+    done = subprocess.run([sys.executable, BENCH.with_name("instructions.py")], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    by_hand, bare, default = done.stdout.strip().split("\n\n")[:3]
+    assert "loops" not in by_hand and "loops" in bare and "the record" not in bare and "the record" in default
+
+
+@pytest.mark.slow
 def test_the_row_for_a_gpu_does_the_same_work_as_its_hand_written_loop_on_any_device(tmp_path):
     command = [sys.executable, BENCH, "gpu", "--device", "cpu", "--smoke", "--rounds", "1"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
