@@ -11,8 +11,8 @@ from zlib import crc32
 from torch import Tensor
 from torch.utils._pytree import tree_iter
 
-from stepwell.history.format import GENERATORS, Batch
-from stepwell_runtime.api import BatchEvent, Runtime
+from stepwell.history.format import Batch
+from stepwell_runtime.api import Runtime
 
 #: A generator's position and first words are at the front of its state, and change with every draw.
 _FIRST_BYTES = 256
@@ -25,32 +25,41 @@ class Fingerprints:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._begun: tuple[int, int, int, int] | None = None
-        self._states: list[Any] = [None] * len(GENERATORS)
-        self._checksums = [0] * len(GENERATORS)
+        #: The states of Python's and NumPy's generators, which stay the same objects until they move, and their sums.
+        self._python = self._numpy = None
+        self._python_sum = self._numpy_sum = 0
 
-    def begin(self, event: BatchEvent) -> None:
+    def begin(self) -> None:
         runtime = self._runtime
-        self._begun = runtime.global_step, runtime.current_epoch, event.batch_idx, _of_samples(event) & 0xFFFF
+        fields = runtime.fields
+        indices = fields.sample_indices
+        samples = _of_samples(indices() if callable(indices) else indices, fields.batch)
+        self._begun = runtime.global_step, runtime.current_epoch, fields.batch_idx, samples & 0xFFFF
 
-    def end(self, event: BatchEvent) -> tuple[Batch, Tensor | None] | None:
+    def end(self) -> tuple[Batch, Tensor | None] | None:
         """The fingerprint, and the loss if that is on a device. `None` for a batch that an earlier process began."""
-        begun, self._begun = self._begun, None
+        begun, self._begun, runtime = self._begun, None, self._runtime
         if begun is None:
             return None
         step, epoch, batch_idx, samples = begun
-        loss = outputs.get("loss") if isinstance(outputs := event.outputs, dict) else outputs
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.is_complex() or loss.is_meta:
-            loss = None
-        value = loss.item() if loss is not None and loss.is_cpu else None
-        batch = Batch(step, epoch, batch_idx, self._runtime.global_step - step, value, samples, self.generators())
-        return batch, None if loss is None or loss.is_cpu else loss.detach()
+        loss = outputs.get("loss") if isinstance(outputs := runtime.fields.outputs, dict) else outputs
+        value = unread = None
+        if isinstance(loss, Tensor) and loss.numel() == 1 and not loss.is_complex():
+            if loss.is_cpu:
+                value = loss.item()
+            elif not loss.is_meta:
+                unread = loss.detach()
+        return Batch(step, epoch, batch_idx, runtime.global_step - step, value, samples, self.generators()), unread
 
     def generators(self) -> tuple[int, ...]:
-        states, known = self._runtime.generators.read(), self._states
-        for at, name in enumerate(GENERATORS):
-            if (state := states.get(name)) is not known[at]:  # One that hasn't moved is often the same object.
-                known[at], self._checksums[at] = state, _of_state(state) & 0xFFFF
-        return tuple(self._checksums)
+        """In the order of `format.GENERATORS`."""
+        states = self._runtime.generators.read()
+        if (state := states["python"]) is not self._python:
+            self._python, self._python_sum = state, _of_state(state) & 0xFFFF
+        if (state := states.get("numpy")) is not self._numpy:
+            self._numpy, self._numpy_sum = state, _of_state(state) & 0xFFFF
+        device = _of_state(states["device"]) & 0xFFFF if "device" in states else 0
+        return _of_tensor(states["torch"]) & 0xFFFF, self._python_sum, self._numpy_sum, device
 
 
 def _of_state(state: Any) -> int:
@@ -65,13 +74,13 @@ def _of_tensor(tensor: Tensor) -> int:
     return crc32((ctypes.c_char * min(tensor.nbytes, _FIRST_BYTES)).from_address(tensor.data_ptr()))
 
 
-def _of_samples(event: BatchEvent) -> int:
-    if (indices := event.sample_indices) is not None:
+def _of_samples(indices: Any, batch: Any) -> int:
+    if indices is not None:
         try:
             return crc32(array("q", indices))
         except (TypeError, OverflowError):  # Several loaders, or keys that aren't numbers.
             return _of_leaves(indices, None)
-    return _of_leaves(event.batch, _FIRST_LEAVES)
+    return _of_leaves(batch, _FIRST_LEAVES)
 
 
 def _of_leaves(tree: Any, most: int | None) -> int:

@@ -31,7 +31,6 @@ from stepwell.loggers.lookup import folder_of
 from stepwell.metrics import ReadingEvent
 from stepwell.orders import Slot
 from stepwell_runtime.api import (
-    BatchEvent,
     Event,
     MisconfigurationException,
     RestoreEvent,
@@ -260,8 +259,8 @@ class History:
     def _subscribe(self, fitting: bool) -> None:
         on, known = self._on, self._runtime.bus.namespace
         if fitting:
-            on("train_batch.ready", self._begin_batch)
-            on("train_batch.processed", self._end_batch)
+            on("train_batch.ready", self._begin_batch, name_only=True)
+            on("train_batch.processed", self._end_batch, name_only=True)
             on("update.processed", self._end_update)
             on("skip.ready", self._note_skip)
         if "logged" in known:
@@ -284,15 +283,15 @@ class History:
     # On each batch.
 
     @_harmless
-    def _begin_batch(self, event: BatchEvent) -> None:
+    def _begin_batch(self, event: Event) -> None:
         if self._writer is not None:
-            self._fingerprints.begin(event)
+            self._fingerprints.begin()
             if self._ending:
                 self._go_on()
 
     @_harmless
-    def _end_batch(self, event: BatchEvent) -> None:
-        if (writer := self._writer) is not None and (found := self._fingerprints.end(event)) is not None:
+    def _end_batch(self, event: Event) -> None:
+        if (writer := self._writer) is not None and (found := self._fingerprints.end()) is not None:
             batch, loss = found
             writer.append(batch.packed())
             if loss is not None or self._unread is not None:

@@ -120,7 +120,7 @@ class Replay:
 
     def _begin_batch(self, event: BatchEvent) -> None:
         self._change_rates()
-        self._fingerprints.begin(event)
+        self._fingerprints.begin()
 
     def _trace(self, event: BatchEvent) -> None:
         step, first = self._runtime.global_step, self._plan.watch_from
@@ -153,7 +153,7 @@ class Replay:
     def _check_batch(self, event: BatchEvent) -> None:
         self._end_trace(event)
         self._arrived = self._stopped
-        if (found := self._fingerprints.end(event)) is None:
+        if (found := self._fingerprints.end()) is None:
             return
         ours, batches = found[0], self._plan.record.batches
         ours = ours if found[1] is None else ours._replace(loss=found[1].item())

@@ -97,6 +97,8 @@ class IndexRecorder:
 
     def _listed(self, drawn: Any) -> list[Any]:
         indices = _plain(drawn[1] if self._seeded else drawn)
+        if type(indices) is list and set(map(type, indices)) == {int}:
+            return indices[:]
         return list(map(_plain, indices)) if self._batched or isinstance(indices, list | range) else [indices]
 
 
