@@ -217,3 +217,56 @@ def test_data_that_the_user_has_divided_is_not_divided_again_in_silence():
     assert "loader 5 differs among the ranks in the indices of a Subset" in dataset
     assert "loader 6 differs among the ranks in the seed" in generator
     assert passes == 1
+
+
+def warned_of(loaders):
+    """For each loader, what a fit says about dividing it."""
+    said = {}
+    for name, loader in loaders.items():
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            seen_in(loader, max_epochs=1)
+        said[name] = " ".join(str(each.message) for each in heard if "use_distributed_sampler" in str(each.message))
+    return said
+
+
+def warned_of_equal_lengths():
+    numbers = torch.arange(8)
+    datasets = {"whole": numbers, "tensor": numbers[rank() :: 2], "list": numbers[rank() :: 2].tolist()}
+    return warned_of({name: DataLoader(each, 2) for name, each in datasets.items()})
+
+
+def test_datasets_of_one_length_with_other_samples_on_each_rank_are_warned_of():
+    for said in results_of(warned_of_equal_lengths, 2):
+        assert not said.pop("whole")
+        assert all("differs among the ranks in the samples that" in each for each in said.values()), said
+
+
+def warned_of_hugging_face_data():
+    from datasets import Dataset
+    from datasets.distributed import split_dataset_by_node
+
+    table = Dataset.from_dict({"number": list(range(8))})
+    stream = table.to_iterable_dataset(num_shards=2)
+    datasets = {
+        "whole": table.shuffle(seed=0),
+        "contiguous": table.shard(2, rank(), contiguous=True),
+        "strided": table.shard(2, rank(), contiguous=False),
+        "whole stream": stream.shuffle(seed=0, buffer_size=4),
+        "split stream": split_dataset_by_node(stream, rank(), 2),
+        "sharded stream": stream.shard(2, rank()),
+    }
+    return warned_of(
+        {
+            name: DataLoader(each, 2, collate_fn=lambda rows: [row["number"] for row in rows])
+            for name, each in datasets.items()
+        }
+    )
+
+
+@pytest.mark.slow
+def test_hugging_face_data_that_is_divided_twice_or_not_at_all_is_warned_of():
+    for said in results_of(warned_of_hugging_face_data, 2):
+        assert [name for name in said if said[name]] == ["contiguous", "strided", "whole stream"]
+        assert "the samples that the dataset holds" in said["contiguous"] and said["strided"] == said["contiguous"]
+        assert said["whole stream"].count("split_dataset_by_node") == 1

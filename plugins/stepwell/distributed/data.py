@@ -11,7 +11,13 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from stepwell.data import SeededLoader
 from stepwell.data.seeded import mix
-from stepwell.distributed.divided import compare_loaders, divides_itself, outline_of
+from stepwell.distributed.divided import (
+    compare_first_batches,
+    compare_loaders,
+    divides_itself,
+    is_unsplit_stream,
+    outline_of,
+)
 from stepwell.strategies import Strategy
 from stepwell_runtime.api import (
     Event,
@@ -19,6 +25,7 @@ from stepwell_runtime.api import (
     LoaderEvent,
     Order,
     Runtime,
+    digest,
     fixed_name,
     lengths,
     sampling,
@@ -120,6 +127,7 @@ class Sharding:
         self._runtime, self._strategy, self._seed = runtime, strategy, seed
         self._streams: Any = None
         self._outlines: dict[str, Any] = {}
+        self._compares_next_batch = False
         self._on = on = partial(runtime.on, durable=True, this_run=True, order=Order.REPORT)
         if getattr(runtime, "use_distributed_sampler", True):
             on("prepare_loader.ready", self._shard)
@@ -131,6 +139,7 @@ class Sharding:
 
     def _shard(self, event: LoaderEvent) -> None:
         strategy, loader, stage = self._strategy, event.loader, event.stage
+        self._compares_next_batch |= stage == "train" and is_unsplit_stream(loader)
         if (whole := _to_divide(loader)) is not None and not divides_itself(whole, loader.dataset, stage, strategy):
             self._outlines[f"{stage} loader {event.dataloader_idx}"] = outline_of(whole, loader.dataset)
             event.loader = shard(loader, strategy.global_rank, strategy.world_size, stage == "train", self._seed)
@@ -174,8 +183,11 @@ class Sharding:
         # A batch that is fetched again for the hooks that missed it may be so on this rank only.
         if event.stage == "train" and not self._runtime.bus.machines["train_batch"].work_was_done:
             no_batch = event.batch is None and not self._runtime.data.feeds["train"][0].passed_over_error
-            own = event.is_last_batch, event.is_last_batch and no_batch
-            last, empty = map(any, zip(*self._strategy.exchange(own, "fetching from a stream"), strict=True))
-            event.is_last_batch = last
-            if empty:
+            first = digest(event.batch) if self._compares_next_batch and event.batch is not None else None
+            self._compares_next_batch = False
+            own = event.is_last_batch, event.is_last_batch and no_batch, first
+            last, empty, firsts = zip(*self._strategy.exchange(own, "fetching from a stream"), strict=True)
+            compare_first_batches(firsts)
+            event.is_last_batch = any(last)
+            if any(empty):
                 event.batch = None

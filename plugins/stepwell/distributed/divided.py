@@ -1,12 +1,14 @@
-"""Noticing data that the user has divided among the ranks. Dividing it again would leave out most of its samples."""
+"""Noticing data that would be divided among the ranks twice, by the user and by the trainer, or not at all."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
-from torch.utils.data import RandomSampler, SequentialSampler, WeightedRandomSampler
+from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler, WeightedRandomSampler
 
+from stepwell.checkpoints.training_data import samples_of
 from stepwell.recovery.settings import split_of
 from stepwell.strategies import Strategy
 from stepwell_runtime.api import digest, hidden_state, length_of, workers
@@ -45,7 +47,14 @@ def outline_of(sampler: Any, dataset: Any) -> dict[str, Any]:
         "the dataset's length": length_of(dataset),
         "the indices of a Subset": split_of(dataset),
         "the seed of the sampler's generator": [each.initial_seed() for each in workers.generators_of(sampler)],
+        "the samples that the dataset holds": _held_by(dataset),
     }
+
+
+def _held_by(dataset: Any) -> Any:
+    if isinstance(dataset, list | tuple | range):
+        return [digest(each) for each in dataset[:: max(1, len(dataset) // _COMPARED)]]
+    return samples_of([dataset])
 
 
 def compare_loaders(outlines: dict[str, dict[str, Any]], strategy: Strategy) -> None:
@@ -58,3 +67,20 @@ def compare_loaders(outlines: dict[str, dict[str, Any]], strategy: Strategy) -> 
                 f"its own, so samples are left out. Build it alike on all ranks. {_WAY_OUT}",
                 stacklevel=1,
             )
+
+
+def is_unsplit_stream(loader: Any) -> bool:
+    """Whether it reads a Hugging Face stream that `split_dataset_by_node` hasn't divided. Something else may have."""
+    dataset = getattr(workers.unwrapped(loader), "dataset", None)
+    return isinstance(dataset, IterableDataset) and getattr(dataset, "_distributed", True) is None
+
+
+def compare_first_batches(digests: Sequence[int | None]) -> None:
+    """Warns if all ranks have the same. `digests` has `None` for a rank that has no unsplit stream."""
+    if len(digests) > 1 and len(set(digests)) == 1 and None not in digests:
+        warnings.warn(
+            "The training stream gives every rank the same batch, so the ranks repeat each other's work. Divide it "
+            "with datasets.distributed.split_dataset_by_node(stream, trainer.global_rank, trainer.world_size). If "
+            "they are meant to share it, give use_distributed_sampler=False.",
+            stacklevel=1,
+        )
