@@ -42,6 +42,16 @@ def test_a_budget_ends_training_with_the_update_that_reaches_it_also_across_resu
     assert fit("broken", budget=60)[1] == 5
 
 
+@pytest.mark.parametrize(("budget", "epochs", "advice"), [(20, -1, "max_tokens"), (1000, 1, "raise max_epochs")])
+def test_a_finished_run_names_the_limit_that_ended_it(budget, epochs, advice, caplog):
+    caplog.set_level("INFO", "stepwell")
+    for _ in range(2):
+        trainer = quiet_trainer(max_epochs=epochs, callbacks=Throughput(budget), enable_checkpointing=True)
+        trainer.fit(Tokens(), batches(), ckpt_path="auto")
+    (said,) = (each for each in caplog.messages if "nothing was trained" in each)
+    assert advice in said
+
+
 def test_tokens_can_be_counted_from_the_batch():
     counter = Throughput(20, tokens=lambda batch: batch[0].numel(), samples=lambda batch: 1)
     quiet_trainer(callbacks=counter).fit(Regressor())

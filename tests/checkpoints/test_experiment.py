@@ -286,3 +286,20 @@ def test_a_finished_run_says_so_and_names_another_seed(seed, level, caplog):
     with caplog.at_level(logging.INFO, "stepwell"):
         batches_trained()
     assert [each.levelno for each in caplog.records if "nothing was trained" in each.message] == [level]
+
+
+@pytest.mark.slow
+def test_an_adapter_with_another_lora_alpha_is_another_experiment(caplog):
+    from peft import LoraConfig, get_peft_model
+
+    def steps_taken(alpha):
+        model = get_peft_model(nn.Sequential(nn.Linear(4, 4)), LoraConfig(target_modules=["0"], lora_alpha=alpha))
+        trainer, steps = quiet_trainer(max_epochs=1, enable_checkpointing=True), []
+        trainer.on("train_batch.completed", steps.append)
+        module = sw.wrap(model, lambda model, batch: model(batch).sum(), torch.optim.SGD)
+        trainer.fit(module, DataLoader(torch.ones(2, 4)), ckpt_path="auto")
+        return len(steps)
+
+    caplog.set_level(logging.INFO, "stepwell")
+    assert [steps_taken(alpha) for alpha in (8, 8, 32, 32, 8)] == [2, 0, 2, 0, 0]
+    assert "lora_alpha" in caplog.text

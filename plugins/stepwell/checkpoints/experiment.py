@@ -45,6 +45,7 @@ class Experiment:
             for name, digest in _objects_of(owner).items()
         }
         self._seed = seed if (seed := torch.initial_seed()) < _LARGEST_CHOSEN_SEED else None
+        self._lora_scaling = _lora_scaling_of(runtime.module)
         self._array_task = os.environ.get("SLURM_ARRAY_TASK_ID")
         self._samples = None if given is None else training_data.samples_of(flatten(given))
         self._options: str | None = None
@@ -63,6 +64,7 @@ class Experiment:
             "data": {"samples": [self._samples, samples], "options": [self._options, options]},
             "seed": self._seed,
             "array_task": self._array_task,
+            **({"lora_scaling": self._lora_scaling} if self._lora_scaling else {}),
         }
 
     def continue_from(self, header: Header) -> None:
@@ -79,6 +81,8 @@ class Experiment:
         pairs = (self._array_task, header.get("array_task")), (self._seed, header.get("seed"))
         if all(None not in pair and pair[0] != pair[1] for pair in pairs):
             return ["array task", "seed"]
+        if header.get("lora_scaling", self._lora_scaling) != self._lora_scaling:
+            return ["LoRA scaling (lora_alpha)"]
         theirs, own = header.get("objects", self._objects), self._objects  # Older files have none.
         return [f"hyperparameter {name}" for name in {**own, **theirs} if theirs.get(name) != own.get(name)]
 
@@ -118,8 +122,14 @@ class Experiment:
             warnings.warn(f"{finished}. That run {doubt}: {_WAY_OUT}.", stacklevel=1)
         elif None not in (self._seed, header.get("seed")) and self._seed != header["seed"]:
             log.warning("%s. That run had the seed %d, not %d: %s.", finished, header["seed"], self._seed, _WAY_OUT)
-        else:
+        elif self._is_at_limit():
             log.info("%s. To train on, raise max_epochs or max_steps.", finished)
+        else:
+            log.info("%s. To train on, change what stopped it, such as max_tokens or early stopping.", finished)
+
+    def _is_at_limit(self) -> bool:
+        runtime = self._runtime
+        return _is_over(runtime, runtime.global_step, runtime.machine("train_epoch").current.completed, ())
 
     def _present_data(self) -> tuple[str | None, str]:
         runtime = self._runtime
@@ -160,6 +170,13 @@ def _digests_of(runtime: Runtime) -> dict[str, str]:
         "shapes": shapes_of(module.state_dict()),
         "hyperparameters": _digest(Encoder().encode(plain)),
     }
+
+
+def _lora_scaling_of(module: torch.nn.Module) -> str | None:
+    """A digest of the factors of peft's LoRA layers, which neither their shapes nor their printed form show."""
+    layers = (each for each in module.modules() if type(each).__module__.startswith("peft."))
+    factors = [scaling for each in layers if isinstance(scaling := vars(each).get("scaling"), dict)]
+    return _digest(factors) if factors else None
 
 
 def _objects_of(owner: Any) -> dict[str, str]:
