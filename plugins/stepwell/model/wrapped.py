@@ -21,6 +21,8 @@ from stepwell.model.optimizing import Optimizing
 from stepwell_runtime.api import MisconfigurationException, loss_weight_of
 
 _Step = Callable[[Any, Any], Any]
+#: `log` takes whole numbers as weights, and a "loss_weight" may be a fraction. A power of two leaves the mean exact.
+_WEIGHT_SCALE = 2**20
 
 
 def wrap(
@@ -86,7 +88,7 @@ class Wrapped(Module):
                 stacklevel=1,
             )
         for name, value in _numbers(output):
-            self.log(f"train_{name}", value, prog_bar=True)
+            self.log(f"train_{name}", value, prog_bar=name != "loss_weight")
         return output
 
     def validation_step(self, batch: Any) -> Any:
@@ -110,9 +112,9 @@ class Wrapped(Module):
         output = self.step(self.model, batch)
         size, weight = batch_size(batch), loss_weight_of(output, torch.device("cpu"))
         for name, value in _numbers(output):
-            count = round(float(weight)) if name == "loss" and weight is not None else size
+            count = round(float(weight) * _WEIGHT_SCALE) if name == "loss" and weight is not None else size
             if count or not size:  # A mean over no tokens is nan.
-                self.log(f"{prefix}_{name}", value, prog_bar=True, sync_dist=True, batch_size=count)
+                self.log(f"{prefix}_{name}", value, prog_bar=name != "loss_weight", sync_dist=True, batch_size=count)
         return output
 
     @classmethod

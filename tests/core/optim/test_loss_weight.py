@@ -145,10 +145,13 @@ def test_a_window_in_which_only_some_steps_have_a_weight_is_refused(plain):
         sw.Runtime(max_epochs=1, accumulate_grad_batches=2).fit(Mixed(), batches())
 
 
-def test_a_wrapped_model_is_validated_by_the_token():
-    model = Tokens()
+@pytest.mark.parametrize("unit", [1, 1 / 16])
+def test_a_wrapped_model_is_validated_by_the_token(unit):
+    model = Tokens(lambda count: count * unit)
     module = sw.wrap(model.layers, lambda _, batch: model.training_step(batch, 0), model.configure_optimizers())
-    (found,) = quiet_trainer(precision=64).validate(module, batches(), verbose=False)
+    trainer = quiet_trainer(precision=64)
+    (found,) = trainer.validate(module, batches(), verbose=False)
+    assert list(trainer.progress_bar_metrics) == ["val_loss"]
     assert found["val_loss"] == pytest.approx(model.training_step(next(iter(batches(12))), 0)["loss"].item())
 
 
