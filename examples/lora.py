@@ -12,12 +12,13 @@ from pydoc_data.topics import topics
 
 import torch
 from datasets import Dataset
+from datasets.distributed import split_dataset_by_node
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stepwell as sw
-from stepwell.callbacks import Throughput
+from stepwell.callbacks import ModelCheckpoint, Throughput
 from stepwell.checkpoints import SaveTrainedOnly
 
 NAME = "distilbert/distilgpt2"
@@ -61,7 +62,7 @@ def main():
     # from_pretrained leaves the model in evaluation mode, in which it would train without dropout.
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(NAME), config).train()
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=2e-3)
-    module = sw.wrap(model, step, optimizer, hparams={"context": args.context, "batch_size": args.batch_size})
+    module = sw.wrap(model, step, optimizer, hparams={"context": args.context})
 
     counter = Throughput(max_tokens=args.tokens)
     trainer = sw.Trainer(
@@ -69,7 +70,7 @@ def main():
         accumulate_grad_batches=2,
         gradient_clip_val=1.0,
         num_sanity_val_steps=0,
-        callbacks=counter,
+        callbacks=[counter, ModelCheckpoint(every_n_train_steps=20, save_last=True)],
         plugins=SaveTrainedOnly(),
         resume="strict",
         log_every_n_steps=5,
@@ -80,6 +81,7 @@ def main():
     def report(event):
         trainer.print(f"step {trainer.global_step}: {counter.tokens} tokens", flush=True)
 
+    stream = split_dataset_by_node(stream, trainer.global_rank, trainer.world_size)
     trainer.fit(module, batches(stream, num_workers=2), batches(held_out), ckpt_path="auto")
     (result,) = trainer.validate(module, batches(held_out), verbose=False)
     if trainer.is_global_zero:

@@ -159,7 +159,7 @@ def test_lora_on_a_stream_is_preempted_and_exports_the_adapter_of_an_unbroken_ru
     resumed, unbroken = output_of("lora", size), output_of("lora", f"{size} --root=runs/unbroken")
     assert re.search(r"Continuing from .*step [2-7]\.", resumed) and "UserWarning" not in resumed
     assert resumed.splitlines()[-1] == unbroken.splitlines()[-1]
-    assert 700 <= figure("# tokens in", resumed) < 700 + 4 * 24
+    assert 700 <= int(re.search(r"(\d+) tokens in", resumed)[1]) < 700 + 4 * 24
     assert_same_bits(*(load_file(f"runs/{root}/adapter/adapter_model.safetensors") for root in ("lora", "unbroken")))
 
     lora = example("lora")
