@@ -7,6 +7,7 @@ import argparse
 
 import features
 import gpu
+import large
 import launched
 import processes
 import real
@@ -26,6 +27,10 @@ ROWS = {
     "long": real.long_run,
     "checkpoints": real.checkpoints,
     "streams": streams.resuming,
+    "buffer": large.buffer,
+    "auto": large.search,
+    "resume": large.resume,
+    "pause": large.pause,
     "run": launched.tiny_module,
     "import": processes.importing,
     "memory": processes.memory,

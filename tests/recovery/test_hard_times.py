@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint
-from stepwell.checkpoints.format import codec
+from stepwell.checkpoints.format.host_memory import HostMemory
 from stepwell.loggers import CSVLogger
 from tests.distributed.ranks import be_impatient, ddp_flags, rank, results_of
 from tests.models import Boom, Regressor, boom, fail_at, quiet_trainer
@@ -145,7 +145,7 @@ def without_room_for_a_copy(device):
         # Its tensors are of a class of their own, which isn't copied in the way that a GPU's are.
         values = torch.arange(25 << 20, dtype=torch.int32)
         limit_memory(resource.RLIMIT_DATA, 40 << 20)
-        return torch.equal(codec._copy_to_host(simulated_device.OnDevice(values)), values)
+        return torch.equal(HostMemory().copy(simulated_device.OnDevice(values)), values)
     module, trainer = Regressor(), quiet_trainer(max_epochs=1, callbacks=ModelCheckpoint("kept", "large"))
     module.large = torch.nn.Parameter(torch.ones(25 << 20))
     trainer.on("train_epoch.processed", lambda _: limit_memory(resource.RLIMIT_AS, 40 << 20))

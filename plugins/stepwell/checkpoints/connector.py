@@ -187,4 +187,5 @@ class Checkpoints(Finding):
         try:
             self.wait()
         finally:
+            self._memory.release()
             self.lease.end(trained=self._runtime.global_step > self._first_step)

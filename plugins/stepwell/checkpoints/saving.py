@@ -17,6 +17,7 @@ from stepwell.checkpoints.attempts import attempt
 from stepwell.checkpoints.claims import Claims
 from stepwell.checkpoints.experiment import Experiment, shapes_of
 from stepwell.checkpoints.format import files, sharded
+from stepwell.checkpoints.format.host_memory import HostMemory
 from stepwell.checkpoints.lease import KEY as WRITER
 from stepwell.checkpoints.lease import Lease
 from stepwell.checkpoints.soundness import sparing_sound_file
@@ -62,6 +63,7 @@ class Saving:
         self.traits: dict[str, str] = {}
         self.lease = Lease()
         self._writer = Writer()
+        self._memory = HostMemory()
         self._loaded: search.Loaded | None = None
         self._experiment: Experiment | None = None
         self._swept: set[str] = set()
@@ -113,13 +115,15 @@ class Saving:
             copied = None
             # Without the memory for a copy, training waits for the write. Any other error comes again then.
             with suppress(MemoryError, OSError, RuntimeError):
-                copied = files.encode(checkpoint, True, self._runtime) if background else None
+                copied = files.encode(checkpoint, True, self._runtime, memory=self._memory) if background else None
             if copied is None:
+                self._memory.release()
                 self._write(files.encode(checkpoint, False, self._runtime), final)
             else:
                 self.pending_paths.add(final)
                 self._unwritten = final
                 self._writer.submit(partial(self._write, copied, final), self._fail_the_run)
+                self._writer.submit(self._memory.recycle, self._fail_the_run)
 
         self.wait()  # One at a time, so that there is never more than one copy of the state.
         together = self.writers.convene(together)
@@ -140,6 +144,7 @@ class Saving:
             if not done and self._unwritten:  # Otherwise it was only a removal that failed.
                 self.dropped_paths.add(path)
                 self.failed_saves += 1
+                self._memory.release()
         finally:
             writer.forget()
             self._unwritten = ""

@@ -77,7 +77,7 @@ def choose(
     foreign = {}
     only_weights = {}
     for path in dict.fromkeys(map(storage.normalize, paths)):
-        stored = _unless_damaged(files.peek, path, weights_only)
+        stored = _unless_damaged(files.skim, path, weights_only)
         header = {} if stored is None else stored.get(files.HEADER, {})
         if stored is None or header.get("torn") or not _is_for_this_job(header):
             continue
@@ -145,7 +145,7 @@ def lightnings_last(paths: Iterable[str], weights_only: bool) -> Loaded | None:
     for path in dict.fromkeys(map(storage.normalize, paths)):
         if _LAST.fullmatch(storage.split(path)[1]):
             with suppress(FileNotFoundError, files.CheckpointError):
-                if files.HEADER not in (stored := files.peek(path, weights_only)):
+                if files.HEADER not in (stored := files.skim(path, weights_only)):
                     steps[path] = stored.get("global_step", 0)
     return load(max(steps, key=steps.__getitem__), weights_only) if steps else None
 
@@ -155,7 +155,7 @@ def cluster_paths(folder: str) -> list[str]:
 
     def is_ours(path: str) -> bool:
         try:
-            return _is_for_this_job(files.peek(path).get(files.HEADER, {}))
+            return _is_for_this_job(files.skim(path).get(files.HEADER, {}))
         except files.CheckpointError:
             return True  # Loading it will say what is wrong.
 

@@ -149,6 +149,7 @@ class RestorePoints:
     def release(self) -> None:
         """Lets go of the batches' outputs and the copies, since a machine remembers who heard its last signal."""
         self._near = self._validation = self._window = self._schedulers = None
+        self.buffers.release()
         self.buffers = Buffers(torch.nn.Module())
 
     def _begin_unit(self, event: RestorePointEvent) -> None:
@@ -160,7 +161,7 @@ class RestorePoints:
         elif unit == "validation":
             self._validation = self._far(runtime.position())
         elif self._has_epochs and not runtime.bus.machines["train_epoch"].is_open:
-            self.buffers = Buffers(runtime.module)  # Layers may have come or gone.
+            self.buffers = Buffers(runtime.module, self.buffers)  # Layers may have come or gone.
             if not runtime.optimization.accumulating:
                 self._keep_window(runtime.position())
         self._take_near(event)

@@ -14,6 +14,7 @@ from stepwell.storage.files import (
     size,
     stamp,
     stamps_in,
+    tail,
 )
 from stepwell.storage.mounts import is_bucket, may_be_bucket, renames
 from stepwell.storage.paths import PathLike, is_local, is_web, join, locate, normalize, split
@@ -48,6 +49,7 @@ __all__ = [
     "split",
     "stamp",
     "stamps_in",
+    "tail",
     "write",
     "write_bytes",
     "write_text",

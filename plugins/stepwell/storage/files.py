@@ -144,6 +144,22 @@ def read(path: str, use: Callable[[BinaryIO], _Result]) -> _Result:
     return retried(path, attempt)
 
 
+def tail(path: str, size: int) -> bytes:
+    """The last `size` bytes of a file, or none if they can't be had at the first try."""
+    try:
+        if not is_local(path):
+            system, inner = locate(path)
+            return bytes(system.cat_file(inner, start=-size))
+        descriptor = _at_contents(lambda found: os.open(found, os.O_RDONLY | getattr(os, "O_BINARY", 0)), path)
+        try:
+            os.lseek(descriptor, max(os.lseek(descriptor, 0, os.SEEK_END) - size, 0), os.SEEK_SET)
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except Exception:  # The errors of a store need not be OSErrors.
+        return b""
+
+
 @contextmanager
 def reading(path: str) -> Iterator[BinaryIO]:
     """The file at `path`, or at an http(s) URL, open for reading and seeking."""

@@ -9,20 +9,17 @@ from __future__ import annotations
 import argparse
 import datetime
 import io
-import mmap
-import os
 import pathlib
 import pickle
 import sys
-import tempfile
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
 
+from stepwell.checkpoints.format.host_memory import HostMemory, address_of, for_reading, is_copy_on_write
 from stepwell.checkpoints.format.pickled import ABSENT, Held, Pickled, is_function, is_scheduler, kind_of
 
 TAG = "__stepwell__"
@@ -37,8 +34,6 @@ _STATES = tuple(
 )
 #: A resume has these from the script, and `load_from_checkpoint` asks for the missing ones by name.
 _HYPERPARAMETERS = tuple(f"checkpoint['{owner}hyper_parameters_objects']" for owner in ("", "datamodule_"))
-#: Two huge pages, so that one fits wherever the memory begins.
-_LARGE_BYTES = 4 << 20
 
 
 class _Unknown(Exception):
@@ -54,23 +49,6 @@ def _as_bytes(tensor: torch.Tensor) -> bytes:
     if data:
         torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
     return bytes(data)
-
-
-def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Training waits for this, and most of a large copy's time is page faults, of which huge pages need far fewer."""
-    if sys.platform == "linux" and tensor.nbytes >= _LARGE_BYTES and tensor.is_contiguous() and not tensor.is_quantized:
-        try:
-            memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
-        except OSError:
-            if tensor.device.type == "cpu":  # It can be written without a copy.
-                raise
-            with tempfile.TemporaryFile() as file:  # The host has no memory for it, so it goes to the disk.
-                os.posix_fallocate(file.fileno(), 0, tensor.nbytes)
-                memory = mmap.mmap(file.fileno(), tensor.nbytes)
-        with suppress(OSError):  # A kernel may be built without them.
-            memory.madvise(mmap.MADV_HUGEPAGE)  # Copying 64 MB takes 7 ms of CPU time with this, and 40 ms without.
-        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-    return tensor.to("cpu", copy=True)
 
 
 def _describe(value: Any) -> tuple[str, Any]:
@@ -158,7 +136,14 @@ class Encoder:
     `objects` gives the run's objects by name, so that a state that holds one can be tied to it again.
     """
 
-    def __init__(self, copy: bool = False, strict: bool = False, objects: Callable[[], dict[str, Any]] = dict) -> None:
+    def __init__(
+        self,
+        copy: bool = False,
+        strict: bool = False,
+        objects: Callable[[], dict[str, Any]] = dict,
+        memory: HostMemory | None = None,
+    ) -> None:
+        self._memory = memory or HostMemory()
         self._copy = copy
         self._strict = strict
         self._objects = objects
@@ -227,14 +212,15 @@ class Encoder:
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
             return torch.empty(0)
-        if not self._copy and tensor.device.type == "cpu":
+        as_it_is = not self._copy and tensor.device.type == "cpu"
+        if as_it_is and not is_copy_on_write(tensor):
             return tensor.detach()
         if tensor.layout is not torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return tensor.detach().to("cpu", copy=True)
         # Tied weights stay one tensor, in memory and in the file.
-        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        if key not in self._copies or not tensor.data_ptr():
-            self._copies[key] = _copy_to_host(tensor.detach())
+        key = (tensor.device, address := address_of(tensor), tensor.dtype, tensor.shape, tensor.stride())
+        if key not in self._copies or not address:
+            self._copies[key] = (for_reading if as_it_is else self._memory.copy)(tensor.detach())
             self._copies[id(tensor)] = tensor  # Keeps its address from being used again.
         return self._copies[key]
 

@@ -14,8 +14,9 @@ import torch
 
 from stepwell import storage
 from stepwell.checkpoints import live
-from stepwell.checkpoints.format import lightning, sharded
+from stepwell.checkpoints.format import lightning, sharded, summary
 from stepwell.checkpoints.format.codec import Decoder, Encoder
+from stepwell.checkpoints.format.host_memory import HostMemory
 from stepwell.checkpoints.format.pickled import unwrap
 from stepwell.storage.retries import watched
 from stepwell_runtime.api import MisconfigurationException, Runtime
@@ -38,13 +39,17 @@ class CheckpointError(MisconfigurationException):
 
 
 def encode(
-    checkpoint: dict[str, Any], copy: bool, runtime: Runtime | None = None, quiet: bool = False
+    checkpoint: dict[str, Any],
+    copy: bool,
+    runtime: Runtime | None = None,
+    quiet: bool = False,
+    memory: HostMemory | None = None,
 ) -> dict[str, Any]:
     """`checkpoint` as it will be stored. With `copy`, training can go on while that is written.
 
     `quiet` is for a file that the user didn't ask for, and that is always unpickled.
     """
-    encoder = Encoder(copy, objects=dict if runtime is None else partial(live.objects_of, runtime))
+    encoder = Encoder(copy, objects=dict if runtime is None else partial(live.objects_of, runtime), memory=memory)
     encoded: dict[str, Any] = encoder.encode(checkpoint)
     lightning.simplify_hyperparameters(encoded)
     if encoder.pickled and not quiet:
@@ -64,7 +69,7 @@ def write(encoded: dict[str, Any], path: str, allowed: Callable[[], bool] | None
     replacement = sharded.Replacement(path, by_folder=False)
     try:
         replacement.begin()
-        written = storage.write(path, lambda file: torch.save(encoded, file), allowed)
+        written = storage.write(path, partial(summary.save, encoded), allowed)
     except Exception as error:
         replacement.undo()
         # torch's writer hides a failed write behind an error of its own.
@@ -134,6 +139,12 @@ def read(path: Any, map_location: Any = None, weights_only: bool = True) -> tupl
 def peek(path: str, weights_only: bool = True) -> dict[str, Any]:
     """The checkpoint without its tensors' values, undecoded and unverified, which is quick even if it's large."""
     return _read_path(path, "meta", weights_only is not False, verify=False)
+
+
+def skim(path: str, weights_only: bool = True) -> dict[str, Any]:
+    """At least the parts of the checkpoint that a search goes by. Only a file without a summary is unpickled."""
+    found = summary.parse(storage.tail(path, summary.MOST_BYTES))
+    return found if found is not None and found[HEADER].get("format") == FORMAT else peek(path, weights_only)
 
 
 def _read_path(path: Any, map_location: Any, weights_only: bool, verify: bool) -> dict[str, Any]:
