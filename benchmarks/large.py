@@ -125,12 +125,12 @@ def print_peak(megabytes, optimizer, frozen, path, resume):
 
 
 def resume(options):
-    megabytes = 4 if options.smoke else int(os.environ.get("MB", 1000))
+    megabytes = 4 if options.smoke else 1000
     heading(f"Peak resident memory of a process that resumes a model of {megabytes} MB, against one that trains it")
     if sys.platform != "linux":
         line("not measured", "it is read from Linux's /proc")
         return
-    for name, optimizer, frozen in (("with Adam", "Adam", False), ("with its bulk frozen", "SGD", True)):
+    for name, optimizer, frozen in (("with SGD", "SGD", False), ("with its bulk frozen", "Adam", True)):
         with tempfile.TemporaryDirectory() as folder:
             calls = (f"print_peak{megabytes, optimizer, frozen, 'saved.ckpt', each}" for each in (False, True))
             trained, resumed = (numbers_from(f"import large; large.{call}", folder) for call in calls)

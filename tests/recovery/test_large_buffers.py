@@ -91,7 +91,10 @@ WRITES = {
     "batch_norm": {"write": normalize},
     "numpy": {"write": lambda self: np.multiply(self.bank.numpy(), 0.5, out=self.bank.numpy())},
     "new_data": {"write": lambda self: setattr(self.bank, "data", self.bank / 2)},
-    "earlier_numpy": {"write": lambda self: np.multiply(self.alias, 0.5, out=self.alias), "prepare": torch.Tensor.numpy},
+    "earlier_numpy": {
+        "write": lambda self: np.multiply(self.alias, 0.5, out=self.alias),
+        "prepare": torch.Tensor.numpy,
+    },
     "earlier_dlpack": {"write": lambda self: self.alias.mul_(0.5), "prepare": torch.from_dlpack},
     "loaded": {"write": lambda self: self.bank.mul_(0.5), "made": loaded},
     "shared_memory": {"write": lambda self: self.bank.mul_(0.5), "made": torch.Tensor.share_memory_},

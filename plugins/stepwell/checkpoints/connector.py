@@ -12,7 +12,7 @@ from stepwell.checkpoints import cluster, contents, search
 from stepwell.checkpoints.events import CheckpointEvent, LoadEvent, SearchEvent
 from stepwell.checkpoints.experiment import Experiment
 from stepwell.checkpoints.finding import Finding
-from stepwell.checkpoints.format import files
+from stepwell.checkpoints.format import files, mapping
 from stepwell.checkpoints.point import Point
 from stepwell.orders import Slot
 from stepwell_runtime.api import (
@@ -117,7 +117,8 @@ class Checkpoints(Finding):
         options = self._options
         self._experiment = Experiment(self._runtime, self.traits, options.loaders.get("train"))
         resuming = options.fn is TrainerFn.FITTING
-        loaded = self._find_for_fit(options) if resuming else self._find_for_evaluation(options)
+        with mapping.allowed(contents.only_copies_weights(self._runtime)):
+            loaded = self._find_for_fit(options) if resuming else self._find_for_evaluation(options)
         if loaded is not None:
             if resuming:
                 contents.check_resumable(loaded.checkpoint, loaded.path)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from stepwell.checkpoints import optimizers
-from stepwell.checkpoints.format import lightning, sharded
+from stepwell.checkpoints.format import lightning, mapping, sharded
 from stepwell.checkpoints.format.codec import storable
 from stepwell.checkpoints.format.files import CheckpointError
 from stepwell.checkpoints.format.pickled import unwrap
@@ -121,9 +121,33 @@ def restore_data_module(runtime: Runtime, checkpoint: dict[str, Any]) -> None:
 
 def restore_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> None:
     try:
-        module.load_state_dict(fitting_weights(module, checkpoint, path), strict=_loads_strictly(module))
+        weights = fitting_weights(module, checkpoint, path)
+        _copy_mapped(weights, module)
+        module.load_state_dict(weights, strict=_loads_strictly(module))
     except RuntimeError as error:
         raise CheckpointError(f"{path} is for another model than this {type(module).__name__}. {error}") from error
+
+
+def only_copies_weights(runtime: Runtime) -> bool:
+    """Whether no code of the user's will get to see, and so to keep, the weights of a checkpoint that is loaded."""
+    owners = runtime.module, runtime.datamodule, *getattr(runtime, "callbacks", ())
+    hooked = any(overridden(owner, hook) for owner in owners for hook in ("on_load_checkpoint", "on_hpc_load"))
+    heard = not all(each.durable for each in runtime.bus.subscribers("checkpoint_loaded"))
+    return not (hooked or heard)
+
+
+def _copy_mapped(weights: dict[str, Any], module: nn.Module) -> None:
+    """Loads the weights that still lie in their file, and puts the module's own in their place."""
+    if not (keys := [key for key, each in weights.items() if mapping.is_mapped(each)]):
+        return
+    own = {} if _adapts_on_loading(module) else module.state_dict()
+    for key in keys:
+        if type(live := own.get(key)) is torch.Tensor and not (live.is_meta or live.is_sparse) and live.is_contiguous():
+            mapping.copy(weights[key], live)
+            weights[key] = live
+        else:
+            mapping.copy(weights[key], copied := torch.empty_like(weights[key]))
+            weights[key] = copied
 
 
 def fitting_weights(module: nn.Module, checkpoint: dict[str, Any], path: str) -> Any:

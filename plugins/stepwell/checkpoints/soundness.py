@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from stepwell import storage
-from stepwell.checkpoints.format import files, sharded
+from stepwell.checkpoints.format import files, mapping, sharded
 from stepwell.checkpoints.names import uncompiled
 from stepwell_runtime.api import Event, Runtime
 
@@ -100,7 +100,7 @@ def _first_non_finite(named: _Named) -> str | None:
     # A sum needs no memory, and is finite only if its terms are. Stacked, the sums cost one wait for each device.
     sums = defaultdict(list)
     for _, values in tensors:
-        sums[values.device, values.dtype].append(values.sum())
+        sums[values.device, values.dtype].extend(each.sum() for each in mapping.pieces(values))
     if all(torch.stack(each).isfinite().all() for each in sums.values()):
         return None
     return next((name for name, values in tensors if not values.isfinite().all()), None)

@@ -48,7 +48,9 @@ def test_background_saves_use_the_memory_of_the_first_until_the_run_ends(monkeyp
     monkeypatch.setattr(host_memory, "_allocate", noting)
     module = Regressor()
     module.large = torch.nn.ParameterList(torch.full((100_000,), start) for start in (0.0, 10.0))
-    trainer = quiet_trainer(max_epochs=1, callbacks=ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=1))
+    trainer = quiet_trainer(
+        max_epochs=1, callbacks=ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=1)
+    )
     trainer.on("train_batch.started", lambda _: [each.data.add_(1) for each in module.large])
     trainer.fit(module)
     gc.collect()

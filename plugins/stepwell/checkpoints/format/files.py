@@ -14,7 +14,7 @@ import torch
 
 from stepwell import storage
 from stepwell.checkpoints import live
-from stepwell.checkpoints.format import lightning, sharded, summary
+from stepwell.checkpoints.format import lightning, mapping, sharded, summary
 from stepwell.checkpoints.format.codec import Decoder, Encoder
 from stepwell.checkpoints.format.host_memory import HostMemory
 from stepwell.checkpoints.format.pickled import unwrap
@@ -153,8 +153,9 @@ def _read_path(path: Any, map_location: Any, weights_only: bool, verify: bool) -
     path = storage.normalize(path)
     if sharded.is_sharded(path):
         return _read_folder(path, map_location, weights_only, verify)
+    mapped = mapping.loader_for(path) if map_location is None else None
     try:
-        return storage.read(path, lambda file: _read(file, path, map_location, weights_only, verify))
+        return storage.read(path, lambda file: _read(file, path, map_location, weights_only, verify, mapped))
     except FileNotFoundError as error:
         raise FileNotFoundError(f"There is no checkpoint at {path}.") from error
     except IsADirectoryError:
@@ -179,7 +180,14 @@ def _read_folder(path: str, map_location: Any, weights_only: bool, verify: bool)
         raise CheckpointError(f"{path} is damaged: {error}. Use an earlier checkpoint.") from None
 
 
-def _read(file: BinaryIO, name: str, map_location: Any, weights_only: bool, verify: bool) -> dict[str, Any]:
+def _read(
+    file: BinaryIO,
+    name: str,
+    map_location: Any,
+    weights_only: bool,
+    verify: bool,
+    mapped: Callable[[], Any] | None = None,
+) -> dict[str, Any]:
     start = file.read(len(_ZIP_MAGIC))
     if not start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
         found = "it is empty" if not start else "it doesn't begin as a file from torch.save does"
@@ -188,7 +196,9 @@ def _read(file: BinaryIO, name: str, map_location: Any, weights_only: bool, veri
         _verify(file, name)
     file.seek(0)
     try:
-        stored = torch.load(file, map_location=map_location or "cpu", weights_only=weights_only)
+        stored = (mapped and mapped()) or torch.load(
+            file, map_location=map_location or "cpu", weights_only=weights_only
+        )
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise CheckpointError(
