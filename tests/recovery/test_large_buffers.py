@@ -57,6 +57,7 @@ def normalize(module):
     torch.nn.functional.batch_norm(torch.arange(8.0).view(4, 2), module.bank[:2], module.bank[2:4], training=True)
 
 
+@pytest.mark.slow
 def test_a_buffer_that_is_only_read_is_never_copied():
     module = Banked()
     before = address(module.bank)
@@ -101,7 +102,10 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize(("how", "steps"), [*((how, [2]) for how in WRITES), ("data", [0, 1, 2])])
+SLOWER = [pytest.param(how, [2], marks=pytest.mark.slow) for how in WRITES if how != "data"]
+
+
+@pytest.mark.parametrize(("how", "steps"), [("data", [2]), ("data", [0, 1, 2]), *SLOWER])
 def test_a_write_in_the_step_that_fails_is_undone(how, steps):
     quiet_trainer(max_epochs=1, enable_checkpointing=False).fit(unbroken := Banked(steps=steps, **WRITES[how]))
     for failure, path in ((pytest.raises(Boom), None), (nullcontext(), ".pl_auto_save.ckpt")):
@@ -116,3 +120,14 @@ def test_a_write_in_the_step_that_fails_is_undone(how, steps):
 def test_a_module_may_grow_its_buffer_in_place():
     quiet_trainer(max_epochs=1, enable_checkpointing=False).fit(module := Growing(Growing.grow, [1, 2]))
     assert module.bank[SIZE - 1 :].tolist() == [1, 3, 3]
+
+
+def test_growing_it_from_outside_the_module_works_or_names_the_way_out():
+    module = Banked(lambda self: self.bank.resize_(SIZE + 1).fill_(3), [1])
+    try:
+        quiet_trainer(max_epochs=1).fit(module)
+    except RuntimeError as error:  # It depends on torch's version.
+        assert "Assign a new tensor to the buffer" in "".join(error.__notes__)
+        assert torch.equal(sw.load_checkpoint(".pl_auto_save.ckpt")["state_dict"]["bank"], torch.ones(SIZE))
+    else:
+        assert module.bank[-1] == 3

@@ -98,7 +98,7 @@ def _named(states: list[Any]) -> Iterator[tuple[str, Any]]:
 def _first_non_finite(named: _Named) -> str | None:
     tensors = [(name, values) for name, each in named if (values := values_of(each)) is not None]
     # A sum needs no memory, and is finite only if its terms are. Stacked, the sums cost one wait for each device.
-    sums = defaultdict(list)
+    sums: dict[Any, list[Tensor]] = defaultdict(list)
     for _, values in tensors:
         sums[values.device, values.dtype].extend(each.sum() for each in mapping.pieces(values))
     if all(torch.stack(each).isfinite().all() for each in sums.values()):

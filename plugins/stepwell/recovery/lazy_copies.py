@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from contextlib import suppress
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+
+from stepwell_runtime.api import add_note
 
 #: Copying less takes under a millisecond.
 LARGE_BYTES = 8 << 20
@@ -42,13 +45,14 @@ class LazyCopies:
     def release(self) -> None:
         """Makes the buffers ordinary tensors again, which costs nothing once their copies are gone."""
         for storage in self._shared:
-            storage.data_ptr()
+            with suppress(RuntimeError):  # It was ruined by a resize, which its next use will say.
+                storage.data_ptr()
         self._shared.clear()
 
     def _may_share(self, buffer: Tensor) -> bool:
         storage = buffer.untyped_storage()
         # A write through a NumPy array or a DLPack capsule would go unseen. Each holds the tensor or its storage.
-        holders = buffer._use_count(), torch._C._storage_Use_Count(storage._cdata)
+        holders = buffer._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
         # One that can't be resized, such as one from `torch.load`, may have no allocator to make the copy with.
         return storage not in self._shared and holders == (1, 2) and storage.resizable() and not self._resizes
 
@@ -58,6 +62,17 @@ class LazyCopies:
         classes = {base for layer in self._module.modules() for base in type(layer).__mro__}
         methods = (inspect.unwrap(each) for cls in classes for each in vars(cls).values() if inspect.isfunction(each))
         return any(_RESIZING.intersection(each.__code__.co_names) for each in methods if inspect.isfunction(each))
+
+
+def explain(error: BaseException | None) -> None:
+    """Adds the way out to torch's error for a buffer that was grown by code outside the module's classes."""
+    if isinstance(error, RuntimeError) and "COW.cpp" in str(error):
+        add_note(
+            error,
+            f"A buffer of {LARGE_BYTES >> 20} MB or more shares its memory with its restore point, and this torch "
+            "can't grow such a tensor in place. Assign a new tensor to the buffer, or call resize_ in a method of "
+            "the module.",
+        )
 
 
 def is_unchanged(buffer: Tensor, copy: Tensor) -> bool:

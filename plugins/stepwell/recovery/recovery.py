@@ -18,7 +18,7 @@ from stepwell.checkpoints.experiment import is_finished
 from stepwell.checkpoints.format import files
 from stepwell.checkpoints.live import restored, snapshot
 from stepwell.orders import Slot
-from stepwell.recovery import gradients, unfreezing
+from stepwell.recovery import gradients, lazy_copies, unfreezing
 from stepwell.recovery.adjustments import Adjustments
 from stepwell.recovery.kernels import unsaved_kernel_states
 from stepwell.recovery.listeners import unknown_listeners
@@ -136,6 +136,7 @@ class Recovery:
                     group["lr"] = rate
 
     def _end_fit(self, event: Event) -> None:
+        lazy_copies.explain(event.exception)
         if self._points is not None:
             self._left_at = self._runtime.position(TrainerFn.FITTING)["machines"]
             self._last = _on_the_cpu(self._point())

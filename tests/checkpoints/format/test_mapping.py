@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint
-from stepwell.checkpoints.format import mapping
+from stepwell.checkpoints.format import files, mapping
+from stepwell.loggers import CSVLogger
 from tests.models import Regressor, quiet_trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there are files mapped")
@@ -36,7 +36,8 @@ class Wide(Regressor):
 
 
 def fit(module, epochs, path=None, **handlers):
-    trainer = quiet_trainer(max_epochs=epochs, callbacks=ModelCheckpoint(".", "{epoch}", save_top_k=-1))
+    saver = ModelCheckpoint(".", "{epoch}", save_top_k=-1)
+    trainer = quiet_trainer(max_epochs=epochs, callbacks=saver, logger=CSVLogger("logs"), log_every_n_steps=1)
     for signal, handler in handlers.items():
         trainer.on(signal.replace("__", "."), handler, durable=True)
     trainer.fit(module, ckpt_path=path)
@@ -96,5 +97,5 @@ def test_a_flipped_bit_is_still_found():
     data = bytearray((path := Path("epoch=0.ckpt")).read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-    with pytest.raises(sw.CheckpointError, match="checksum"):
+    with pytest.raises(files.CheckpointError, match="checksum"):
         fit(Wide(), 2, path)

@@ -25,7 +25,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 
 _allowed = ContextVar("allowed", default=False)
 #: The tensors that lie in a file, each with the `_version` that it has until somebody changes it.
-_mapped: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_mapped: Any = WeakIdKeyDictionary()
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def _move_to_memory(sharing: list[Tensor]) -> None:
     source = torch.empty(0, dtype=torch.uint8, device="cpu").set_(sharing[0].untyped_storage())
     copy(source, own := torch.empty_like(source))
     for each in sharing:
-        each.set_(own.untyped_storage(), each.storage_offset(), each.shape, each.stride())  # type: ignore[call-overload]
+        each.set_(own.untyped_storage(), each.storage_offset(), each.shape, each.stride())
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""What a search needs to know of a checkpoint, repeated as its zip archive's comment so that one short read finds it."""
+"""What a search needs to know of a checkpoint, repeated in its zip comment so that one short read finds it."""
 
 from __future__ import annotations
 
