@@ -227,6 +227,8 @@ def _verify(file: BinaryIO, name: str) -> None:
     """torch doesn't look at the checksums that it writes, and would return wrong numbers silently."""
     try:
         with zipfile.ZipFile(file) as archive:
+            if archive.comment.startswith(summary.MARK) and summary.parse(archive.comment) is None:
+                raise ValueError("the summary at its end isn't whole")
             entries = archive.infolist()
             # torch's reader takes an entry with this bit for a folder, and leaves its tensor unfilled.
             bad = next((each.filename for each in entries if each.external_attr & _DOS_FOLDER_BIT), None)

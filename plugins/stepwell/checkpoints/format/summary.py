@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-_MARK = b"\nstepwell-summary "
+MARK = b"\nstepwell-summary "
 #: One read of this many bytes from a file's end holds the whole comment.
 MOST_BYTES = 4096
 _EPOCHS = ("loops", "fit_loop", "epoch_progress", "current", "completed")
@@ -25,7 +25,7 @@ def save(encoded: dict[str, Any], file: BinaryIO) -> None:
         text = json.dumps(_summary_of(encoded), separators=(",", ":")).encode()
     except (KeyError, TypeError, ValueError, AttributeError):
         text = b""
-    comment = b"%b%08x%b" % (_MARK, zlib.crc32(text), text)
+    comment = b"%b%08x%b" % (MARK, zlib.crc32(text), text)
     if not text or len(comment) > MOST_BYTES:
         torch.save(encoded, file)
         return
@@ -36,7 +36,7 @@ def save(encoded: dict[str, Any], file: BinaryIO) -> None:
 
 def parse(tail: bytes) -> dict[str, Any] | None:
     """The summary at the end of a file, laid out as a checkpoint is. `None` if there is none that is whole."""
-    _, found, comment = tail.rpartition(_MARK)
+    _, found, comment = tail.rpartition(MARK)
     checksum, text = comment[:8], comment[8:]
     if not found or checksum != b"%08x" % zlib.crc32(text):
         return None
