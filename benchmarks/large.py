@@ -69,7 +69,7 @@ def buffer(options):
         trainer.fit(net, data)
 
     def timed(fit, with_buffer):
-        net = Net(width=512)
+        net = Net(width=384)
         net.register_buffer("bank", bank if with_buffer else None)
         began = time.perf_counter()
         fit(net)
