@@ -1,11 +1,13 @@
 """The rows about size: a large buffer, many checkpoints, and the memory and the pause that a large state costs."""
 
 import os
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 from measure import at_most, heading, line, ratio, scratch, take_turns
@@ -96,16 +98,19 @@ def search(options):
     rounds, many = options.rounds or 15, 20 if options.smoke else 1000
     heading(f"A fit that resumes with 'auto' and has nothing left to train: {rounds} rounds")
 
-    def fit(root, count):
+    def fit(root):
         saver = ModelCheckpoint(os.path.join(root, "kept"), save_top_k=-1, every_n_train_steps=1)
-        net, data, began = Net(optimizer=torch.optim.Adam), batches(many), time.perf_counter()
-        trainer = sw.Trainer(default_root_dir=root, max_steps=count, callbacks=saver, **QUIET)
+        net, data, began = Net(optimizer=torch.optim.Adam), batches(10), time.perf_counter()
+        trainer = sw.Trainer(default_root_dir=root, max_steps=10, callbacks=saver, **QUIET)
         trainer.fit(net, data, ckpt_path="auto")
         return time.perf_counter() - began
 
     with scratch() as folder:
-        fits = {count: partial(fit, os.path.join(folder, str(count)), count) for count in (10, many)}
-        take_turns(fits, 1)  # These write the files.
+        fits = {count: partial(fit, os.path.join(folder, str(count))) for count in (10, many)}
+        take_turns(fits, 1)  # Each writes 10 files.
+        kept = sorted(Path(folder, str(many), "kept").iterdir())
+        for number in range(10, many):
+            shutil.copy(kept[number % 9], kept[0].with_name(f"copy={number}.ckpt"))
         found = take_turns(fits, rounds)
     line("among 10 checkpoints", f"{statistics.median(found[10]) * 1e3:.1f} ms")
     times = ratio(found[many], found[10])
@@ -141,7 +146,7 @@ def resume(options):
 def pause(options):
     rounds, megabytes = options.rounds or 9, 8 if options.smoke else 400
     heading(f"The pause for a background save of {megabytes} MB, after the first: {rounds} saves")
-    net, found = Net(megabytes=megabytes, frozen=True), {"pause": [], "copy": [], "clone": []}
+    net, found = Net(megabytes=megabytes, frozen=True), {"pause": [], "copy": [], "clone": [], "check": []}
     targets, began = [each.clone() for each in net.bulk], 0.0
 
     def before(event):
@@ -158,13 +163,15 @@ def pause(options):
         saver = ModelCheckpoint(folder, every_n_train_steps=1)
         trainer = sw.Trainer(default_root_dir=folder, max_epochs=1, callbacks=saver, **QUIET)
         trainer.on("optimizer_step.completed", before)
+        trainer.on("checkpoint.ready", lambda _: found["check"].append(time.perf_counter() - began))
         trainer.on(
             "train_batch.completed", lambda _: found["pause"].append(time.perf_counter() - began), order=sw.Order.REPORT
         )
         trainer.fit(net, batches(rounds + 1))
-    pauses, copies, clones = (each[1:] for each in found.values())
+    pauses, copies, clones, checks = (each[1:] for each in found.values())
     line("a copy into memory that is in use", f"{statistics.median(copies) * 1e3:.0f} ms")
     times = ratio(pauses, copies)
     line("ModelCheckpoint's pause", times.text(), at_most(times, 1.5))
+    line("  of which looking for nan and inf", ratio(checks, copies).text())
     line("  against a copy into new memory", ratio(pauses, clones).text())
     line("  the first pause", f"{found['pause'][0] / found['copy'][0]:.3f}×")

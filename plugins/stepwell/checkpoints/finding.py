@@ -92,8 +92,8 @@ class Finding(Saving):
                 )
             return self.writers.find(partial(search.load, paths[0]), options.weights_only)
         paths += [*search.auto_saves_in(self.root_dir), *cluster.paths_in(self.root_dir)]
-        for folder in {self.root_dir, *(storage.split(storage.normalize(path))[0] for path in paths)}:
-            self._sweep(folder)
+        for folder in {self.root_dir, *(storage.split(str(path))[0] for path in paths)}:
+            self._sweep(storage.normalize(folder))
         assert self._experiment is not None
         rank, resuming = search.furthest if asked == "auto" else search.latest, options.fn is TrainerFn.FITTING
         choose = partial(search.choose, paths, rank, self._experiment, self._runtime.module, resuming)

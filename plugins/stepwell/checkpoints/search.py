@@ -172,7 +172,7 @@ def first_whole(paths: list[str], weights_only: bool) -> Loaded | None:
 
 
 def _is_for_this_job(header: dict[str, Any]) -> bool:
-    return header.get("slurm_job") in (None, cluster.slurm_job())
+    return (job := header.get("slurm_job")) is None or job == cluster.slurm_job()
 
 
 def _unless_damaged(read: Callable[[str, bool], Any], path: str, weights_only: bool) -> Any:

@@ -157,6 +157,8 @@ def _drop_spare(path: str) -> None:
 def clear_abandoned(folder: str) -> None:
     """Removes the temporary files that killed writers have left in a local `folder`."""
     for path in files_in(folder) if is_local(folder) else ():
+        if not path.endswith(".tmp"):
+            continue
         found = _TEMPORARY.fullmatch(os.path.basename(path))
         with suppress(OSError):
             if found and found[0] not in _being_written and _is_abandoned(path, found["host"], int(found["pid"])):

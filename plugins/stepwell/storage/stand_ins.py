@@ -42,9 +42,9 @@ def _among(folder: str, names: list[str]) -> dict[str, list[_StandIn]]:
 
 
 def _of(path: str) -> list[_StandIn]:
-    folder, name = os.path.split(os.path.abspath(path))
-    if mounts.surely_renames(folder):
+    if mounts.surely_renames(os.path.dirname(path)):
         return []
+    folder, name = os.path.split(os.path.abspath(path))
     try:
         return _among(folder, os.listdir(folder)).get(name, [])
     except (FileNotFoundError, NotADirectoryError):
