@@ -121,7 +121,8 @@ class Wrapped(Module):
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise MisconfigurationException(
             "A checkpoint can't build a wrapped model. Build it, and then call "
-            "model.load_state_dict(stepwell.load_checkpoint(path)['state_dict'])."
+            "model.load_state_dict(stepwell.load_checkpoint(path)['state_dict']). For a file of SaveTrainedOnly, add "
+            "strict=False."
         )
 
     # Standing for the model.
