@@ -24,6 +24,13 @@ def files_in(folder: str) -> list[str]:
     return [path for path in storage.files_in(storage.normalize(folder)) if storage.split(path)[1].startswith(PREFIX)]
 
 
+def sorts_too_early(name: str, folder: str) -> bool:
+    """Whether TensorBoard reads a new file before an older one of the same second, such as ".10" before ".9"."""
+    second = ".".join(name.split(".")[:4])
+    others = (storage.split(path)[1] for path in files_in(folder))
+    return any(name < other and other.startswith(second) for other in others)
+
+
 def began_by(paths: list[str], time: float) -> bool:
     """Whether any of the files had been begun at `time`."""
     return any(event.wall_time <= time for path in paths for _, event in islice(_records(path), 1))

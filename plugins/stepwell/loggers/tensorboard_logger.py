@@ -60,6 +60,8 @@ class TensorBoardLogger(FolderLogger):
         """The `SummaryWriter`, for images, histograms and text. It's closed when a run ends, and opened when needed."""
         if not self.writes:
             return Silent()
+        if self._writer is not None and self._writer.file_writer is not None:
+            return self._writer
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -70,7 +72,11 @@ class TensorBoardLogger(FolderLogger):
                 self._writer = UploadingWriter(self.log_dir, self._may_write, **self._options)
             else:
                 self._writer = SummaryWriter(self.log_dir, **self._options)
-        self._writer._get_file_writer()  # Opens it again, if `rewind` has closed it.
+        path = self._writer._get_file_writer().event_writer._file_name  # Opens it again, if `rewind` has closed it.
+        if event_files.sorts_too_early(os.path.basename(path), self.log_dir):
+            self._writer.close()
+            time.sleep(1 - time.time() % 1)
+            self._writer._get_file_writer()
         return self._writer
 
     @internal
