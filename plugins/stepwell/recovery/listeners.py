@@ -37,7 +37,7 @@ _METHODS = {
     "Session": "_at_gate _before_evaluation _break",
     "Sharding": "_end_together _even_out _take_part",
     "SingleDevice": "transfer",
-    "Switches": "_begin _settle",
+    "Switches": "_begin _note _settle",
     "SyncedSteps": "_begin_batch _end_batch _end_step",
     "Timer": "_begin _check _end _start",
     "Training": "_after_update _before_backward _check_reduced _settle",

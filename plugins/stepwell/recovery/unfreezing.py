@@ -47,6 +47,7 @@ class Switches:
         self._owners, self._flags = [owner for owner, _ in slots.values()], [flag for _, flag in slots.values()]
         self._note(event)
 
+    @fixed_name("Switches._note")
     def _note(self, event: Event) -> None:
         """Notes the flags, at a moment when nothing is switched off just for a while."""
         self._settled = list(map(getattr, self._owners, self._flags))
