@@ -102,6 +102,7 @@ def test_the_wheel_that_is_built_from_the_sdist_trains(source, tmp_path):
     install_and_train(wheel, tmp_path)
 
 
+@pytest.mark.slow
 def test_an_install_from_a_git_url_trains(source, tmp_path):
     author = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*author, "commit", "--message", "All"]):

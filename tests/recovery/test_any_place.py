@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint, WeightAveraging
+from tests.marks import quick_one_in
 from tests.models import Boom, quiet_trainer
 from tests.recovery.runs import DATA, DATA_IN_WORKERS, Collecting, Manual, Net, Samples, Setup, differences
 
@@ -68,12 +69,12 @@ def test_a_manual_step_is_torn_only_between_its_update_and_its_end():
     assert sweep(setup, "raise") == after_the_update | zero_grad
 
 
-@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("data", quick_one_in(3, DATA))
 def test_each_kind_of_data(data):
     assert sweep(Setup(data=data, flags={"max_epochs": 3}), "raise", first=3, stride=47) == set()
 
 
-@pytest.mark.parametrize("data", DATA_IN_WORKERS)
+@pytest.mark.parametrize("data", quick_one_in(3, DATA_IN_WORKERS))
 def test_each_kind_of_data_in_workers(data):
     assert sweep(Setup(data=data), "raise", first=90, stride=131) == set()
 
@@ -199,7 +200,7 @@ def test_a_failure_inside_a_schedulers_step():
     assert differences(Setup().unbroken()[0], resumed_after(Setup(), sabotage)) == []
 
 
-@pytest.mark.parametrize("data", ["shuffled", "stream", "own state", "torchdata"])
+@pytest.mark.parametrize("data", quick_one_in(2, ["shuffled", "stream", "own state", "torchdata"], 1))
 def test_every_periodic_checkpoint_resumes_exactly(data, tmp_path):
     def checkpoints():
         return [

@@ -94,7 +94,7 @@ def attempt(setup, folder, place=-1, way=None, order=sw.Order.USER):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")  # `Manual` steps its scheduler after an overflow too.
-@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 400))])
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 400))])
 def test_any_features_end_as_an_unbroken_run(seed):
     draw = random.Random(seed)
     setup = draw_setup(draw)

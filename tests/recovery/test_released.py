@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.marks import quick_one_in
 from tests.recovery.pickled import train
 from tests.recovery.release import COMMIT, SETUPS, run
 from tests.recovery.runs import differences
@@ -46,9 +47,9 @@ def resume_all(released, name, first, stride):
         assert differences(expected, run(SETUPS[name], folder, ckpt_path="auto")) == [], folder
 
 
-@pytest.mark.parametrize("first", range(2))
+@pytest.mark.parametrize("first", quick_one_in(4, range(4)))
 def test_a_run_with_the_default_plugins_from_every_signal(released, first):
-    resume_all(released, "default plugins", first, stride=2)
+    resume_all(released, "default plugins", first, stride=4)
 
 
 @pytest.mark.slow

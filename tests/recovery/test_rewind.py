@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 import stepwell as sw
 from stepwell.callbacks import WeightAveraging
+from tests.marks import quick_one_in
 from tests.models import Boom, Regressor, boom, quiet_trainer
 from tests.recovery.runs import Collecting, Manual, Net, Samples, Setup, differences
 
@@ -68,7 +69,7 @@ def sweep(setup, stride, first=0):
         assert differences(expected, rewound(setup, to, place)) == [], f"from {place}, {signals[place]}, to {to}"
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", quick_one_in(3, SETUPS))
 def test_from_a_spread_of_signals_to_earlier_batches(name):
     sweep(SETUPS[name], stride=53, first=len(name))
 
@@ -80,7 +81,7 @@ def test_from_every_signal_to_every_earlier_batch(name, first):
     sweep(SETUPS[name], stride=2, first=first)
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", quick_one_in(3, SETUPS, 1))
 def test_to_a_point_from_any_signal(name):
     expected, signals = unbroken(SETUPS[name])
     for to in range(len(name) % 7, len(signals), 19):
@@ -88,7 +89,7 @@ def test_to_a_point_from_any_signal(name):
         assert name == "manual" if found is None else differences(expected, found) == [], (to, signals[to])
 
 
-@pytest.mark.parametrize("name", [name for name in SETUPS if name != "manual"])
+@pytest.mark.parametrize("name", quick_one_in(3, [name for name in SETUPS if name != "manual"], 2))
 def test_a_failure_at_any_signal_is_undone_and_tried_again(name):
     expected, signals = unbroken(SETUPS[name])
     for place in range(len(name) % 5, len(signals), 17):

@@ -8,6 +8,7 @@ from torch import nn
 
 import stepwell as sw
 from stepwell.strategies import LossScaling, MixedPrecision, TruePrecision
+from tests.marks import quick_one_in
 from tests.models import Boom, Regressor, boom, loader
 from tests.strategies.placement import QUIET
 
@@ -226,7 +227,7 @@ STEP_SIGNALS = [
 
 @pytest.mark.parametrize("order", [sw.Order.PLACE - 1, sw.Order.USER], ids=["before", "after"])
 @pytest.mark.parametrize("window", [1, 2])
-@pytest.mark.parametrize("signal", STEP_SIGNALS)
+@pytest.mark.parametrize("signal", quick_one_in(2, STEP_SIGNALS))
 def test_a_checkpoint_from_any_signal_resumes_loss_scaling_exactly(signal, window, order):
     def make():
         scaling = {"init_scale": 2.0**15 * window, "growth_interval": 1}

@@ -182,6 +182,7 @@ def _on_a_rank():
     return len(steps)
 
 
+@pytest.mark.slow
 def test_under_ddp():
     assert results_of(_on_a_rank, 2) == [3, 3]
 

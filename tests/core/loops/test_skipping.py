@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 import stepwell as sw
 from tests.core.parts import assert_same_bits, listen
+from tests.marks import quick_one_in
 from tests.models import boom, quiet_trainer
 from tests.recovery.runs import Samples, Setup, differences
 
@@ -95,7 +96,7 @@ class Skipping(Setup):
         return trainer, fit
 
 
-@pytest.mark.parametrize("data", ["shuffled", "stream"])
+@pytest.mark.parametrize("data", quick_one_in(2, ["shuffled", "stream"]))
 def test_a_run_resumes_from_every_signal_of_a_skip(data):
     flags = {"accumulate_grad_batches": 2, "limit_train_batches": 3, "limit_val_batches": 1, "precision": 16}
     setup = Skipping(data=data, flags=flags)
