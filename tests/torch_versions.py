@@ -10,7 +10,9 @@ SIMULATES = hasattr(backend_registration, "_setup_privateuseone_for_python_backe
 SHARDS_ON_THE_CPU = hasattr(torch.cpu.Stream, "record_event")
 VARIES_COUNTERS = hasattr(torch.compiler.config, "dynamic_sources")
 SWA_STATE_IS_PLAIN = "state_dict" in vars(SWALR)
+COUNTS_HOLDERS = hasattr(torch._C, "_storage_Use_Count")
 
+needs_shared_buffers = pytest.mark.skipif(not COUNTS_HOLDERS, reason="this torch can't say who holds a storage")
 needs_simulated_device = pytest.mark.skipif(not SIMULATES, reason="this torch has no devices written in Python")
 needs_fsdp_on_the_cpu = pytest.mark.skipif(not SHARDS_ON_THE_CPU, reason="this torch's FSDP needs a GPU")
 

@@ -12,6 +12,7 @@ import stepwell as sw
 from stepwell.callbacks import ModelCheckpoint
 from stepwell.recovery.lazy_copies import LARGE_BYTES
 from tests.models import Boom, Regressor, fail_at, quiet_trainer
+from tests.torch_versions import needs_shared_buffers
 
 SIZE = LARGE_BYTES // 4
 
@@ -58,6 +59,7 @@ def normalize(module):
 
 
 @pytest.mark.slow
+@needs_shared_buffers
 def test_a_buffer_that_is_only_read_is_never_copied():
     module = Banked()
     before = address(module.bank)
@@ -70,6 +72,7 @@ def test_a_buffer_that_is_only_read_is_never_copied():
     assert module.bank.resize_(SIZE + 1).fill_(2).sum() == 2 * (SIZE + 1)
 
 
+@needs_shared_buffers
 def test_a_background_save_and_a_resume_leave_the_buffer_shared():
     quiet_trainer(max_epochs=1, callbacks=ModelCheckpoint(".", "first")).fit(Banked())
     module, shared = Banked(), []

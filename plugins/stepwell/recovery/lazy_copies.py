@@ -50,6 +50,8 @@ class LazyCopies:
         self._shared.clear()
 
     def _may_share(self, buffer: Tensor) -> bool:
+        if not hasattr(torch._C, "_storage_Use_Count"):  # torch 2.6 has it only when built for CUDA.
+            return False
         storage = buffer.untyped_storage()
         # A write through a NumPy array or a DLPack capsule would go unseen. Each holds the tensor or its storage.
         holders = buffer._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]

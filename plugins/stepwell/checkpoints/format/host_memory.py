@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 _LARGE_BYTES = 256 << 10
+#: Linux's number, which conda's builds of Python don't name.
+_MADV_FREE = 8
 
 
 class HostMemory:
@@ -44,8 +46,8 @@ class HostMemory:
         blocks, self._in_use, spare = self._in_use, [], defaultdict(list)
         for block in blocks:
             # The kernel may take these pages back if memory runs short. Where it can't, they are given up now.
-            with suppress(OSError, AttributeError):
-                block.madvise(mmap.MADV_FREE)
+            with suppress(OSError):
+                block.madvise(_MADV_FREE)
                 spare[len(block)].append(block)
         self._spare = spare
 
