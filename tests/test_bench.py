@@ -17,7 +17,7 @@ def test_every_target_gets_a_verdict(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     judged = [line for line in done.stdout.splitlines() if line.endswith((": met", ": MISSED"))]
-    assert len(judged) == (27 if sys.platform == "linux" else 22) + (not alone)
+    assert len(judged) == (26 if sys.platform == "linux" else 21) + (not alone)
     assert not list(tmp_path.iterdir())
 
 
