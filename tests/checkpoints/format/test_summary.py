@@ -59,3 +59,12 @@ def test_a_damaged_summary_is_not_believed(unpickled):
     path.write_bytes(start + key + b"9" + end[1:])
     assert fit(4) == "step=3.ckpt"
     assert unpickled == [path.name, "step=3.ckpt"]
+
+
+def test_the_summary_has_whatever_is_added_to_the_header():
+    trainer = quiet_trainer(max_steps=1)
+    trainer.on("checkpoint.processed", lambda event: event.checkpoint["stepwell"].update(lora_scaling="2.0"))
+    trainer.fit(Regressor())
+    trainer.save_checkpoint("saved.ckpt")
+    summary = files.skim("saved.ckpt")
+    assert "state_dict" not in summary and summary["stepwell"]["lora_scaling"] == "2.0"

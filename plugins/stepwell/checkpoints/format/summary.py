@@ -14,9 +14,8 @@ MARK = b"\nstepwell-summary "
 #: One read of this many bytes from a file's end holds the whole comment.
 MOST_BYTES = 4096
 _EPOCHS = ("loops", "fit_loop", "epoch_progress", "current", "completed")
-_OF_THE_HEADER = frozenset(
-    "format saved_at progress torn slurm_job array_task seed experiment shapes objects data rewinds writer".split()  # noqa: SIM905
-)
+#: What no search reads. Any other key of the header may tell experiments apart.
+_LEFT_OUT = frozenset({"version", "id", "history", "parts", "inexact"})
 
 
 def save(encoded: dict[str, Any], file: BinaryIO) -> None:
@@ -49,7 +48,7 @@ def parse(tail: bytes) -> dict[str, Any] | None:
 
 
 def _summary_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    header = {key: each for key, each in checkpoint["stepwell"].items() if key in _OF_THE_HEADER}
+    header = {key: each for key, each in checkpoint["stepwell"].items() if key not in _LEFT_OUT}
     header["progress"] = list(header["progress"])
     header["writer"] = header.get("writer") and {"run": header["writer"]["run"]}
     summary = {"stepwell": header, "global_step": checkpoint.get("global_step", 0)}
