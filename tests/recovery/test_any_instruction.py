@@ -83,6 +83,20 @@ def test_a_hosts_signal_handler_that_raises_in_stepwells_code_leaves_no_silent_d
     assert {"exact", "torn"} <= set(verdicts(hosts_alarm, trials, only="/stepwell"))
 
 
+def test_a_second_ctrl_c_waits_for_the_backward_pass_of_a_windows_second_optimizer():
+    def interrupted(event, work):
+        if (event.batch_idx, event.optimizer_idx) == (1, 1):
+            press_ctrl_c_twice(sys._getframe())
+        return work()
+
+    trainer, fit = SETUP.build("cut")
+    trainer.bus.around("backward", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fit()
+    assert [each.name for each in Path("cut").glob(".pl_auto_save*")] == [".pl_auto_save.ckpt"]
+    assert differences(run("whole")[0], run("cut")[0]) == []
+
+
 def test_a_second_ctrl_c_ends_an_update_that_hangs():
     def hang(event, work):
         work()

@@ -153,7 +153,10 @@ class Signals:
             return False
         ours = frame is not None and str(frame.f_globals.get("__name__")).startswith(("stepwell.", "stepwell_runtime."))
         between_units = self._runtime.current_unit is None if bus.current is None else bus.current.durable
-        return ours or between_units or self._would_tear()
+        # Half of a backward pass is undone only from the window's start, which another optimizer's step has left.
+        optimization = self._runtime.optimization
+        half_added = bus.machines["backward"].is_open and bool(optimization.stepped and optimization.accumulating)
+        return ours or between_units or half_added or self._would_tear()
 
     def _run_out(self, number: int) -> None:
         self._overdue = True
