@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --no-compile --constraint constraints.txt
 INSTALL_FILES := setup.cfg setup.py pyproject.toml constraints.txt
 WORKERS ?= 2
 # The tests start hundreds of processes, each of which would compile all of Stepwell again.
