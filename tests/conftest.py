@@ -38,7 +38,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish(session):
-    # Each full collection would otherwise walk all of torch, Lightning and the rest, which takes half a second.
+    # Each full collection would otherwise walk all of torch, Lightning and the rest.
     gc.freeze()
 
 

@@ -61,7 +61,7 @@ class Bus:
         """This runtime's `transitions.Machine`, whose models its machines are.
 
         Until it is first read, they move by lookups that were compiled from the same moves. From then on they move by
-        its triggers, so that callbacks on it are heard, at about 8 µs for each move.
+        its triggers, so that callbacks on it are heard, which makes each move slower.
         """
         with self.lock:
             if self.table_in_use is None:

@@ -148,7 +148,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def _plain_parameters(function: Any) -> int | None:
-    """How many a plain function or method takes, if all are positional. `inspect` takes 30 times as long to say."""
+    """How many a plain function or method takes, if all are positional. `inspect.signature` would slow set-up."""
     bound = type(function) is MethodType
     plain = function.__func__ if bound else function
     if type(plain) is not FunctionType or plain.__code__.co_kwonlyargcount or plain.__code__.co_flags & _NOT_PLAIN:
